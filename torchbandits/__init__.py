@@ -1,0 +1,1 @@
+"""Bandits that choose their own features."""

@@ -1,0 +1,1 @@
+"""Users' tables, images and logs, as checked tensors."""

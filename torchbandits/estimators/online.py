@@ -1,0 +1,137 @@
+"""What ridge and ECOLog share: a Gaussian belief, checked updates and forgetting."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchbandits.checks import require_between, require_count, require_finite
+from torchbandits.estimators.gaussian import Gaussian, Where
+from torchbandits.estimators.per_arm import PerArmGaussian
+from torchbandits.state import Stateful
+
+
+class Forecast(NamedTuple):
+    """How well a reward was predicted before it was learned. Both are `[...]`."""
+
+    error: Tensor  # the reward less its predicted mean
+    log_likelihood: Tensor
+
+
+class OnlineEstimator(Stateful, ABC):
+    """Independent estimators of θ along `batch_shape`, at O(dim²) a reward.
+
+    With `arms`, each holds one θ for every arm, and scores contexts `[..., 1, dim]` where the
+    shared form scores arms `[..., arms, dim]`. `discount` below 1 forgets old rewards.
+    """
+
+    counters = ("updates",)
+    certified = False  # whether `interval` holds at all rounds with a proven probability
+
+    def __init__(
+        self,
+        dim: int,
+        prior_variance: float,
+        *,
+        batch_shape: tuple[int, ...] = (),
+        arms: int | None = None,
+        prior_mean: Tensor | None = None,
+        discount: float = 1.0,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        require_count("dim", dim)
+        require_between("discount", discount, 0.5, 1)
+        if arms is not None:
+            require_count("arms", arms)
+        self.dim, self.batch_shape, self.arms = dim, tuple(batch_shape), arms
+        self.discount = discount
+        self.updates = 0
+        shape = (*batch_shape, dim) if arms is None else (*batch_shape, arms, dim)
+        mean = torch.zeros(shape, dtype=dtype, device=device)
+        if prior_mean is not None:
+            require_finite("prior_mean", prior_mean)
+            mean.copy_(prior_mean)
+        self.belief = (Gaussian if arms is None else PerArmGaussian)(mean, prior_variance)
+
+    @property
+    def theta(self) -> Tensor:
+        """The estimate, `[..., dim]` or `[..., arms, dim]`."""
+        return self.belief.mean
+
+    def radius(self, where: Where = ()) -> Tensor | float:
+        """The confidence set's radius in standard deviations. Broadcasts with `[..., arms]`."""
+        return 1.0
+
+    def link(self, score: Tensor) -> Tensor:
+        """The expected reward at a score x·θ."""
+        return score
+
+    def predict(self, x: Tensor) -> Tensor:
+        """Expected rewards: `[..., arms, dim]` -> `[..., arms]`."""
+        return self.link(self.belief.predict(x))
+
+    def interval(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Bounds on the expected rewards: `[..., arms, dim]` -> two of `[..., arms]`."""
+        score, width = self.belief.predict(x), self.radius() * self.belief.variance(x).sqrt()
+        return self.link(score - width), self.link(score + width)
+
+    def sample(self, draws: int = 1, generator: torch.Generator | None = None) -> Tensor:
+        """Draws from N(θ, Σ), `[draws, *theta.shape]`."""
+        if isinstance(self.belief, PerArmGaussian):
+            self.belief.make_square()
+        theta = self.theta
+        noise = theta.new_empty(draws, *theta.shape).normal_(generator=generator)
+        return theta + torch.einsum("n...i,...id->n...d", noise, self.belief.factor)
+
+    def update(self, x: Tensor, reward: Tensor, arm: Tensor | None = None) -> Forecast:
+        """Check, then learn one reward each: `x` is `[..., dim]`, the others `[...]`."""
+        x, reward = (torch.as_tensor(v).to(self.theta).detach() for v in (x, reward))
+        arm = None if arm is None else torch.as_tensor(arm, device=self.theta.device)
+        self._check(x, reward, arm)
+        return self.learn(x, reward, arm)
+
+    def learn(
+        self, x: Tensor, reward: Tensor, arm: Tensor | None = None, active: Tensor | None = None
+    ) -> Forecast:
+        """`update` without the checks, which wait for the device. Shapes may broadcast.
+
+        Estimators where the boolean `active` is False stay as they are. In the per-arm form
+        with no `arm`, `reward` and `active` are `[..., arms]`, and every arm learns.
+        """
+        forecast = self.step(x, reward, arm, active)
+        self.updates += 1
+        # Forgetting costs O(dim³), so it is gathered up and done once in `dim` rewards.
+        if self.discount < 1 and self.updates % self.dim == 0:
+            self.belief.forget(max(self.discount**self.dim, 1e-6))
+        return forecast
+
+    @abstractmethod
+    def step(
+        self, x: Tensor, reward: Tensor, arm: Tensor | None, active: Tensor | None
+    ) -> Forecast:
+        """The tensor work of `learn`. It reads no counter and no value on the host."""
+
+    def compile_step(self) -> None:
+        """Run `step` through `torch.compile`, as one graph of fixed shapes."""
+        if isinstance(self.belief, PerArmGaussian):
+            self.belief.make_square()
+        self.step = torch.compile(self.step, fullgraph=True, dynamic=False)  # type: ignore[method-assign]
+
+    def _check(self, x: Tensor, reward: Tensor, arm: Tensor | None) -> None:
+        batch = self.batch_shape
+        if x.shape != (*batch, self.dim):
+            raise ValueError(f"x has shape {list(x.shape)}, not {[*batch, self.dim]}")
+        if reward.shape != batch:
+            raise ValueError(f"reward has shape {list(reward.shape)}, not {list(batch)}")
+        require_finite("the feature vector x", x)
+        require_finite("the squared length of x", x.square().sum(-1))
+        require_finite("reward", reward)
+        if (arm is None) != (self.arms is None):
+            raise ValueError("give an arm in the per-arm form (arms=…), and only there")
+        if arm is not None and self.arms is not None:
+            outside = ((arm < 0) | (arm >= self.arms)).any()
+            if arm.shape != batch or arm.dtype != torch.long or outside:
+                raise ValueError(f"arm must be {list(batch)} integers from 0 to {self.arms - 1}")

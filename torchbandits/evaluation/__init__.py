@@ -1,0 +1,5 @@
+"""Policies against environments and logs, with no framework."""
+
+from torchbandits.evaluation.loop import Simulation
+
+__all__ = ["Simulation"]

@@ -1,0 +1,1 @@
+"""Inputs to vectors: feature maps, and the bank that evaluates many at once."""

@@ -1,0 +1,1 @@
+"""Hydra, Lightning and TensorBoard around the library, and its commands."""

@@ -1,0 +1,82 @@
+"""The interface of every policy, and the one place where an arm is drawn."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from torchbandits.problem import Offer, Problem
+from torchbandits.randomness import Randomness
+from torchbandits.state import Stateful
+
+
+class Policy(Stateful, ABC):
+    """Yields a distribution over arms in each of `problem.runs` independent runs."""
+
+    counters: ClassVar[tuple[str, ...]] = ("rounds",)
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__()
+        self.problem = problem
+        self.rounds = 0  # rewards learned so far
+
+    @abstractmethod
+    def distribution(self, offer: Offer) -> Tensor:
+        """The probability of each arm, `[runs, arms]`; 0 for an arm that is not available."""
+
+    def update(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
+        """Learn that `arm` paid `reward`, both `[runs]`. Any policy may have chosen the arm."""
+        self.rounds += 1
+        self.learn(offer, arm, reward)
+
+    @abstractmethod
+    def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
+        """The work of `update`, once `rounds` counts this reward."""
+
+    def weights(self) -> Tensor | None:
+        """q_t over the feature maps, `[runs, models]`, if this policy selects among them."""
+        return None
+
+    def diagnostics(self) -> dict[str, Tensor]:
+        """Figures worth a chart, each `[runs]`, by TensorBoard tag. Changes no state."""
+        return {}
+
+    def compile_rounds(self) -> None:
+        """Run the rounds' tensor work through `torch.compile`."""
+        raise ValueError("compile=true needs a policy of ridge or ECOLog agents")
+
+    def uniform(self, offer: Offer) -> Tensor:
+        """Equal shares of the available arms, `[runs, arms]`."""
+        return share_best(offer.columns.new_zeros(self.problem.runs, self.problem.arms), offer)
+
+
+class Uniform(Policy):
+    """Plays every available arm equally often, and learns nothing."""
+
+    def distribution(self, offer: Offer) -> Tensor:
+        return self.uniform(offer)
+
+    def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
+        pass
+
+
+def mark_best(scores: Tensor, available: Tensor | None) -> Tensor:
+    """Overwrite `scores`, `[runs, ..., arms]`, with 1 at the best available arms, else 0."""
+    if available is not None:
+        hidden = ~available.view(len(available), *[1] * (scores.ndim - 2), -1)
+        scores.masked_fill_(hidden, -torch.inf)
+    return scores.ge_(scores.amax(-1, keepdim=True))
+
+
+def share_best(scores: Tensor, offer: Offer) -> Tensor:
+    """Overwrite `scores`, `[runs, ..., arms]`, with equal shares of the best available arms."""
+    best = mark_best(scores, offer.available)
+    return best.div_(best.sum(-1, keepdim=True))
+
+
+def draw(probabilities: Tensor, random: Randomness) -> Tensor:
+    """One index from each row, `[runs, choices]` -> `[runs]`; never one of probability 0."""
+    cumulative = probabilities.cumsum(-1)
+    level = (1 - random.uniform((len(cumulative), 1), cumulative)) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, level).squeeze(-1)

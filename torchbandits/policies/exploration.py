@@ -1,0 +1,68 @@
+"""Exploration rules: an estimator's belief to scores, whose best arm is played."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from torchbandits.checks import require_between, require_count
+from torchbandits.estimators import OnlineEstimator
+from torchbandits.estimators.gaussian import Where
+from torchbandits.randomness import Randomness
+
+
+class Exploration(Protocol):
+    def __call__(
+        self, estimator: OnlineEstimator, x: Tensor, where: Where, random: Randomness
+    ) -> Tensor:
+        """Fresh scores of the estimators at `where`: `[..., arms, dim]` -> `[..., draws, arms]`.
+
+        An agent plays the best arm of each draw equally often.
+        """
+
+
+@dataclass(frozen=True)
+class Greedy:
+    """Plays the best predicted arm."""
+
+    def __call__(
+        self, estimator: OnlineEstimator, x: Tensor, where: Where, random: Randomness
+    ) -> Tensor:
+        return estimator.belief.predict(x, where).unsqueeze(-2)
+
+
+@dataclass(frozen=True)
+class UCB:
+    """Plays the largest x·θ + β√(xᵀΣx). `bonus` is β; None takes the estimator's own radius."""
+
+    bonus: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.bonus is not None:
+            require_between("bonus", self.bonus, 0)
+
+    def __call__(
+        self, estimator: OnlineEstimator, x: Tensor, where: Where, random: Randomness
+    ) -> Tensor:
+        belief = estimator.belief
+        bonus = estimator.radius(where) if self.bonus is None else self.bonus
+        width = belief.variance(x, where).sqrt_().mul_(bonus)
+        return width.add_(belief.predict(x, where)).unsqueeze(-2)
+
+
+@dataclass(frozen=True)
+class Thompson:
+    """Plays the best arm of θ′ ~ N(θ, scale²·Σ). Propensities are exact for the pool of `draws`."""
+
+    scale: float = 1.0
+    draws: int = 1
+
+    def __post_init__(self) -> None:
+        require_between("scale", self.scale, 0)
+        require_count("draws", self.draws)
+
+    def __call__(
+        self, estimator: OnlineEstimator, x: Tensor, where: Where, random: Randomness
+    ) -> Tensor:
+        deviations = estimator.belief.deviations(x, self.draws, random, where)
+        return deviations.mul_(self.scale).add_(estimator.belief.predict(x, where).unsqueeze(-2))

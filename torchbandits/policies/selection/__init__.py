@@ -1,0 +1,1 @@
+"""Policies that weigh many agents, one for each feature map."""

@@ -1,0 +1,98 @@
+"""What a policy is told: the problem's shape before the first round, and each round's offer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Where each feature map φ_j lies among the columns that a bank computes.
+
+    `index` is `[models, width]`. Maps may share columns. A map narrower than the widest is
+    padded with -1, and the bank's last column is then all zeros.
+    """
+
+    names: tuple[str, ...]
+    index: Tensor
+    columns: int
+
+    @classmethod
+    def side_by_side(cls, names: Sequence[str], widths: Sequence[int]) -> Self:
+        """Maps that share nothing, in order."""
+        sizes = torch.tensor(widths, device="cpu")
+        offsets = torch.arange(max(widths), device="cpu")
+        index = (sizes.cumsum(0) - sizes)[:, None] + offsets
+        padded = min(widths) < max(widths)
+        return cls(tuple(names), index.where(offsets < sizes[:, None], -1), sum(widths) + padded)
+
+    @property
+    def models(self) -> int:
+        return len(self.names)
+
+    @property
+    def width(self) -> int:
+        return self.index.shape[1]
+
+    @property
+    def widths(self) -> Tensor:
+        """`[models]`"""
+        return (self.index >= 0).sum(-1)
+
+    def position(self, name: str) -> int:
+        if name not in self.names:
+            shown = ", ".join(self.names[:12]) + (", …" if self.models > 12 else "")
+            raise ValueError(f"there is no feature map {name!r}; the maps are {shown}")
+        return self.names.index(name)
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """All that a policy may know in advance. It holds nothing of the truth.
+
+    In the shared form each arm has features, and a map has one θ. With `per_arm`, the context
+    has features, and a map has one θ for each arm.
+    """
+
+    runs: int
+    arms: int
+    layout: Layout
+    per_arm: bool = False
+    reward: Literal["real", "binary"] = "real"
+    noise: float | None = None  # σ of real rewards, where it is known
+    norm_bound: float | None = None  # S ≥ ‖θ*‖, where it is known
+    horizon: int | None = None  # for the baselines that are not anytime
+    prior_mean: Tensor | None = None  # `[models, arms, width]`, from descriptions of the arms
+    exclusive: bool = False  # exactly one arm pays 1 in each round
+    seed: int = 0
+    dtype: torch.dtype = torch.float32
+
+
+@dataclass(frozen=True, eq=False)
+class Offer:
+    """One round's arms, as the bank's columns.
+
+    `columns` is `[runs, arms, columns]`. Its first axis is 1 if all runs see the same, and its
+    second is 1 in the per-arm form. `index` is the layout's, on the same device. `available` is
+    `[runs, arms]`, or None for all arms. An environment with fixed arms reuses one offer.
+    """
+
+    columns: Tensor
+    index: Tensor
+    available: Tensor | None = None
+
+    @cached_property
+    def features(self) -> Tensor:
+        """Each map's features, `[runs or 1, models, arms or 1, width]`."""
+        return self.columns.mT[:, self.index].mT
+
+    def played(self, arm: Tensor) -> Tensor:
+        """The columns of the arms played: `[runs]` -> `[runs, columns]`."""
+        runs = len(arm)
+        if self.columns.shape[1] == 1:
+            return self.columns[:, 0].expand(runs, -1)
+        return self.columns.expand(runs, -1, -1)[torch.arange(runs, device=arm.device), arm]

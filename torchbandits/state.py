@@ -1,0 +1,43 @@
+"""The base class that puts all of a module's state in its `state_dict`."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+
+class Stateful(nn.Module):
+    """A module whose buffers may change shape, and whose host counters are saved too.
+
+    `counters` names integer attributes. They stay on the host, so a round can branch on them
+    without waiting for the device. `precise` names buffers that stay float64 under `.to(dtype)`.
+    """
+
+    counters: ClassVar[tuple[str, ...]] = ()
+    precise: ClassVar[tuple[str, ...]] = ()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self.counters:
+            destination[prefix + name] = torch.tensor(getattr(self, name), device="cpu")
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        _metadata, _strict, missing_keys, *_ = args
+        for name in self.counters:
+            if prefix + name in state_dict:
+                setattr(self, name, int(state_dict.pop(prefix + name)))
+            else:
+                missing_keys.append(prefix + name)
+        for name, buffer in self._buffers.items():
+            saved = state_dict.get(prefix + name)
+            if buffer is not None and saved is not None and saved.shape != buffer.shape:
+                self._buffers[name] = buffer.new_empty(saved.shape)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        originals = {name: getattr(self, name) for name in self.precise}
+        super()._apply(fn, recurse)
+        for name, original in originals.items():
+            self._buffers[name] = original.to(getattr(self, name).device)
+        return self
