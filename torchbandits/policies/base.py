@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from torchbandits.policies.units import RunningUnits
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import Randomness
 from torchbandits.state import Stateful
@@ -20,6 +21,8 @@ class Policy(Stateful, ABC):
         super().__init__()
         self.problem = problem
         self.rounds = 0  # rewards learned so far
+        unknown_units = problem.reward == "real" and problem.noise is None
+        self.units = RunningUnits(problem.runs) if unknown_units else None
 
     @abstractmethod
     def distribution(self, offer: Offer) -> Tensor:
@@ -28,7 +31,7 @@ class Policy(Stateful, ABC):
     def update(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         """Learn that `arm` paid `reward`, both `[runs]`. Any policy may have chosen the arm."""
         self.rounds += 1
-        self.learn(offer, arm, reward)
+        self.learn(offer, arm, reward if self.units is None else self.units.standardise(reward))
 
     @abstractmethod
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:

@@ -52,17 +52,22 @@ class UCB:
 
 @dataclass(frozen=True)
 class Thompson:
-    """Plays the best arm of θ′ ~ N(θ, scale²·Σ). Propensities are exact for the pool of `draws`."""
+    """Plays the best arm of θ′ ~ N(θ, scale²·Σ). Propensities are exact for the pool of `draws`.
 
-    scale: float = 1.0
+    With no `scale`, a policy fills in the default for its problem; on its own the rule takes 1.
+    """
+
+    scale: float | None = None
     draws: int = 1
 
     def __post_init__(self) -> None:
-        require_between("scale", self.scale, 0)
+        if self.scale is not None:
+            require_between("scale", self.scale, 0)
         require_count("draws", self.draws)
 
     def __call__(
         self, estimator: OnlineEstimator, x: Tensor, where: Where, random: Randomness
     ) -> Tensor:
         deviations = estimator.belief.deviations(x, self.draws, random, where)
-        return deviations.mul_(self.scale).add_(estimator.belief.predict(x, where).unsqueeze(-2))
+        mean = estimator.belief.predict(x, where).unsqueeze(-2)
+        return mean.add(deviations, alpha=1 if self.scale is None else self.scale)

@@ -1,0 +1,8 @@
+# One agent.
+defaults:
+  - estimator: auto
+  - exploration: thompson
+  - _self_
+
+_target_: torchbandits.policies.SingleAgent
+map: null  # a map's name; null joins all maps

@@ -1,0 +1,1 @@
+_target_: torchbandits.policies.Uniform

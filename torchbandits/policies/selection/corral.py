@@ -1,0 +1,93 @@
+"""Corral (Agarwal et al., 2017): log-barrier mirror descent over agents that learn apart."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchbandits.checks import require_positive
+from torchbandits.policies.base import draw
+from torchbandits.policies.defaults import EstimatorFactory
+from torchbandits.policies.exploration import Exploration
+from torchbandits.policies.selection.base import Selector
+from torchbandits.problem import Offer, Problem
+from torchbandits.randomness import Randomness
+
+NEWTON_STEPS = 20
+
+
+class Corral(Selector):
+    """Only the agent that was followed learns. The step size starts at `rate`·√(M/T)."""
+
+    precise = ("shares", "rates", "thresholds")
+    shares: Tensor  # p, `[runs, models]`
+    rates: Tensor  # η
+    thresholds: Tensor  # ρ
+
+    def __init__(
+        self,
+        problem: Problem,
+        estimator: EstimatorFactory | None = None,
+        exploration: Exploration | None = None,
+        rate: float = 1.0,
+    ) -> None:
+        require_positive("rate", rate)
+        if problem.horizon is None:
+            raise ValueError("corral needs to know the horizon; evidence and alexp do not")
+        super().__init__(problem, estimator, exploration)
+        models, self.horizon = problem.layout.models, max(problem.horizon, 2)
+        self.random = Randomness(problem.seed, "corral")
+        self.register_buffer("shares", self.per_agent(1 / models))
+        self.register_buffer("rates", self.per_agent(rate * math.sqrt(models / self.horizon)))
+        self.register_buffer("thresholds", self.per_agent(2.0 * models))
+
+    def weights(self) -> Tensor:
+        return self._smoothed().to(self.unvisited.dtype)
+
+    def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
+        smoothed = self._smoothed()
+        followed = self._followed(offer, arm, smoothed)
+        self.agents.learn(offer, arm, reward, followed)
+        self.shares.copy_(
+            barrier_step(self.shares, self.rates, followed * self._loss(reward)[:, None] / smoothed)
+        )
+        inverse = 1 / self._smoothed()
+        starved = inverse > self.thresholds
+        self.thresholds.copy_(torch.where(starved, 2 * inverse, self.thresholds))
+        self.rates.mul_(math.exp(1 / math.log(self.horizon)) ** starved.double())
+
+    def _smoothed(self) -> Tensor:
+        """p̄"""
+        return self.shares * (1 - 1 / self.horizon) + 1 / (self.horizon * self.shares.shape[-1])
+
+    def _followed(self, offer: Offer, arm: Tensor, smoothed: Tensor) -> Tensor:
+        """Mark one agent of each run, `[runs, models]`.
+
+        Drawing the agent given the arm has the same law as drawing the arm given the agent.
+        Where no agent would have played the arm, the draw is from p̄.
+        """
+        chances = torch.empty_like(smoothed)
+        for where in self.agents.tiles():
+            plays = self.agents.plays(offer, where)
+            chances[where] = plays.take_along_dim(arm[where[0], None, None], -1).squeeze(-1)
+        agent = draw(smoothed * (chances + 1e-12), self.random)
+        return torch.arange(smoothed.shape[-1], device=arm.device) == agent[:, None]
+
+    def _loss(self, reward: Tensor) -> Tensor:
+        """On [0, 1]. Real rewards are taken to lie within ±S."""
+        if self.problem.reward == "binary":
+            return 1 - reward
+        return ((1 - reward / (self.problem.norm_bound or 1.0)) / 2).clamp(0, 1)
+
+
+def barrier_step(shares: Tensor, rates: Tensor, losses: Tensor) -> Tensor:
+    """1/p ← 1/p + η(loss − ν), with ν such that p sums to 1. All are `[runs, models]`."""
+    inverse = 1 / shares + rates * losses
+    # Here one share is 1, so Σp ≥ 1. Newton steps on the concave 1/Σp then fall to the root.
+    level = ((inverse - 1) / rates).amin(-1, keepdim=True)
+    for _ in range(NEWTON_STEPS):
+        moved = 1 / (inverse - rates * level)
+        total = moved.sum(-1, keepdim=True)
+        level = level - total * (total - 1) / (rates * moved.square()).sum(-1, keepdim=True)
+    moved = 1 / (inverse - rates * level)
+    return moved / moved.sum(-1, keepdim=True)

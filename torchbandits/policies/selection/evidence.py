@@ -1,0 +1,94 @@
+"""Weights from how well each agent predicted the rewards before it learned from them."""
+
+import torch
+from torch import Tensor
+
+from torchbandits.checks import require_between, require_choice
+from torchbandits.estimators import Ridge
+from torchbandits.estimators.gaussian import Where
+from torchbandits.policies.base import share_best
+from torchbandits.policies.defaults import EstimatorFactory
+from torchbandits.policies.exploration import UCB, Exploration
+from torchbandits.policies.selection.base import Selector
+from torchbandits.problem import Offer, Problem
+
+
+class Evidence(Selector):
+    """q_t is the posterior over maps. It carries no regret theorem.
+
+    `rule="draw"` follows one agent drawn from q, and `"mixture"` plays UCB on the mean and
+    variance of the whole mixture. `noise="known"` trusts the agents' likelihoods, and
+    `"unknown"` integrates the noise level out. `discount` below 1 forgets old evidence. Agents
+    below `negligible` times the top weight go on learning, but do not score arms.
+    """
+
+    precise = ("losses", "counted")
+    losses: Tensor  # summed squared errors or negative log likelihoods, `[runs, models]`
+    counted: Tensor  # how many rewards the sums hold, after discounting
+
+    def __init__(
+        self,
+        problem: Problem,
+        estimator: EstimatorFactory | None = None,
+        exploration: Exploration | None = None,
+        rule: str = "draw",
+        noise: str = "auto",
+        discount: float = 1.0,
+        negligible: float = 1e-4,
+    ) -> None:
+        require_choice("rule", rule, ("draw", "mixture"))
+        require_choice("noise", noise, ("auto", "known", "unknown"))
+        require_between("discount", discount, 0.5, 1)
+        require_between("negligible", negligible, 0, 1)
+        super().__init__(problem, estimator, exploration)
+        if rule == "mixture" and not isinstance(self.agents.exploration, UCB):
+            raise ValueError("rule=mixture needs UCB agents; use rule=draw with other exploration")
+        if noise == "auto":
+            guessed = problem.noise is None and isinstance(self.agents.estimator, Ridge)
+            noise = "unknown" if guessed else "known"
+        self.rule, self.noise, self.discount, self.negligible = rule, noise, discount, negligible
+        self.register_buffer("losses", self.per_agent(0.0))
+        self.register_buffer("counted", torch.zeros((), dtype=torch.float64, device="cpu"))
+
+    def log_evidence(self) -> Tensor:
+        """log q before normalising, `[runs, models]`."""
+        if self.noise == "known":
+            return -self.losses
+        unit = self.problem.noise or 1.0
+        return (self.losses / unit**2).log1p_().mul_(self.counted / -2)
+
+    def weights(self) -> Tensor:
+        return self.log_evidence().softmax(-1).to(self.unvisited.dtype)
+
+    def leading_weights(self) -> Tensor:
+        """q with the negligible agents at exactly 0."""
+        weights = self.weights()
+        weights *= weights >= self.negligible * weights.amax(-1, keepdim=True)
+        return weights.div_(weights.sum(-1, keepdim=True))
+
+    def distribution(self, offer: Offer) -> Tensor:
+        if self.rule == "draw":
+            return self.agents.average(self.agents.plays, offer, self.leading_weights())
+        moments = self.agents.average(self._moments, offer, self.leading_weights())
+        mean, mean_square, bonus_square = moments.chunk(3, -1)
+        spread = (mean_square - mean.square()).clamp_min_(0) * self._disagreement_bonus() ** 2
+        return share_best(mean + (spread + bonus_square).sqrt(), offer)
+
+    def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
+        forecast = self.agents.learn(offer, arm, reward)
+        known = self.noise == "known"
+        loss = -forecast.log_likelihood if known else forecast.error.double().square()
+        self.losses.mul_(self.discount).add_(loss)
+        self.counted.mul_(self.discount).add_(1)
+
+    def _moments(self, offer: Offer, where: Where) -> Tensor:
+        estimator, x = self.agents.estimator, self.agents.features(offer, where)
+        mean = estimator.belief.predict(x, where)
+        bonus = self._bonus() if self._bonus() is not None else estimator.radius(where)
+        return torch.cat([mean, mean.square(), estimator.belief.variance(x, where) * bonus**2], -1)
+
+    def _bonus(self):
+        return self.agents.exploration.bonus
+
+    def _disagreement_bonus(self) -> float:
+        return 1.0 if self._bonus() is None else self._bonus()

@@ -1,0 +1,106 @@
+"""Policies of one agent: on one map, on all maps side by side, or on the true map."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from torchbandits.policies.agents import Agents
+from torchbandits.policies.base import Policy
+from torchbandits.policies.defaults import EstimatorFactory
+from torchbandits.policies.exploration import Exploration
+from torchbandits.problem import Layout, Offer, Problem
+
+
+class SingleAgent(Policy):
+    """One agent on the map named `map`, or with None on all maps side by side.
+
+    `map` may also hold an index for each run, `[runs]`.
+    """
+
+    picked: Tensor
+    gains: Tensor
+    own_index: Tensor
+
+    def __init__(
+        self,
+        problem: Problem,
+        estimator: EstimatorFactory | None = None,
+        exploration: Exploration | None = None,
+        map: str | Tensor | None = None,
+    ) -> None:
+        super().__init__(problem)
+        layout = problem.layout
+        if isinstance(map, Tensor):
+            picked, gains, prior_mean = layout.index[map], None, None
+        elif map is None:
+            picked, gains, prior_mean = _side_by_side(problem)
+        else:
+            picked, gains, prior_mean = _alone(problem, layout.position(str(map)))
+        own = Layout.side_by_side(["agent"], [picked.shape[-1]])
+        self.unchanged = layout.models == 1 and layout.index.equal(own.index)
+        self.register_buffer("picked", picked % layout.columns, persistent=False)
+        self.register_buffer("gains", gains, persistent=False)
+        self.register_buffer("own_index", own.index, persistent=False)
+        self.agents = Agents(
+            replace(problem, layout=own, prior_mean=prior_mean), estimator, exploration
+        )
+        self._last_view: tuple[Offer, Offer] | None = None
+
+    def view(self, offer: Offer) -> Offer:
+        """The offer as the agent sees it: one map."""
+        if self.unchanged:
+            return offer
+        if self._last_view is None or self._last_view[0] is not offer:
+            columns = offer.columns.take_along_dim(self.picked.unsqueeze(1), -1)
+            columns = columns if self.gains is None else columns * self.gains
+            self._last_view = offer, Offer(columns, self.own_index, offer.available)
+        return self._last_view[1]
+
+    def distribution(self, offer: Offer) -> Tensor:
+        view = self.view(offer)
+        parts = [self.agents.plays(view, where)[:, 0] for where in self.agents.tiles()]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
+        self.agents.learn(self.view(offer), arm, reward)
+
+    def compile_rounds(self) -> None:
+        self.agents.estimator.compile_step()
+
+
+class Oracle(SingleAgent):
+    """The agent of each run's true map, `true_model`, `[runs]`."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        true_model: Tensor,
+        estimator: EstimatorFactory | None = None,
+        exploration: Exploration | None = None,
+    ) -> None:
+        super().__init__(problem, estimator, exploration, true_model)
+
+
+def _alone(problem: Problem, model: int) -> tuple[Tensor, None, Tensor | None]:
+    width = int(problem.layout.widths[model])
+    prior_mean = None if problem.prior_mean is None else problem.prior_mean[model, None, :, :width]
+    return problem.layout.index[model, None, :width], None, prior_mean
+
+
+def _side_by_side(problem: Problem) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The columns in use, `[1, used]`, the gain of each, and the prior mean over them.
+
+    A column that m maps share acts as one column times √m. Dividing by √models gives the
+    agent the prior spread of a single map.
+    """
+    layout = problem.layout
+    real = layout.index >= 0
+    picked, slot, copies = layout.index[real].unique(return_inverse=True, return_counts=True)
+    gains = (copies / layout.models).sqrt().to(problem.dtype)
+    if problem.prior_mean is None:
+        return picked[None], gains, None
+    entries = problem.prior_mean.transpose(0, 1)[:, real]
+    summed = entries.new_zeros(problem.arms, len(picked)).index_add_(1, slot, entries)
+    informed = problem.prior_mean.flatten(1).any(-1).sum().clamp_min(1)
+    return picked[None], gains, (summed / informed / gains)[None]
