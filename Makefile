@@ -1,0 +1,54 @@
+PYTHON ?= python3
+DATA ?=
+DEVICE ?= cpu
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+BENCH_INSTALLED := .venv-bench/.installed
+BENCHMARKS ?= $(wildcard experiments/bench_*.py)
+
+.PHONY: install demo lint test test-browser test-install bench
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[digits,encoders,sweeps,dev]"
+	touch $@
+
+demo: install
+	@$(BIN)/torchbandits experiment=demo
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+# Needs Chromium on the PATH.
+test-browser: install
+	$(BIN)/pytest -m browser tests/harness/test_browser.py
+
+# PYTHON picks the interpreter of the fresh environment.
+test-install: install
+	INSTALL_PYTHON=$(PYTHON) $(BIN)/pytest -m install tests/test_install.py
+
+# The peers have an environment of their own, since adelie needs an older NumPy.
+$(BENCH_INSTALLED): pyproject.toml constraints.txt
+	test -x .venv-bench/bin/pip || $(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet $$(grep '^torch==' constraints.txt) \
+		--editable ".[digits,encoders,bench]"
+	touch $@
+
+# Each script gets the options that its --help lists. One that fails does not stop the others.
+bench: $(BENCH_INSTALLED)
+	@status=0; for script in $(BENCHMARKS); do \
+		printf '\n## %s\n\n' "$$script"; \
+		options=$$(.venv-bench/bin/python "$$script" --help); set --; \
+		case "$$options" in *--device*) set -- --device "$(DEVICE)";; esac; \
+		case "$$options" in *--data*) [ -z "$(DATA)" ] || set -- "$$@" --data "$(DATA)";; esac; \
+		.venv-bench/bin/python "$$script" "$$@" || status=1; \
+	done; exit $$status
