@@ -1,0 +1,45 @@
+"""Where configs are found, the user's own included, and how a command hands over to Hydra."""
+
+import filecmp
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+_USERS_CONFIGS = Path("conf")
+
+
+def config_path() -> str:
+    """The packaged `conf` folder if there is one, else the checkout's."""
+    package = Path(__file__).resolve().parents[1]
+    packaged = package / "conf"
+    return str(packaged if packaged.is_dir() else package.parent / "conf")
+
+
+def run_with_hydra(task: Callable[[DictConfig], object], config_name: str) -> None:
+    """Compose the command line and call `task`. A `conf` folder here is searched as well."""
+    arguments = sys.argv
+    chosen = any(argument.startswith(("--config-dir", "-cd")) for argument in arguments)
+    if _USERS_CONFIGS.is_dir() and not chosen:
+        sys.argv = [arguments[0], f"--config-dir={_USERS_CONFIGS}", *arguments[1:]]
+    try:
+        hydra.main(config_path(), config_name, version_base="1.3")(task)()
+    finally:
+        sys.argv = arguments
+
+
+def admit_users_files() -> None:
+    """In a task: let `_target_` name modules of the working folder, and refuse hidden configs."""
+    runtime = HydraConfig.get().runtime
+    if runtime.cwd not in sys.path:
+        sys.path.append(runtime.cwd)
+    folders = [Path(source.path) for source in runtime.config_sources if source.schema == "file"]
+    for group, option in runtime.choices.items():
+        candidates = (folder / group.partition("@")[0] / f"{option}.yaml" for folder in folders)
+        files = [file for file in candidates if file.is_file()]
+        for hidden in files[1:]:
+            if not filecmp.cmp(files[0], hidden, shallow=False):
+                raise ValueError(f"{hidden} is hidden by a packaged config of that name; rename it")
