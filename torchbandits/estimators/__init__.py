@@ -1,6 +1,7 @@
 """Vectors and rewards to parameters and uncertainty."""
 
+from torchbandits.estimators.lasso import LassoFit, OnlineGroupLasso, group_lasso
 from torchbandits.estimators.online import Forecast, OnlineEstimator
 from torchbandits.estimators.ridge import Ridge
 
-__all__ = ["Forecast", "OnlineEstimator", "Ridge"]
+__all__ = ["Forecast", "LassoFit", "OnlineEstimator", "OnlineGroupLasso", "Ridge", "group_lasso"]

@@ -1,0 +1,179 @@
+"""A group lasso over a layout of maps, on a history that grows by one row a round."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchbandits.checks import require_count
+from torchbandits.estimators.lasso.design import Design
+from torchbandits.estimators.lasso.solve import (
+    MAX_STEPS,
+    check_options,
+    gap_unit,
+    relative_gap,
+    solve,
+    thresholds_for,
+)
+from torchbandits.estimators.lasso.systems import FEW_COLUMNS, GramSystem
+from torchbandits.estimators.lasso.task import Goal, Groups, Solution, fixed_eta
+from torchbandits.problem import Layout
+from torchbandits.state import Stateful
+
+FIRST_CAPACITY, GROWTH = 32, 1.25
+
+
+class History(NamedTuple):
+    columns: Tensor  # `[runs, rounds, columns]`
+    rewards: Tensor  # `[runs, rounds]`
+    arms: Tensor | None  # `[runs, rounds]`, in the per-arm form
+
+
+class OnlineGroupLasso(Stateful):
+    """One group lasso for each run, with a group for each map of `layout`.
+
+    With `arms`, a map has one θ for each arm, and its group holds them all. After `refit`,
+    `norms` is ‖θ_j‖, `[runs, models]`, and `gap` is the relative duality gap, `[runs]`. `coef` is
+    each column's coefficient, summed over the maps that share it: `[runs, columns]`, or
+    `[runs, arms, columns]`.
+    """
+
+    counters = ("rounds",)
+    precise = ("moments", "squares")
+    past_columns: Tensor
+    past_rewards: Tensor
+    past_arms: Tensor
+    moments: Tensor
+    squares: Tensor
+    coef: Tensor
+    norms: Tensor
+    gap: Tensor
+
+    def __init__(
+        self,
+        layout: Layout,
+        runs: int,
+        arms: int | None = None,
+        loss: str = "squared",
+        tol: float = 1e-6,
+        *,
+        max_steps: int = MAX_STEPS,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        check_options(loss, tol, max_steps)
+        require_count("runs", runs)
+        if arms is not None:
+            require_count("arms", arms)
+        self.layout, self.runs, self.arms = layout, runs, arms
+        self.loss, self.tol, self.max_steps = loss, tol, max_steps
+        self.rounds = 0
+        columns, index = layout.columns, (layout.index % layout.columns).to(device)
+        self.from_moments = arms is None and loss == "squared" and columns <= FEW_COLUMNS
+        self._groups = Groups.of(index, columns)
+        like = index.new_zeros((), dtype=dtype or torch.get_default_dtype())
+        side = columns + 1 if self.from_moments else 0
+        self.register_buffer("past_columns", like.new_zeros(runs, 0, columns))
+        self.register_buffer("past_rewards", like.new_zeros(runs, 0))
+        self.register_buffer("past_arms", index.new_zeros(runs, 0))
+        self.register_buffer("moments", like.new_zeros(runs, side, side, dtype=torch.float64))
+        self.register_buffer("squares", like.new_zeros(runs, columns, dtype=torch.float64))
+        self.register_buffer("coef", like.new_zeros(runs, *([arms] if arms else []), columns))
+        self.register_buffer("norms", like.new_zeros(runs, layout.models))
+        self.register_buffer("gap", like.new_zeros(runs))
+
+    @property
+    def groups(self) -> Groups:
+        if self._groups.index.device != self.coef.device:
+            self._groups = Groups.of(self._groups.index.to(self.coef.device), self.layout.columns)
+        return self._groups
+
+    @property
+    def history(self) -> History:
+        """Views of the rows so far."""
+        arms = None if self.arms is None else self.past_arms[:, : self.rounds]
+        columns, rewards = self.past_columns[:, : self.rounds], self.past_rewards[:, : self.rounds]
+        return History(columns, rewards, arms)
+
+    def append(self, columns: Tensor, reward: Tensor, arm: Tensor | None = None) -> None:
+        """Add a row: `[runs, columns]`, `[runs]`, and `[runs]` in the per-arm form.
+
+        Only shapes are checked here, so that a round does not wait for the device.
+        """
+        self._check_row(columns, reward, arm)
+        if self.rounds == self.past_rewards.shape[1]:
+            self._make_room()
+        self.past_columns[:, self.rounds] = columns = columns.detach()
+        self.past_rewards[:, self.rounds] = reward = reward.detach()
+        if self.arms is not None and arm is not None:
+            self.past_arms[:, self.rounds] = arm
+        self.squares.addcmul_(columns, columns)
+        if self.from_moments:
+            row = torch.cat([columns, reward.unsqueeze(1)], dim=1).double()
+            self.moments.addcmul_(row.unsqueeze(2), row.unsqueeze(1))
+        self.rounds += 1
+
+    def refit(self, penalty: float | Tensor, weights: Tensor | None = None) -> None:
+        """Solve from the last fit. `penalty` is α, or `[runs]`; `weights` is `[runs, models]`."""
+        start = Solution(self.coef.double(), self.norms.double(), self.gap.double())
+        thresholds = thresholds_for(penalty, weights, self.rounds, start.norms)
+        if self.rounds == 0:
+            return
+        with torch.inference_mode():
+            fixed = None
+            if weights is not None and (thresholds == 0).any():
+                fixed = fixed_eta(thresholds, self._energies())
+            end, unit = self._solve(thresholds, fixed, start)
+        self.gap.copy_(relative_gap(end.gap, unit, self.tol))
+        self.coef.copy_(end.coef)
+        self.norms.copy_(end.norms)
+
+    def predict(self, columns: Tensor) -> Tensor:
+        """Expected rewards: `[runs or 1, arms or 1, columns]` -> `[runs, arms]`."""
+        if self.arms is None:
+            scores = torch.einsum("rkc,rc->rk", columns, self.coef)
+        else:
+            scores = torch.einsum("rkc,rkc->rk", columns, self.coef)
+        return scores.sigmoid() if self.loss == "logistic" else scores
+
+    def mean_squares(self) -> Tensor:
+        """The mean squared length of each map's features so far, `[runs, models]`."""
+        return (self._energies() / max(self.rounds, 1)).to(self.norms.dtype)
+
+    def _energies(self) -> Tensor:
+        if self.layout.columns <= FEW_COLUMNS:
+            return self.squares @ self.groups.membership.T
+        return self.groups.split(self.squares).sum(-1)
+
+    def _solve(
+        self, thresholds: Tensor, fixed: Tensor | None, start: Solution
+    ) -> tuple[Solution, Tensor]:
+        """The solution, and the unit of its gap."""
+        if self.from_moments:
+            unit = self.moments[:, -1, -1]
+            goal = Goal(thresholds, self.tol * unit, self.max_steps, fixed)
+            return GramSystem(self.moments, self.groups.membership).solve(goal, start.norms), unit
+        columns, rewards, arm = self.history
+        targets = rewards.double()
+        unit = gap_unit(targets, self.loss)
+        goal = Goal(thresholds, self.tol * unit, self.max_steps, fixed)
+        design = Design(columns, self.groups, self.arms, arm)
+        return solve(design, targets, goal, start, self.loss), unit
+
+    def _make_room(self) -> None:
+        capacity = max(FIRST_CAPACITY, int(self.rounds * GROWTH))
+        for name in ("past_columns", "past_rewards", "past_arms"):
+            past = getattr(self, name)
+            larger = past.new_zeros(self.runs, capacity, *past.shape[2:])
+            larger[:, : self.rounds] = past
+            setattr(self, name, larger)
+
+    def _check_row(self, columns: Tensor, reward: Tensor, arm: Tensor | None) -> None:
+        wanted = [self.runs, self.layout.columns]
+        if list(columns.shape) != wanted:
+            raise ValueError(f"columns has shape {list(columns.shape)}, not {wanted}")
+        if reward.shape != (self.runs,):
+            raise ValueError(f"reward has shape {list(reward.shape)}, not {[self.runs]}")
+        if self.arms is not None and (arm is None or arm.shape != (self.runs,)):
+            raise ValueError(f"the per-arm form needs an arm of shape {[self.runs]}")

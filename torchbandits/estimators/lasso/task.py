@@ -1,0 +1,110 @@
+"""What every solver here is asked, and what it answers.
+
+Solvers minimise ½‖y − Xβ‖² + Σ_j t_j‖θ_j‖, which is n times the public objective: the threshold
+t_j is n·α·w_j, and β holds each column's coefficient, summed over the groups that share it.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+STEPS_BETWEEN_GPU_CHECKS = 4
+UNPENALISED_SPREAD = 1e9  # η_j‖X_j‖² of a group with weight 0: a ridge too faint to matter
+
+
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """Which columns each group holds. `index` is `[models, width]`, with no negative entry."""
+
+    index: Tensor
+    columns: int
+    side_by_side: bool = False  # `index` counts up from 0 to `columns`
+
+    @classmethod
+    def of(cls, index: Tensor, columns: int) -> Self:
+        return cls(
+            index, columns, index.flatten().equal(torch.arange(columns, device=index.device))
+        )
+
+    @classmethod
+    def in_order(cls, models: int, width: int, device: torch.device) -> Self:
+        index = torch.arange(models * width, device=device).view(models, width)
+        return cls(index, models * width, side_by_side=True)
+
+    @cached_property
+    def membership(self) -> Tensor:
+        """`[models, columns]`, in float64. Only for few columns or few groups."""
+        empty = self.index.new_zeros(len(self.index), self.columns, dtype=torch.float64)
+        return empty.scatter_add_(1, self.index, empty.new_ones(()).expand(self.index.shape))
+
+    def split(self, values: Tensor) -> Tensor:
+        """`[..., columns]` -> `[..., models, width]`"""
+        if self.side_by_side:
+            return values.unflatten(-1, self.index.shape)
+        return values.index_select(-1, self.index.flatten()).unflatten(-1, self.index.shape)
+
+    def lengths(self, values: Tensor) -> Tensor:
+        """The length of each group's part: `[..., columns]` -> `[..., models]`."""
+        return torch.linalg.vector_norm(self.split(values), dim=-1)
+
+    def spread(self, eta: Tensor) -> Tensor:
+        """Sum over the groups that hold each column: `[batch, models]` -> `[batch, columns]`."""
+        repeated = eta.repeat_interleave(self.index.shape[1], dim=-1)
+        if self.side_by_side:
+            return repeated
+        return eta.new_zeros(len(eta), self.columns).index_add_(1, self.index.flatten(), repeated)
+
+
+class Goal(NamedTuple):
+    """Tensors are float64."""
+
+    thresholds: Tensor  # `[batch, models]`
+    tolerance: Tensor  # the largest duality gap allowed, times two, `[batch]`
+    max_steps: int
+    fixed: Tensor | None = None  # η of unpenalised groups and 0 for others, `[batch, models]`
+
+    def select(self, problems: Tensor | slice) -> "Goal":
+        fixed = None if self.fixed is None else self.fixed[problems]
+        return Goal(self.thresholds[problems], self.tolerance[problems], self.max_steps, fixed)
+
+    def per_threshold(self, values: Tensor) -> Tensor:
+        """`values` / t_j, and 0 for unpenalised groups."""
+        ratios = values / self.thresholds
+        return ratios if self.fixed is None else ratios.where(self.thresholds > 0, 0)
+
+    def with_fixed(self, eta: Tensor) -> Tensor:
+        return eta if self.fixed is None else eta + self.fixed
+
+
+class Solution(NamedTuple):
+    """Tensors are float64. `coef` is `[batch, arms, columns]` where each arm has its own."""
+
+    coef: Tensor  # β, `[batch, columns]`
+    norms: Tensor  # ‖θ_j‖, `[batch, models]`
+    gap: Tensor  # twice the duality gap, `[batch]`
+    excess: Tensor | float = 0.0  # the residual less the dual point behind `gap`, `[batch, n]`
+
+
+def fixed_eta(thresholds: Tensor, energies: Tensor) -> Tensor:
+    """`Goal.fixed`, from each group's ‖X_j‖²."""
+    return (UNPENALISED_SPREAD / energies).where((thresholds == 0) & (energies > 0), 0)
+
+
+def duality_gap(fit: Tensor, spent: Tensor, ratios: Tensor) -> Tensor:
+    """Twice the gap, from y·r, each group's η_j·t_j² and ‖X_jᵀr‖/t_j, where r is the residual.
+
+    The dual point is r over the largest ratio. No two large terms cancel in this form.
+    """
+    shrink = ratios.amax(-1).clamp_min_(1).reciprocal_()
+    penalties = spent * ratios
+    explained = torch.linalg.vecdot(penalties, ratios)
+    slack = torch.addcmul(penalties.sum(-1), shrink, explained, value=-1)
+    return torch.add((fit - explained) * (1 - shrink).square_(), slack, alpha=2).clamp_min_(0)
+
+
+def steps_between_checks(tensor: Tensor) -> int:
+    """Reading a value stalls a GPU, so there the solvers look up only now and then."""
+    return 1 if tensor.is_cpu else STEPS_BETWEEN_GPU_CHECKS
