@@ -34,7 +34,7 @@ def ridge(
 
 def _prior_variance(problem: Problem) -> float:
     if problem.noise is not None:
-        return (problem.norm_bound or 1.0) ** 2
+        return (problem.norm_bound or 1.0) ** 2 / problem.layout.width  # so that E‖θ‖² = S²
     return 10.0 if problem.prior_mean is None else 1.0
 
 

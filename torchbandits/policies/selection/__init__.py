@@ -1,7 +1,20 @@
 """Selectors: policies that weigh one agent for each feature map."""
 
+from torchbandits.policies.selection.alexp import ALEXP
 from torchbandits.policies.selection.base import EqualWeights, Selector
 from torchbandits.policies.selection.corral import Corral
 from torchbandits.policies.selection.evidence import Evidence
+from torchbandits.policies.selection.explore_first import ExploreThenCommit, ExploreThenSelect
+from torchbandits.policies.selection.schedules import Decay, TheoremPenalty
 
-__all__ = ["Corral", "EqualWeights", "Evidence", "Selector"]
+__all__ = [
+    "ALEXP",
+    "Corral",
+    "Decay",
+    "EqualWeights",
+    "Evidence",
+    "ExploreThenCommit",
+    "ExploreThenSelect",
+    "Selector",
+    "TheoremPenalty",
+]
