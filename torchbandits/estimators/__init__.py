@@ -1,7 +1,16 @@
 """Vectors and rewards to parameters and uncertainty."""
 
+from torchbandits.estimators.ecolog import ECOLog
 from torchbandits.estimators.lasso import LassoFit, OnlineGroupLasso, group_lasso
 from torchbandits.estimators.online import Forecast, OnlineEstimator
 from torchbandits.estimators.ridge import Ridge
 
-__all__ = ["Forecast", "LassoFit", "OnlineEstimator", "OnlineGroupLasso", "Ridge", "group_lasso"]
+__all__ = [
+    "ECOLog",
+    "Forecast",
+    "LassoFit",
+    "OnlineEstimator",
+    "OnlineGroupLasso",
+    "Ridge",
+    "group_lasso",
+]

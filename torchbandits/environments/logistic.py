@@ -1,0 +1,181 @@
+"""Logistic bandits: arm a pays 1 with probability μ(a·θ*)."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from torchbandits.checks import require_between, require_choice, require_count
+from torchbandits.environments.base import Environment, Outcome
+from torchbandits.limits import MAX_ARMS, MAX_COLUMNS
+from torchbandits.problem import Layout, Offer, Problem
+from torchbandits.randomness import Randomness
+
+MAX_NORM = 100.0
+FINEST_MOVE = 1e-3  # how near the ball's nearest candidate lies to the arm last played
+
+
+class Clicks(Environment):
+    """What the logistic environments share. Policies are told the bound S = ‖θ*‖ + 1.
+
+    `arms` is `[runs, arms, dim]` with lengths of at most 1, and `theta` is `[runs, dim]`.
+    """
+
+    arms: Tensor
+    theta: Tensor
+    index: Tensor
+
+    def __init__(
+        self, theta: Tensor, arms: int, runs: int, seed: int, horizon: int, dtype: torch.dtype
+    ) -> None:
+        super().__init__()
+        require_count("arms", arms, 1, MAX_ARMS)
+        require_count("runs", runs)
+        require_count("horizon", horizon)
+        self.norm = float(theta.norm())
+        layout = Layout.side_by_side(["linear"], [len(theta)])
+        self.problem = Problem(
+            runs, arms, layout, reward="binary", norm_bound=self.norm + 1,
+            horizon=horizon, seed=seed, dtype=dtype,
+        )  # fmt: skip
+        self.arm_random, self.click_random = Randomness(seed, "offers"), Randomness(seed, "clicks")
+        self.register_buffer("theta", theta.to(dtype).repeat(runs, 1))
+        self.register_buffer("index", layout.index.clone(), persistent=False)
+        self.register_buffer("arms", self.theta.new_zeros(runs, arms, len(theta)))
+        self._offer: Offer | None = None
+        self._rates: tuple[Tensor, Tensor] | None = None
+
+    def offer(self) -> Offer:
+        if self._offer is None:
+            self._offer = Offer(self.arms, self.index)
+        return self._offer
+
+    def pay(self, arm: Tensor) -> Outcome:
+        if self._rates is None:
+            rates = torch.linalg.vecdot(self.arms, self.theta.unsqueeze(1)).sigmoid_()
+            self._rates = rates, self._best_rate(rates)
+        rates, best = self._rates
+        rate = rates.gather(1, arm.unsqueeze(1)).squeeze(1)
+        reward = self.click_random.uniform(rate.shape, rate).lt_(rate)
+        self._move_on(arm)
+        return Outcome(reward, (best - rate).clamp_min_(0))
+
+    def true_model(self) -> Tensor:
+        return self.index.new_zeros(self.problem.runs)
+
+    def true_theta(self) -> Tensor:
+        return self.theta
+
+    def facts(self) -> dict[str, float]:
+        """κ is the largest 1/μ̇(a·θ*) over the arms (the median run's); its bound is 1/μ̇(S)."""
+        return {"kappa": _kappa(self._largest_logit()), "kappa_bound": _kappa(self.norm + 1)}
+
+    def _largest_logit(self) -> float:
+        logits = torch.linalg.vecdot(self.arms, self.theta.unsqueeze(1))
+        return float(logits.abs().amax(-1).median())
+
+    def _best_rate(self, rates: Tensor) -> Tensor:
+        return rates.amax(-1)
+
+    def _move_on(self, arm: Tensor) -> None:
+        """Change `arms` or `theta` for the next round."""
+
+    def _on_sphere(self, dim: int) -> Tensor:
+        return normalize(self.arm_random.normal((*self.arms.shape[:2], dim), self.arms), dim=-1)
+
+    def _in_ball(self, dim: int) -> Tensor:
+        lengths = self.arm_random.uniform((*self.arms.shape[:2], 1), self.arms) ** (1 / dim)
+        return self._on_sphere(dim) * lengths
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._offer = self._rates = None
+        return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._offer = self._rates = None
+        super()._load_from_state_dict(*args)
+
+
+class Logistic(Clicks):
+    """Arms in the unit ball, and θ* = `norm`·(1, …, 1)/√dim.
+
+    `arm_set` is `fixed` (drawn once for each run), `changing` (drawn each round) or `ball`. With
+    `ball`, regret counts against the best point of the whole ball, and a policy searches it
+    through `arms` candidates on its surface: half anywhere, half around the arm last played.
+    """
+
+    def __init__(
+        self,
+        dim: int = 2,
+        arms: int = 20,
+        norm: float = 5.0,
+        arm_set: str = "fixed",
+        *,
+        runs: int = 1,
+        seed: int = 0,
+        horizon: int | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        require_choice("arm_set", arm_set, ("fixed", "changing", "ball"))
+        horizon = 3000 if horizon is None else horizon
+        super().__init__(diagonal_theta(dim, norm), arms, runs, seed, horizon, dtype)
+        self.arm_set = arm_set
+        self.arms = self._on_sphere(dim) if arm_set == "ball" else self._in_ball(dim)
+
+    def _largest_logit(self) -> float:
+        return super()._largest_logit() if self.arm_set == "fixed" else self.norm
+
+    def _best_rate(self, rates: Tensor) -> Tensor:
+        return self.theta.norm(dim=-1).sigmoid() if self.arm_set == "ball" else rates.amax(-1)
+
+    def _move_on(self, arm: Tensor) -> None:
+        if self.arm_set == "fixed":
+            return
+        changing = self.arm_set == "changing"
+        self.arms = self._in_ball(self.arms.shape[-1]) if changing else self._candidates(arm)
+        self._offer = self._rates = None
+
+    def _candidates(self, arm: Tensor) -> Tensor:
+        points, near = self._on_sphere(self.arms.shape[-1]), self.problem.arms // 2
+        moves = torch.logspace(math.log10(FINEST_MOVE), 0, near, device=points.device).to(points)
+        around = self.offer().played(arm).unsqueeze(1) + 0.5 * moves[:, None] * points[:, :near]
+        points[:, :near] = normalize(around, dim=-1)
+        return points
+
+
+class RareClicks(Clicks):
+    """Arms (1, u)/√2 with u in the unit ball, and θ* = √2·(`intercept`, 1, …, 1).
+
+    The first coordinate sets the usual click rate, μ(`intercept`): under 1% by default.
+    """
+
+    def __init__(
+        self,
+        dim: int = 5,
+        arms: int = 50,
+        intercept: float = -5.0,
+        *,
+        runs: int = 1,
+        seed: int = 0,
+        horizon: int | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        require_count("dim", dim, 2, MAX_COLUMNS)
+        require_between("intercept", intercept, -MAX_NORM / 2, MAX_NORM / 2)
+        theta = torch.tensor([intercept] + [1] * (dim - 1), dtype=torch.float64, device="cpu")
+        horizon = 20_000 if horizon is None else horizon
+        super().__init__(2**0.5 * theta, arms, runs, seed, horizon, dtype)
+        self.arms = torch.nn.functional.pad(self._in_ball(dim - 1), (1, 0), value=1) / 2**0.5
+
+
+def diagonal_theta(dim: int, norm: float) -> Tensor:
+    require_count("dim", dim, 1, MAX_COLUMNS)
+    require_between("norm", norm, 0, MAX_NORM)
+    return torch.full((dim,), norm / dim**0.5, dtype=torch.float64, device="cpu")
+
+
+def _kappa(logit: float) -> float:
+    return 2 + 2 * math.cosh(logit)

@@ -1,0 +1,5 @@
+"""Online logistic regression at O(dim²) a reward, with confidence sets."""
+
+from torchbandits.estimators.ecolog.estimator import ECOLog
+
+__all__ = ["ECOLog"]

@@ -1,0 +1,61 @@
+"""ECOLog: online logistic regression with no inner optimiser."""
+
+from typing import Any
+
+from torch import Tensor
+
+from torchbandits.checks import require_between, require_choice, require_count, require_positive
+from torchbandits.estimators.ecolog.certified import CertifiedRule
+from torchbandits.estimators.ecolog.logit import forecast_logit, log_loss
+from torchbandits.estimators.ecolog.rules import PlainRule, Sample
+from torchbandits.estimators.gaussian import Where
+from torchbandits.estimators.online import Forecast, OnlineEstimator
+
+
+class ECOLog(OnlineEstimator):
+    """Estimates θ* from rewards r ~ Bernoulli(μ(x·θ*)), given ‖θ*‖ ≤ `norm_bound`."""
+
+    def __init__(
+        self,
+        dim: int,
+        norm_bound: float,
+        delta: float = 0.05,
+        radius: str = "certified",
+        **options: Any,
+    ) -> None:
+        require_count("dim", dim)
+        require_positive("norm_bound", norm_bound)
+        require_between("delta", delta, 1e-300, 1)
+        require_choice("radius", radius, ("certified", "none"))
+        super().__init__(dim, norm_bound**2 / dim, **options)
+        self.norm_bound = norm_bound
+        self.certified = radius == "certified" and self.discount == 1
+        centred = options.get("prior_mean") is None
+        self.rule = PlainRule()
+        if self.certified:
+            self.rule = CertifiedRule(self.belief, norm_bound, delta / (self.arms or 1), centred)
+
+    def radius(self, where: Where = ()) -> Tensor | float:
+        radius = self.rule.radius(where)
+        if not isinstance(radius, Tensor):
+            return radius
+        return (radius if self.arms else radius.unsqueeze(-1)).to(self.theta.dtype)
+
+    def link(self, score: Tensor) -> Tensor:
+        return score.sigmoid()
+
+    def step(
+        self, x: Tensor, reward: Tensor, arm: Tensor | None, active: Tensor | None
+    ) -> Forecast:
+        along = self.belief.project(x, arm)
+        forecast = forecast_logit(along.mean, along.variance)
+        loss = log_loss(forecast, reward)
+        x = x.unsqueeze(-2) if self.arms and arm is None else x
+        self.rule.advance(self.belief, Sample(x, reward, along, loss, active))
+        return Forecast(reward - forecast.sigmoid(), -loss)
+
+    def _check(self, x: Tensor, reward: Tensor, arm: Tensor | None) -> None:
+        super()._check(x, reward, arm)
+        wrong = reward[(reward != 0) & (reward != 1)]
+        if len(wrong):
+            raise ValueError(f"reward must be 0 or 1, not {wrong[0]:g}; Ridge takes real rewards")
