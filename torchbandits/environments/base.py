@@ -1,6 +1,7 @@
 """The interface of every environment."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -30,6 +31,11 @@ class Environment(Stateful, ABC):
     @abstractmethod
     def offer(self) -> Offer:
         """This round's arms."""
+
+    def agree(self, choose: Callable[[Offer], Tensor]) -> tuple[Offer, Tensor]:
+        """This round's offer and the arms chosen from it. A log may ask for several choices."""
+        offer = self.offer()
+        return offer, choose(offer)
 
     @abstractmethod
     def pay(self, arm: Tensor) -> Outcome:

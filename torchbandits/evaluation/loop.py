@@ -5,6 +5,7 @@ from torch import Tensor
 
 from torchbandits.environments.base import Environment, Outcome
 from torchbandits.policies.base import Policy, draw
+from torchbandits.problem import Offer
 from torchbandits.randomness import Randomness
 from torchbandits.state import Stateful
 
@@ -22,9 +23,11 @@ class Simulation(Stateful):
         self.random = Randomness(problem.seed, "arms")
         self.register_buffer("regret", torch.zeros(problem.runs, dtype=torch.float64, device="cpu"))
 
+    def choose(self, offer: Offer) -> Tensor:
+        return draw(self.policy.distribution(offer), self.random)
+
     def round(self) -> Outcome:
-        offer = self.environment.offer()
-        arm = draw(self.policy.distribution(offer), self.random)
+        offer, arm = self.environment.agree(self.choose)
         outcome = self.environment.pay(arm)
         self.policy.update(offer, arm, outcome.reward)
         self.regret.add_(outcome.regret)
