@@ -1,0 +1,15 @@
+# A labelled table, as delimited text or Parquet: each class is an arm. See docs/formats.md.
+_target_: torchbandits.environments.Table
+path: ???
+label: ???  # the column of classes: a name, or a position from 0
+text: null  # a column of free text
+categories: []  # columns that look like numbers but are not
+ignore: []  # columns to leave out
+exclusive: false  # tell the policy that exactly one arm is right
+
+header: null  # null expects a header, and refuses one that looks like data
+separator: null  # null finds commas, semicolons, tabs, bars or spaces
+decimal: "."
+thousands: null
+encoding: utf-8
+skip_rows: 0  # lines above the header

@@ -1,0 +1,72 @@
+"""Which columns of a table hold numbers, and what they are."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+GAPS = ("", "?", "-", "--", ".", "–", "—", "na", "n/a", "#n/a", "nan", "null", "none", "\\n")
+TRUTH = {"true": "1", "false": "0"}
+# A number in a spelling that was not asked for: 1,5 or 1 234 or $5 or 12% or (3) or 4-.
+DRESSED = r"[-+(']*[$€£¥]?\s*-?\d[\d.,' " + "\u00a0\u202f" + r"’]*([eE][-+]?\d+)?\s*[$€£¥%]?[-)]?"
+STRAY_SHARE = 0.1  # fewer words than this among numbers are slips, and more are categories
+
+
+@dataclass(frozen=True)
+class NumberFormat:
+    decimal: str
+    thousands: str | None
+    section: str
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (".", ","):
+            raise ValueError(f"{self.section}.decimal must be '.' or ',', not {self.decimal!r}")
+        if self.thousands is not None and self.thousands not in {*".,' "} - {self.decimal}:
+            raise ValueError(
+                f"{self.section}.thousands must be a comma, a point, an apostrophe or a space, "
+                f"and differ from {self.section}.decimal"
+            )
+
+    def parse(self, cells: pd.Series) -> pd.Series:
+        """NaN wherever a cell is not a number in this format."""
+        cells = cells.str.lower().str.replace("−", "-").replace(TRUTH)
+        if self.thousands:
+            mark = "[ \u00a0\u202f]" if self.thousands == " " else re.escape(self.thousands)
+            grouped = cells.str.fullmatch(rf"[-+]?\d{{1,3}}({mark}\d{{3}})+([.,]\d*)?")
+            cells = cells.mask(grouped, cells.str.replace(mark, "", regex=True))
+        if self.decimal == ",":
+            cells = cells.mask(cells.str.contains(".", regex=False), "").str.replace(",", ".")
+        valid = cells.str.fullmatch(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)")
+        return cells.where(valid, "nan").astype("float64")
+
+    def convert(self, column: pd.Series) -> pd.Series:
+        """The column as float64 if it holds numbers, and as it is if it holds categories."""
+        codes, distinct = pd.factorize(column)  # each spelling is parsed once
+        spellings = pd.Series(distinct)
+        values = self.parse(spellings).to_numpy()
+        words = np.isnan(values) & ~spellings.str.lower().isin(GAPS).to_numpy()
+        if not words.any():
+            return pd.Series(values[codes], column.index, name=column.name)
+        stray = words[codes]
+        where = f"row {column.index[stray][0]} of the column {column.name!r}"
+        cell = f"{column[stray].iloc[0]!r:.40}"
+        if spellings[words].str.fullmatch(DRESSED).all() and not _dotted(spellings[words]):
+            raise ValueError(
+                f"{where} holds {cell}, which is not a plain number: set {self.section}.decimal "
+                f"(\"{self.section}.decimal=','\") or {self.section}.thousands, remove any unit, "
+                f"or list the column in {self.section}.categories"
+            )
+        numbers = (~np.isnan(values))[codes].sum()
+        if stray.sum() <= max(1, STRAY_SHARE * numbers) < numbers:
+            raise ValueError(
+                f"{where} holds {cell} among numbers: correct it, set {self.section}.header=true "
+                f"if it is a name, or list the column in {self.section}.categories"
+            )
+        return column
+
+
+def _dotted(spellings: pd.Series) -> bool:
+    """Dates, versions and addresses, as 31.12.2024, are not numbers in any format."""
+    several = spellings.str.fullmatch(r"\d+(\.\d+){2,}")
+    return bool((several & ~spellings.str.fullmatch(r"\d{1,3}(\.\d{3})+")).any())

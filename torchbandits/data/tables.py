@@ -1,0 +1,141 @@
+"""Reading a user's table, from delimited text or Parquet."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+from pyarrow import parquet
+
+from torchbandits import limits
+from torchbandits.checks import require_count
+from torchbandits.data.delimited import DelimitedFile
+from torchbandits.data.numbers import NumberFormat
+from torchbandits.limits import require_within
+
+Column = str | int  # a name, or a position from 0
+
+
+def read_table(
+    path: str | Path,
+    header: bool | None = None,
+    separator: str | None = None,
+    decimal: str = ".",
+    encoding: str = "utf-8",
+    skip_rows: int = 0,
+    *,
+    thousands: str | None = None,
+    as_text: Iterable[Column | None] = (),
+    section: str = "env",
+) -> pd.DataFrame:
+    """Columns of numbers as float64 with NaN for gaps, and the others as strings with "".
+
+    The index is each row's number in the file. `header=None` expects a header, and refuses one
+    that looks like data. The columns `as_text` stay as written; one that is not there is left
+    for `find_column` to report. `section` starts the keys in messages, as in `env.header`.
+    """
+    path, numbers = Path(str(path)).expanduser(), NumberFormat(decimal, thousands, section)
+    require_count(f"{section}.skip_rows", skip_rows, least=0)
+    if header not in (None, True, False):
+        raise ValueError(f"{section}.header must be true or false, not {header!r}")
+    if _is_parquet(path, section):
+        frame = _read_parquet(path)
+    else:
+        cells = DelimitedFile(path, separator, str(encoding), skip_rows, section).cells()
+        frame = _name_columns(cells, header, numbers)
+    if frame.empty:
+        raise ValueError(f"{path.name} has no rows")
+    kept = {name for wanted in as_text for name in _matches(frame, wanted)}
+    typed = {name: _typed(frame[name], name in kept, numbers) for name in frame.columns}
+    return pd.DataFrame(typed)
+
+
+def find_column(frame: pd.DataFrame, wanted: Column | None, key: str) -> str:
+    """The column's name as the frame spells it. `key` is the setting that asked for it."""
+    matches = _matches(frame, wanted)
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise ValueError(f"{key}={wanted} could be any of {', '.join(map(repr, matches))}")
+    shown = ", ".join(f"{name!r:.30}" for name in frame.columns[:12])
+    shown += ", …" if frame.shape[1] > 12 else ""
+    raise ValueError(f"{key}={wanted} is not a column: give one of {shown}, or a position from 0")
+
+
+def _matches(frame: pd.DataFrame, wanted: Column | None) -> list[str]:
+    names = list(frame.columns)
+    if wanted is None:
+        return []
+    if type(wanted) is int and -len(names) <= wanted < len(names):
+        return [names[wanted]]
+    if wanted in names:
+        return [str(wanted)]
+    return [name for name in names if str(name).casefold() == str(wanted).strip().casefold()]
+
+
+def _is_parquet(path: Path, section: str) -> bool:
+    if not path.is_file():
+        raise FileNotFoundError(f"{section}.path: there is no file {path}")
+    with path.open("rb") as file:
+        start = file.read(4)
+    if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+        raise ValueError(f"{path.name} is a workbook or an archive: save it as CSV or Parquet")
+    return start == b"PAR1"
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    try:
+        about = parquet.read_metadata(path)
+        size = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
+        require_within(limits.MAX_ROWS, about.num_rows, path.name, "rows")
+        require_within(limits.MAX_COLUMNS, about.num_columns, path.name, "columns")
+        require_within(limits.MAX_CELLS, about.num_rows * about.num_columns, path.name, "cells")
+        require_within(limits.MAX_TABLE_CHARACTERS, size, path.name, "bytes")
+        frame = pd.read_parquet(path)
+    except (pa.ArrowException, OSError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"{path.name} is not a readable Parquet file: {cause}") from None
+    frame = frame.reset_index(drop=not any(frame.index.names))
+    frame.index += 1
+    return frame.set_axis(_distinct([str(name).strip() for name in frame.columns]), axis=1)
+
+
+def _name_columns(cells: pd.DataFrame, header: bool | None, numbers: NumberFormat) -> pd.DataFrame:
+    cells = cells.loc[:, (cells != "").any()]
+    if header is False:
+        return cells.set_axis([str(position) for position in range(cells.shape[1])], axis=1)
+    names, body = cells.iloc[0], cells.iloc[1:]
+    body = body[(body != names).any(axis=1)]  # joined files repeat their header
+    if header is None and _looks_like_data(names, body.head(1000), numbers):
+        raise ValueError(
+            f"the first row ({', '.join(names[:4]):.60}…) looks like data: set "
+            f"{numbers.section}.header=false, or {numbers.section}.header=true if it is a header"
+        )
+    if names.iloc[0] == "" and body.iloc[:, 0].is_unique:  # row labels, as pandas and R write
+        names, body = names.iloc[1:], body.iloc[:, 1:]
+    return body.set_axis(_distinct(list(names)), axis=1)
+
+
+def _looks_like_data(names: pd.Series, body: pd.DataFrame, numbers: NumberFormat) -> bool:
+    """Half of the names are numbers or recur in their columns, as a header's seldom do."""
+    numeric = numbers.parse(names).dropna()
+    if len(numeric) > 2 and list(numeric) == list(range(len(numeric))):
+        return False  # pandas names columns 0, 1, 2, …
+    suspect = (body == names).any() | names.index.isin(numeric.index)
+    return bool(suspect[names != ""].mean() >= 0.5)
+
+
+def _distinct(names: list[str]) -> list[str]:
+    names = [name or f"column {position}" for position, name in enumerate(names)]
+    if len(twice := pd.Index(names)[pd.Index(names).duplicated()]):
+        raise ValueError(f"two columns are named {twice[0]!r}: rename one")
+    return names
+
+
+def _typed(column: pd.Series, as_text: bool, numbers: NumberFormat) -> pd.Series:
+    if pd.api.types.is_numeric_dtype(column) and not as_text:
+        return column.astype("float64")
+    if column.dtype == object and column.map(pd.api.types.is_list_like).any():
+        raise ValueError(f"the column {column.name!r} holds lists: give each number its own column")
+    words = column.astype(str).where(column.notna(), "").str.strip()
+    return words if as_text else numbers.convert(words)

@@ -1,0 +1,167 @@
+"""Classification as a bandit: each class is an arm, and the right one pays 1."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from torchbandits.checks import require_count
+from torchbandits.environments.base import Environment, Outcome
+from torchbandits.features import FeatureBank, with_defaults
+from torchbandits.features.batches import as_contexts
+from torchbandits.features.compose import BATCH
+from torchbandits.features.contexts import Contexts
+from torchbandits.limits import MAX_ARMS, require_within
+from torchbandits.problem import Offer, Problem
+from torchbandits.randomness import seeded_generator
+
+DEFAULT_HORIZON = 5_000
+FIT_ROWS = 1_024  # the rows from which the maps take their means and spreads
+BLOCK = 32 * BATCH  # rows evaluated at a time, which bounds the memory of hidden layers
+
+
+class Labelled(Environment):
+    """Shows each run the rows in its own order. Regret counts mistakes.
+
+    `contexts` is a batch that a `FeatureBank` takes, and `labels`, `[rows]`, counts the classes
+    `arms` from 0. `exclusive` tells the policy that exactly one arm is right.
+
+    Round t of run r shows the row `order[r, t]`. The maps are evaluated once, on the rows that
+    some run needs: that row's features are `columns[slots[r, t]]`.
+    """
+
+    counters = ("round",)
+    labels: Tensor
+    order: Tensor
+    slots: Tensor
+    columns: Tensor
+    index: Tensor
+
+    def __init__(
+        self,
+        contexts: Any,
+        labels: Tensor,
+        arms: Sequence[str] | None = None,
+        *,
+        features: Mapping[str, Any] | None = None,
+        exclusive: bool = False,
+        runs: int = 1,
+        seed: int = 0,
+        horizon: int | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__()
+        self.contexts, labels = as_contexts(contexts), torch.as_tensor(labels, device="cpu")
+        self.arms = _arm_names(labels, arms, len(self.contexts))
+        horizon = _horizon(horizon, len(labels))
+        require_count("runs", runs)
+        order = torch.stack([_shuffle(len(labels), seed, run, horizon) for run in range(runs)])
+        bank = FeatureBank(with_defaults(features, self.contexts.kind, seed), dtype=dtype)
+        bank.fit(self.contexts.take(_shuffle(len(labels), seed, 0, FIT_ROWS)))
+        rows, slots = _by_first_use(order)
+        columns, layout = _evaluate(bank, self.contexts, rows), bank.layout
+        data = {"labels": labels.long(), "order": order, "slots": slots, "columns": columns}
+        for name, values in (data | {"index": layout.index}).items():
+            self.register_buffer(name, values, persistent=False)
+        self.round = 0
+        self.fingerprint = _fingerprint(self.contexts, labels, self.arms)
+        self.problem = Problem(
+            runs,
+            len(self.arms),
+            layout,
+            per_arm=True,
+            reward="binary",
+            horizon=horizon,
+            exclusive=bool(exclusive),
+            seed=seed,
+            dtype=dtype,
+        )
+
+    @property
+    def inputs(self) -> Tensor | None:
+        """The encoded numbers of all rows before any map, `[rows, inputs]`, on the CPU."""
+        return self.contexts.numbers
+
+    def offer(self) -> Offer:
+        return Offer(self.columns[self.slots[:, self.round]].unsqueeze(1), self.index)
+
+    def pay(self, arm: Tensor) -> Outcome:
+        reward = (arm == self.labels[self.order[:, self.round]]).to(self.columns.dtype)
+        self.round += 1
+        return Outcome(reward, 1 - reward)
+
+    def facts(self) -> dict[str, float]:
+        return {"rows": len(self.labels), "arms": len(self.arms)}
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(list(self.fingerprint), dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        if bytes(state.tolist()) != self.fingerprint:
+            raise ValueError("the data (env.path) has changed since this run was saved")
+
+
+def _arm_names(labels: Tensor, arms: Sequence[str] | None, rows: int) -> tuple[str, ...]:
+    if labels.shape != (rows,) or labels.is_floating_point() or labels.min() < 0:
+        raise ValueError(f"labels must be {rows:,} whole numbers from 0, one for each context")
+    count = int(labels.max()) + 1
+    require_within(MAX_ARMS, max(count, len(arms or ())), "the data", "classes")
+    names = tuple(map(str, range(count) if arms is None else arms))
+    if len(names) < max(count, 2):
+        raise ValueError(f"the data needs {max(count, 2)} classes or more, and has {len(names)}")
+    return names
+
+
+def _horizon(horizon: int | None, rows: int) -> int:
+    if horizon is None:
+        return min(rows, DEFAULT_HORIZON)
+    require_count("horizon", horizon)
+    if horizon > rows:
+        raise ValueError(f"horizon={horizon} is more than there are rows: set it to {rows} or less")
+    return horizon
+
+
+def _shuffle(rows: int, seed: int, run: int, first: int) -> Tensor:
+    generator = seeded_generator(seed, f"rows/{run}")
+    return torch.randperm(rows, generator=generator, device="cpu")[:first].clone()
+
+
+def _by_first_use(order: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct rows of `order`, `[runs, horizon]`, and the place of each entry among them.
+
+    A longer horizon only appends rows. Each row so keeps its place in its batch, and its
+    features keep their last bit when a run is resumed with more rounds.
+    """
+    rows, inverse = order.T.flatten().unique(return_inverse=True)
+    uses = torch.arange(order.numel(), device="cpu")
+    first = torch.empty_like(rows).scatter_reduce_(0, inverse, uses, "amin", include_self=False)
+    ranked = first.argsort()
+    return rows[ranked], ranked.argsort()[inverse].view(order.T.shape).T
+
+
+def _evaluate(bank: FeatureBank, contexts: Contexts, rows: Tensor) -> Tensor:
+    """`[len(rows), columns]`. The last batch is filled up, since its size affects rounding."""
+    shape = len(rows), bank.layout.columns
+    needed = shape[0] * shape[1] * bank.like.element_size()
+    if needed > psutil.virtual_memory().available:
+        raise ValueError(
+            f"the features of {shape[0]:,} rows need {needed / 1e9:.1f} GB, more than is free: "
+            "lower runs or horizon, or use fewer maps"
+        )
+    columns = bank.like.new_empty(shape)
+    for block, target in zip(rows.split(BLOCK), columns.split(BLOCK), strict=True):
+        filled = torch.cat([block, block[:1].expand(-len(block) % BATCH)])
+        target.copy_(bank(contexts.take(filled))[: len(block)])
+    return columns
+
+
+def _fingerprint(contexts: Contexts, labels: Tensor, arms: Sequence[str]) -> bytes:
+    digest = hashlib.sha256(json.dumps([arms, contexts.texts]).encode())
+    for values in (labels, contexts.numbers):
+        if values is not None:
+            digest.update(values.detach().float().cpu().contiguous().numpy())
+    return digest.digest()
