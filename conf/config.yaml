@@ -1,1 +1,43 @@
+defaults:
+  - hydra/quiet@hydra
+  - _self_
+  - env: legendre
+  - features: auto
+  - policy: alexp
+  - experiment: null
+
+horizon: null           # rounds; null takes the environment's default
+runs: null              # independent runs in one batch; null is 20, or 3 on data
 seed: 0
+device: auto            # auto, cpu, cuda or cuda:N
+dtype: float32          # or float64
+compile: false          # run the estimators' updates through torch.compile
+resume: null            # the folder of a job or a sweep to go on with
+hindsight: false        # also report regret against the best single map
+tile_megabytes: null    # scratch memory for scoring agents; null picks by device
+threads: null           # torch's CPU threads; null leaves them as they are
+chart_points: 128       # about how many rounds are sampled for charts
+checkpoint_seconds: 10  # the least time between checkpoints
+
+hydra:
+  run:
+    dir: ${resumed_or:${resume},outputs/${now:%Y-%m-%d}/${now:%H-%M-%S.%f}}
+  sweep:
+    dir: ${resumed_or:${resume},multirun/${now:%Y-%m-%d}/${now:%H-%M-%S.%f}}
+    subdir: ${job_name:}
+  help:
+    template: |
+      Play a bandit policy against an environment, in many runs at once.
+
+        torchbandits                                  ALEXP on Legendre maps
+        torchbandits env.terms=3 policy=evidence runs=100 seed=1
+        torchbandits env=logistic policy=ofu_ecolog horizon=3000 runs=200
+        torchbandits env=table env.path=rows.csv env.label=class policy=evidence
+        torchbandits -m policy=oracle,alexp,naive     a sweep, and its report
+        torchbandits experiment=orthogonal            a named study
+        torchbandits resume=FOLDER horizon=500        go on with a job
+
+      $APP_CONFIG_GROUPS
+      Top-level keys: horizon, runs, seed, device, dtype, compile, resume, hindsight,
+      tile_megabytes, threads, chart_points, checkpoint_seconds.
+      Add `--cfg job` to a command to see all of its keys and values.

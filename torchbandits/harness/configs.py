@@ -9,6 +9,8 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
+from torchbandits.harness.folders import Destination, register_resolvers
+
 _USERS_CONFIGS = Path("conf")
 
 
@@ -25,8 +27,13 @@ def run_with_hydra(task: Callable[[DictConfig], object], config_name: str) -> No
     chosen = any(argument.startswith(("--config-dir", "-cd")) for argument in arguments)
     if _USERS_CONFIGS.is_dir() and not chosen:
         sys.argv = [arguments[0], f"--config-dir={_USERS_CONFIGS}", *arguments[1:]]
+    register_resolvers()
+    Destination.forget()
     try:
         hydra.main(config_path(), config_name, version_base="1.3")(task)()
+    except BaseException:
+        Destination.remove_if_unused()
+        raise
     finally:
         sys.argv = arguments
 

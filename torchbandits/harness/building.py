@@ -1,0 +1,113 @@
+"""From a resolved config to the feature maps, the environment and the policy that it names."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from torchbandits.environments import Environment
+from torchbandits.evaluation import Simulation, build_policy
+from torchbandits.harness.errors import describe
+from torchbandits.harness.settings import DTYPES, Settings
+from torchbandits.policies import Policy
+from torchbandits.randomness import seeded_generator
+
+SIMULATED_RUNS = 20
+RUNS_ON_DATA = 3
+DEFAULT_FEATURES = {"auto": "auto"}
+
+
+def build_simulation(config: dict[str, Any]) -> Simulation:
+    """On the CPU, before the first round."""
+    make_policy = _factory("policy", config.get("policy"))
+    environment = build_environment(config)
+    policy = build_policy(make_policy, environment)
+    if not isinstance(policy, Policy):
+        raise ValueError(f"policy._target_ gives a {type(policy).__name__}, not a Policy")
+    return Simulation(policy, environment)
+
+
+def build_environment(config: dict[str, Any]) -> Environment:
+    settings, make = Settings.of(config), _factory("env", config.get("env"))
+    on_data = "features" in inspect.signature(make).parameters
+    if config.get("features") not in (None, DEFAULT_FEATURES) and not on_data:
+        raise ValueError("this environment brings its own feature maps; leave `features` out")
+    _seed_modules(settings.seed)
+    extra = {"features": build_features(config.get("features"))} if on_data else {}
+    environment = make(
+        runs=settings.runs or (RUNS_ON_DATA if on_data else SIMULATED_RUNS),
+        seed=settings.seed,
+        horizon=settings.horizon,
+        dtype=DTYPES[settings.dtype],
+        **extra,
+    )
+    if not isinstance(environment, Environment):
+        raise ValueError(f"env._target_ gives a {type(environment).__name__}, not an Environment")
+    return environment
+
+
+def build_features(features: object) -> dict[str, Any] | None:
+    """The `features` group as modules by name, or None for the data's default maps."""
+    if features is None:
+        return None
+    if not isinstance(features, Mapping) or "_target_" in features:
+        raise ValueError("features must name each map, as in +features.mine._target_=my.Module")
+    maps = {str(name): node for name, node in features.items() if node is not None}
+    return _option("features", maps)
+
+
+def _seed_modules(seed: int) -> None:
+    """Users' modules draw their first weights from torch's global generator."""
+    torch.manual_seed(seeded_generator(seed, "modules").initial_seed())
+
+
+def _built(key: str, node: object) -> Any:
+    make = _factory(key, node)
+    if isinstance(node, Mapping) and node.get("_partial_"):
+        return make
+    try:
+        return make()
+    except TypeError as error:
+        raise ValueError(f"{key}: {error}") from error
+
+
+def _factory(key: str, node: object) -> Callable[..., Any]:
+    """`node`'s target with its options bound here, since Hydra would resolve `${x}` again."""
+    if not (isinstance(node, Mapping) and "_target_" in node):
+        raise ValueError(f"{key} must be a config with a _target_, not {node!r}")
+    try:
+        target = instantiate({"_target_": node["_target_"], "_partial_": True}).func
+    except InstantiationException as error:
+        raise ValueError(f"{key}._target_={node['_target_']}: {describe(error)}") from error
+    special = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
+    options = {name: value for name, value in node.items() if name not in special}
+    _require_known(key, target, options)
+    if node.get("_recursive_", True):
+        options = _option(key, options)
+    return partial(target, *_option(key, node.get("_args_", [])), **options)
+
+
+def _option(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_option(f"{key}.{position}", item) for position, item in enumerate(value)]
+    if not isinstance(value, Mapping):
+        return value
+    if "_target_" in value:
+        return _built(key, value)
+    return {name: _option(f"{key}.{name}", item) for name, item in value.items()}
+
+
+def _require_known(key: str, target: Callable[..., Any], options: Mapping[str, Any]) -> None:
+    try:
+        signature = inspect.signature(target)
+    except ValueError:  # a built-in has none
+        return
+    for name in options:
+        try:
+            signature.bind_partial(**{name: None})
+        except TypeError:
+            raise ValueError(f"{key}.{name} is not an option of {target.__name__}") from None

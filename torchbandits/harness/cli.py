@@ -1,0 +1,142 @@
+"""The `torchbandits` command. Torch loads only once a job starts, so `--help` is quick."""
+
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from torchbandits.harness.configs import admit_users_files, run_with_hydra
+from torchbandits.harness.errors import describe, one_line_errors
+from torchbandits.harness.folders import Destination, task_overrides
+from torchbandits.harness.imports import swift_imports
+from torchbandits.harness.records import CHECKPOINT, FAILURE, JOB, SUMMARY, Job, write_json
+from torchbandits.harness.resuming import require_replaceable, resumed, with_inputs
+
+CONFIG_NAME = "config"
+
+
+class JobFailed(ValueError):
+    """One job of a sweep failed. Its launcher goes on with the others."""
+
+
+def main() -> None:
+    with one_line_errors("torchbandits"):
+        try:
+            run_with_hydra(task, CONFIG_NAME)
+        except JobFailed as failure:
+            _report_sweep()
+            raise ValueError(f"not every job finished; the first to fail was {failure}") from None
+        except (KeyboardInterrupt, SystemExit):
+            _say_how_to_resume()
+            raise
+        _report_sweep()
+
+
+def task(config: DictConfig) -> None:
+    """What Hydra calls for each job, in this process or in a launcher's."""
+    hydra = HydraConfig.get()
+    folder = Path(hydra.runtime.output_dir)
+    if hydra.mode != RunMode.MULTIRUN:
+        _run_alone(config, folder)
+        return
+    try:
+        _run_in_sweep(config, folder)
+    except Exception as error:
+        failure = {"overrides": task_overrides(hydra), "error": describe(error)}
+        write_json(folder / FAILURE, failure)
+        raise JobFailed(f"{_name(failure['overrides'])}: {failure['error']}") from error
+
+
+def _run_alone(config: DictConfig, folder: Path) -> None:
+    job, source = _asked_job(config), None
+    if config.get("resume") is not None:
+        source = Path(str(config.resume))
+        job = resumed(job, source, whole_config=HydraConfig.get().job.config_name != CONFIG_NAME)
+    if source is None or not source.samefile(folder):
+        require_replaceable(folder)
+    summary = _run(job, folder, source)
+
+    from torchbandits.harness.summary import details, headline
+
+    print(f"{summary['policy']} on {summary['env']}: {headline(summary)}")
+    print(*details(summary), _tensorboard_command(folder), sep="\n")
+
+
+def _run_in_sweep(config: DictConfig, folder: Path) -> None:
+    """Skip the job if it has finished, and resume it if it was stopped."""
+    job, source = _asked_job(config), None
+    name = _name(job.overrides)
+    if (folder / JOB).exists():
+        job, source = resumed(job, folder, whole_config=True), folder
+        if (folder / SUMMARY).exists() and job.config == Job.load(folder).config:
+            (folder / FAILURE).unlink(missing_ok=True)
+            print(f"{name}: finished before", flush=True)
+            return
+    summary = _run(job, folder, source)
+
+    from torchbandits.harness.summary import headline
+
+    print(f"{name}: {headline(summary)}", flush=True)
+
+
+def _run(job: Job, folder: Path, source: Path | None) -> dict[str, Any]:
+    with swift_imports():
+        from torchbandits.harness.job import run_job
+    return run_job(job if source else with_inputs(job), folder, source)
+
+
+def _asked_job(config: DictConfig) -> Job:
+    admit_users_files()
+    hydra = HydraConfig.get()
+    resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    resolved.pop("resume", None)
+    choices = {
+        group: option
+        for group, option in hydra.runtime.choices.items()
+        if option is not None and not group.startswith("hydra/")
+    }
+    return Job(resolved, choices, task_overrides(hydra))
+
+
+def _report_sweep() -> None:
+    folder = Destination.folder
+    if Destination.is_sweep and folder is not None and any(folder.glob(f"*/{SUMMARY}")):
+        from torchbandits.harness.report import write_report
+
+        print("", write_report(folder, folder), _tensorboard_command(folder), sep="\n")
+
+
+def _say_how_to_resume() -> None:
+    folder = Destination.folder
+    if folder is None or not folder.exists():
+        return
+    resume = shlex.quote(f"resume={_as_override(_nearby(folder))}")
+    if Destination.is_sweep:
+        print(f"torchbandits: stopped; to go on, add {resume} to this command", file=sys.stderr)
+    elif (folder / CHECKPOINT).exists():
+        print(f"torchbandits: stopped; to go on, run: torchbandits {resume}", file=sys.stderr)
+
+
+def _tensorboard_command(folder: Path) -> str:
+    beside = Path(sys.executable).with_name("tensorboard")
+    program = "tensorboard" if shutil.which("tensorboard") == str(beside) else _nearby(beside)
+    return f"To see the charts: {shlex.join([program, '--logdir', _nearby(folder)])}"
+
+
+def _name(overrides: Any) -> str:
+    return " ".join(item for item in overrides if not item.startswith("resume=")) or "default"
+
+
+def _nearby(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _as_override(value: str) -> str:
+    """Hydra reads `=`, `,` and spaces in a value as its own syntax unless they are quoted."""
+    return value if re.fullmatch(r"[\w./-]+", value) else f'"{value}"'

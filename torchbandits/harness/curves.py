@@ -1,0 +1,71 @@
+"""Exact figures at chosen rounds, in memory that does not grow with the horizon."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from torchbandits.files import replacing
+from torchbandits.harness.records import FORMAT, require_format
+
+Arrays = dict[str, NDArray]
+
+
+def spaced_rounds(horizon: int, points: int) -> NDArray[np.int64]:
+    """Every round if `points` allows, else every 2nd, 4th, …, with powers of two and the last.
+
+    A longer horizon keeps, among the old rounds, none that the shorter one dropped. So a job that
+    is made longer ends with the curves of one that was long from the start.
+    """
+    stride = 1 << ((horizon - 1) // points).bit_length()
+    powers = 1 << np.arange(horizon.bit_length())
+    return np.unique(np.r_[np.arange(stride, horizon, stride), powers, horizon])
+
+
+class Series:
+    """Named arrays, `[len(rounds), ...]`, that hold NaN until their round is recorded."""
+
+    def __init__(self, horizon: int, points: int) -> None:
+        self.rounds = spaced_rounds(horizon, points)
+        self.values: Arrays = {}
+
+    def record(self, rounds: ArrayLike, values: Mapping[str, NDArray]) -> None:
+        """Keep the rows of `values` whose round, in `rounds`, is one of this series'."""
+        rows = np.searchsorted(self.rounds, rounds).clip(max=len(self.rounds) - 1)
+        kept = self.rounds[rows] == rounds
+        for name, array in values.items():
+            if name not in self.values:
+                shape = (len(self.rounds), *array.shape[1:])
+                self.values[name] = np.full(shape, np.nan, array.dtype)
+            self.values[name][rows[kept]] = array[kept]
+
+    def count(self, played: int) -> int:
+        """How many of the series' rounds lie within the first `played`."""
+        return int(np.searchsorted(self.rounds, played, side="right"))
+
+    def until(self, played: int) -> tuple[NDArray, Arrays]:
+        count = self.count(played)
+        return self.rounds[:count], {name: array[:count] for name, array in self.values.items()}
+
+
+def standard_error(values: NDArray) -> NDArray:
+    """Of the mean over the last axis; 0 for a single run."""
+    runs = values.shape[-1]
+    return values.std(-1, ddof=int(runs > 1)) / runs**0.5
+
+
+def save_curves(path: Path, curves: Arrays) -> None:
+    with replacing(path) as scratch:
+        np.savez(scratch, format=FORMAT, **curves)  # type: ignore[arg-type]
+
+
+def load_curves(path: Path) -> Arrays:
+    with path.open("rb") as file:
+        try:
+            curves = dict(np.load(file, allow_pickle=False))
+        except (ValueError, EOFError, BadZipFile) as error:
+            raise ValueError(f"{path} is damaged: {error}") from None
+    require_format(path, curves, ("rounds", "regret_mean", "regret_stderr"))
+    return curves

@@ -1,0 +1,137 @@
+"""Playing rounds while keeping their figures, which leave the device once a batch of rounds."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchbandits.evaluation import Simulation
+from torchbandits.harness.curves import Arrays, Series, standard_error
+
+EXACT_ROUNDS = 131_072  # of mean regret; longer horizons keep every 2nd round, or 4th, …
+REGRET_NUMBERS = 2**20  # of each run's regret, in all
+QUANTILES = {"regret/p10": 0.1, "regret/median": 0.5, "regret/p90": 0.9}
+
+Samples = dict[str, dict[int, Tensor]]  # by name, then by round
+
+
+class Recorder:
+    """Plays a simulation. It only reads it, so the results are those of the bare loop."""
+
+    def __init__(self, simulation: Simulation, chart_points: int) -> None:
+        problem = simulation.environment.problem
+        if problem.horizon is None:
+            raise ValueError("this environment has no default horizon; set horizon")
+        self.simulation, self.horizon = simulation, problem.horizon
+        self.exact = Series(self.horizon, EXACT_ROUNDS)
+        self.by_run = Series(self.horizon, min(EXACT_ROUNDS, REGRET_NUMBERS // problem.runs + 1))
+        self.sampled = Series(self.horizon, chart_points)
+        self.played, self.seconds = 0, 0.0
+        self._sample_rounds = set(self.sampled.rounds.tolist())
+        self._origin: float | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.played >= self.horizon
+
+    def start_clock(self) -> None:
+        """From now on all time counts as the loop's, that between calls of `play` too."""
+        self._origin = time.perf_counter() - self.seconds
+
+    @torch.no_grad()
+    def play(self, seconds: float, interrupted: Callable[[], bool] = lambda: False) -> None:
+        """Play one round, and more until `seconds` have passed."""
+        deadline, regrets = time.perf_counter() + seconds, []
+        samples: Samples = defaultdict(dict)
+        clock = {}
+        while True:
+            self.simulation.round()
+            self.played += 1
+            regrets.append(self.simulation.regret.clone())
+            if self.played in self._sample_rounds:
+                clock[self.played] = self._elapsed()
+                for name, values in self._sample().items():
+                    samples[name][self.played] = values.clone()
+            if self.finished or time.perf_counter() > deadline or interrupted():
+                break
+        regret = torch.stack(regrets).cpu().numpy()
+        self.seconds = self._elapsed()
+        self._keep_regret(regret)
+        self._keep_samples(samples)
+        self.sampled.record(list(clock), {"loop_seconds": np.array(list(clock.values()))})
+
+    def curves(self) -> Arrays:
+        """The content of `curves.npz`."""
+        curves: Arrays = {}
+        for name, series in self._series().items():
+            curves[name], values = series.until(self.played)
+            curves |= values
+        return curves | {"regret": curves["regret"].T}
+
+    def state_dict(self) -> dict[str, Any]:
+        curves = {}
+        for name, series in self._series().items():
+            rounds, values = series.until(self.played)
+            curves[name] = torch.tensor(rounds), {k: torch.tensor(v) for k, v in values.items()}
+        counters = {"played": self.played, "seconds": self.seconds}
+        return {**counters, "simulation": self.simulation.state_dict(), "curves": curves}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.simulation.load_state_dict(state["simulation"])
+        self.played, self.seconds = state["played"], state["seconds"]
+        for name, series in self._series().items():
+            rounds, values = state["curves"][name]
+            series.record(rounds.numpy(), {key: value.numpy() for key, value in values.items()})
+
+    def _series(self) -> dict[str, Series]:
+        return {"rounds": self.exact, "regret_rounds": self.by_run, "sample_rounds": self.sampled}
+
+    def _elapsed(self) -> float:
+        return self.seconds if self._origin is None else time.perf_counter() - self._origin
+
+    def _sample(self) -> dict[str, Tensor]:
+        """Chart figures, `[runs]`, under tags with a slash; and q_t, `[models]`."""
+        policy = self.simulation.policy
+        figures = dict(policy.diagnostics())
+        if (weights := policy.weights()) is not None:
+            figures["q"], figures["q_first_run"] = weights.mean(0), weights[0]
+            figures["q/entropy"] = torch.special.entr(weights).sum(-1)
+            if (true_model := self.simulation.environment.true_model()) is not None:
+                figures["q/true_map"] = weights.gather(1, true_model[:, None]).squeeze(1)
+        return figures
+
+    def _keep_regret(self, regret: NDArray) -> None:
+        """`regret` is cumulative, `[rounds just played, runs]`."""
+        rounds = np.arange(self.played - len(regret), self.played) + 1
+        if not np.isfinite(regret[-1]).all():
+            raise ValueError(f"the regret is not finite by round {self.played:,}")
+        mean, error = regret.mean(-1), standard_error(regret)
+        self.exact.record(rounds, {"regret_mean": mean, "regret_stderr": error})
+        self.by_run.record(rounds, {"regret": regret})
+        if (sampled := np.isin(rounds, self.sampled.rounds)).any():
+            levels = np.quantile(regret[sampled], list(QUANTILES.values()), axis=-1)
+            spread = dict(zip(QUANTILES, levels, strict=True))
+            self.sampled.record(rounds[sampled], {"regret/mean": mean[sampled], **spread})
+
+    def _keep_samples(self, samples: Samples) -> None:
+        for name, by_round in samples.items():
+            values = torch.stack(list(by_round.values())).cpu().numpy()
+            kept = {name: values} if name in ("q", "q_first_run") else _over_runs(name, values)
+            self.sampled.record(list(by_round), kept)
+
+
+def _over_runs(tag: str, values: NDArray) -> Arrays:
+    """The mean of the finite values, or infinity if there are none, and the share of the others."""
+    finite = np.isfinite(values)
+    count = finite.sum(-1)
+    total = np.where(finite, values, 0).sum(-1, dtype=np.float64)
+    figures = {tag: np.where(count > 0, total / count.clip(min=1), np.inf)}
+    if not finite.all():
+        share = 1 - finite.mean(-1)
+        figures[f"{tag}_share_infinite"] = np.where(share > 0, share, np.nan)
+    return figures

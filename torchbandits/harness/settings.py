@@ -1,0 +1,62 @@
+"""The top-level keys of a job's config, checked."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import torch
+
+from torchbandits.checks import require_between, require_choice, require_count, require_positive
+
+DTYPES = {"float32": torch.float32, "float64": torch.float64}
+MAX_HORIZON = 10**12
+MAX_RUNS = 10**7
+
+
+@dataclass(frozen=True)
+class Settings:
+    horizon: int | None
+    runs: int | None
+    seed: int
+    device: str
+    dtype: str
+    compile: bool
+    hindsight: bool
+    tile_megabytes: float | None
+    threads: int | None
+    chart_points: int
+    checkpoint_seconds: float
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> Self:
+        if missing := [field.name for field in fields(cls) if field.name not in config]:
+            raise ValueError(f"the config has no key {missing[0]}; start its defaults with config")
+        return cls(**{field.name: config[field.name] for field in fields(cls)})
+
+    def __post_init__(self) -> None:
+        for name, most in (("horizon", MAX_HORIZON), ("runs", MAX_RUNS), ("threads", 1024)):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name), most=most)
+        for name in ("compile", "hindsight"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be true or false, not {getattr(self, name)!r}")
+        if self.tile_megabytes is not None:
+            require_positive("tile_megabytes", self.tile_megabytes)
+        require_count("seed", self.seed, least=0, most=2**63 - 1)
+        require_choice("dtype", self.dtype, DTYPES)
+        require_count("chart_points", self.chart_points, most=100_000)
+        require_between("checkpoint_seconds", self.checkpoint_seconds, 0)
+        pick_device(self.device)
+
+
+def pick_device(name: object) -> torch.device:
+    """`auto` takes the first GPU if there is one."""
+    gpus = torch.cuda.device_count()
+    if name == "cpu" or (name == "auto" and not gpus):
+        return torch.device("cpu")
+    if name in ("auto", "cuda") and gpus:
+        return torch.device("cuda", 0)
+    if name in [f"cuda:{index}" for index in range(gpus)]:
+        return torch.device(str(name))
+    if str(name).startswith("cuda"):
+        raise ValueError(f"device={name} needs a GPU, and torch finds {gpus}; use device=cpu")
+    raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")

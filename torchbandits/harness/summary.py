@@ -1,0 +1,66 @@
+"""A finished job's figures, for `summary.json` and for the terminal."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from torchbandits.harness.curves import standard_error
+from torchbandits.harness.recorder import Recorder
+from torchbandits.harness.records import Job
+
+SHOWN_MAPS = 3
+
+
+def summarise(job: Job, recorder: Recorder) -> dict[str, Any]:
+    simulation = recorder.simulation
+    problem = simulation.environment.problem
+    facts = simulation.environment.facts()
+    summary = {
+        "env": job.choices.get("env"),
+        "policy": job.choices.get("policy"),
+        "horizon": recorder.horizon,
+        "runs": problem.runs,
+        "seed": problem.seed,
+        "maps": problem.layout.models,
+        "facts": {name: value if math.isfinite(value) else None for name, value in facts.items()},
+        "loop_seconds": recorder.seconds,
+        **regret_figures("regret", simulation.regret.cpu().numpy()),
+    }
+    if (weights := simulation.policy.weights()) is not None:
+        summary |= {"models": list(problem.layout.names), "q": weights.double().mean(0).tolist()}
+        if (true_model := simulation.environment.true_model()) is not None:
+            summary["true_model"] = true_model.tolist()
+    return summary
+
+
+def regret_figures(name: str, regret: np.ndarray) -> dict[str, Any]:
+    return {
+        f"{name}_mean": float(regret.mean()),
+        f"{name}_stderr": float(standard_error(regret)),
+        f"{name}_median": float(np.median(regret)),
+        name: regret.tolist(),
+    }
+
+
+def headline(summary: dict[str, Any]) -> str:
+    return (
+        f"regret {summary['regret_mean']:.4g} ± {summary['regret_stderr']:.2g}, "
+        f"median {summary['regret_median']:.4g} ({summary['runs']:,} runs of "
+        f"{summary['horizon']:,} rounds, {summary['loop_seconds']:.1f} s)"
+    )
+
+
+def details(summary: dict[str, Any]) -> list[str]:
+    lines = []
+    if "q" in summary and "true_model" not in summary:
+        top = np.argsort(summary["q"])[::-1][:SHOWN_MAPS]
+        weights = (f"{summary['models'][j]} {summary['q'][j]:.2f}" for j in top)
+        lines.append(f"top maps: {', '.join(weights)}")
+    if "covered" in summary:
+        lines.append(f"the confidence set held throughout in {summary['covered']:.1%} of runs")
+    if "hindsight_regret" in summary:
+        mean, error = summary["hindsight_regret_mean"], summary["hindsight_regret_stderr"]
+        lines.append(f"regret against the best single map in hindsight: {mean:.4g} ± {error:.2g}")
+    facts = (f"{name} {value:,.6g}" for name, value in summary["facts"].items() if value)
+    return [*lines, *filter(None, [", ".join(facts)])]

@@ -1,0 +1,122 @@
+"""A job's rounds under Lightning. A step plays many, since it costs more than a round does."""
+
+import itertools
+import logging
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from tqdm import tqdm
+
+from torchbandits.harness.charts import Charts
+from torchbandits.harness.checkpoints import save_checkpoint
+from torchbandits.harness.interrupts import Interrupts
+from torchbandits.harness.recorder import Recorder
+
+STEP_SECONDS = 0.5
+SHARE_FOR_CHECKPOINTS = SHARE_FOR_PICTURES = 0.01  # of the loop's time, at most
+PICTURE_SECONDS = 30.0
+
+
+class Rounds(LightningModule):
+    """Policies learn in closed form, so there is no loss and no optimiser."""
+
+    def __init__(self, recorder: Recorder, interrupts: Interrupts) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.simulation = recorder.simulation
+        self.recorder, self.interrupts = recorder, interrupts
+
+    def train_dataloader(self) -> Iterator[int]:
+        return itertools.count()
+
+    def configure_optimizers(self) -> None:
+        return None
+
+    def on_train_start(self) -> None:
+        self.interrupts.listen()
+        self.recorder.start_clock()
+
+    def training_step(self, *_: Any) -> None:
+        self.recorder.play(STEP_SECONDS, self.interrupts.pending)
+        self.trainer.should_stop = self.recorder.finished or self.interrupts.pending()
+
+
+class Periodic(Callback):
+    """Does `work` every `seconds`, or more rarely if it would take over `share` of the time."""
+
+    def __init__(self, work: Callable[[], None], seconds: float, share: float) -> None:
+        self.work, self.seconds, self.share = work, seconds, share
+        self.due = time.perf_counter() + seconds
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        start = time.perf_counter()
+        if start >= self.due and not trainer.should_stop:
+            self.work()
+            self.due = start + max(self.seconds, (time.perf_counter() - start) / self.share)
+
+
+class Progress(Callback):
+    """A bar that counts rounds, on terminals only."""
+
+    def __init__(self, recorder: Recorder, name: str) -> None:
+        self.recorder = recorder
+        size = {"initial": recorder.played, "total": recorder.horizon}
+        self.bar = tqdm(desc=name, unit=" rounds", leave=False, disable=None, **size)
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        regret = float(self.recorder.simulation.regret.mean())
+        self.bar.set_postfix(regret=f"{regret:.4g}", refresh=False)
+        self.bar.update(self.recorder.played - self.bar.n)
+
+
+def play_to_horizon(
+    recorder: Recorder, charts: Charts, checkpoint: Path, checkpoint_seconds: float, name: str
+) -> None:
+    """Play the remaining rounds. A signal takes effect once a checkpoint has been written."""
+    device = recorder.simulation.regret.device
+    save = partial(save_checkpoint, checkpoint, recorder)
+    while not recorder.finished:
+        progress = Progress(recorder, name)
+        callbacks = [
+            progress,
+            Periodic(save, checkpoint_seconds, SHARE_FOR_CHECKPOINTS),
+            Periodic(charts.write_scalars, seconds=0, share=1),
+            Periodic(charts.write_pictures, PICTURE_SECONDS, SHARE_FOR_PICTURES),
+        ]
+        with Interrupts() as interrupts, progress.bar, _quiet_lightning():
+            _trainer(device, callbacks).fit(Rounds(recorder, interrupts))
+            recorder.simulation.to(device)  # Lightning leaves its module on the CPU
+            save()
+            charts.write_scalars()
+
+
+def _trainer(device: torch.device, callbacks: list[Callback]) -> Trainer:
+    return Trainer(
+        accelerator=device.type,
+        devices=1 if device.index is None else [device.index],
+        max_epochs=1,
+        callbacks=callbacks,
+        plugins=[LightningEnvironment()],  # under Slurm, requeueing is the launcher's work
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """Its notes on hardware, optimisers and data loaders do not apply to these rounds."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"lightning\.")
+        yield
