@@ -36,7 +36,7 @@ def build_environment(config: dict[str, Any]) -> Environment:
     on_data = "features" in inspect.signature(make).parameters
     if config.get("features") not in (None, DEFAULT_FEATURES) and not on_data:
         raise ValueError("this environment brings its own feature maps; leave `features` out")
-    _seed_modules(settings.seed)
+    seed_modules(settings.seed)
     extra = {"features": build_features(config.get("features"))} if on_data else {}
     environment = make(
         runs=settings.runs or (RUNS_ON_DATA if on_data else SIMULATED_RUNS),
@@ -60,7 +60,7 @@ def build_features(features: object) -> dict[str, Any] | None:
     return _option("features", maps)
 
 
-def _seed_modules(seed: int) -> None:
+def seed_modules(seed: int) -> None:
     """Users' modules draw their first weights from torch's global generator."""
     torch.manual_seed(seeded_generator(seed, "modules").initial_seed())
 

@@ -1,6 +1,5 @@
 """The `torchbandits` command. Torch loads only once a job starts, so `--help` is quick."""
 
-import re
 import shlex
 import shutil
 import sys
@@ -15,7 +14,15 @@ from torchbandits.harness.configs import admit_users_files, run_with_hydra
 from torchbandits.harness.errors import describe, one_line_errors
 from torchbandits.harness.folders import Destination, task_overrides
 from torchbandits.harness.imports import swift_imports
-from torchbandits.harness.records import CHECKPOINT, FAILURE, JOB, SUMMARY, Job, write_json
+from torchbandits.harness.records import (
+    CHECKPOINT,
+    FAILURE,
+    JOB,
+    SUMMARY,
+    Job,
+    job_title,
+    write_json,
+)
 from torchbandits.harness.resuming import require_replaceable, resumed, with_inputs
 
 CONFIG_NAME = "config"
@@ -48,9 +55,9 @@ def task(config: DictConfig) -> None:
     try:
         _run_in_sweep(config, folder)
     except Exception as error:
-        failure = {"overrides": task_overrides(hydra), "error": describe(error)}
-        write_json(folder / FAILURE, failure)
-        raise JobFailed(f"{_name(failure['overrides'])}: {failure['error']}") from error
+        overrides = task_overrides(hydra)
+        write_json(folder / FAILURE, {"overrides": overrides, "error": describe(error)})
+        raise JobFailed(f"{job_title(overrides)}: {describe(error)}") from error
 
 
 def _run_alone(config: DictConfig, folder: Path) -> None:
@@ -71,7 +78,7 @@ def _run_alone(config: DictConfig, folder: Path) -> None:
 def _run_in_sweep(config: DictConfig, folder: Path) -> None:
     """Skip the job if it has finished, and resume it if it was stopped."""
     job, source = _asked_job(config), None
-    name = _name(job.overrides)
+    name = job_title(job.overrides)
     if (folder / JOB).exists():
         job, source = resumed(job, folder, whole_config=True), folder
         if (folder / SUMMARY).exists() and job.config == Job.load(folder).config:
@@ -116,7 +123,7 @@ def _say_how_to_resume() -> None:
     folder = Destination.folder
     if folder is None or not folder.exists():
         return
-    resume = shlex.quote(f"resume={_as_override(_nearby(folder))}")
+    resume = shlex.quote(f"resume={_nearby(folder)}")
     if Destination.is_sweep:
         print(f"torchbandits: stopped; to go on, add {resume} to this command", file=sys.stderr)
     elif (folder / CHECKPOINT).exists():
@@ -129,14 +136,5 @@ def _tensorboard_command(folder: Path) -> str:
     return f"To see the charts: {shlex.join([program, '--logdir', _nearby(folder)])}"
 
 
-def _name(overrides: Any) -> str:
-    return " ".join(item for item in overrides if not item.startswith("resume=")) or "default"
-
-
 def _nearby(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-
-
-def _as_override(value: str) -> str:
-    """Hydra reads `=`, `,` and spaces in a value as its own syntax unless they are quoted."""
-    return value if re.fullmatch(r"[\w./-]+", value) else f'"{value}"'

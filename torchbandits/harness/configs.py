@@ -7,6 +7,9 @@ from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import OverrideParseException
 from omegaconf import DictConfig
 
 from torchbandits.harness.folders import Destination, register_resolvers
@@ -25,8 +28,8 @@ def run_with_hydra(task: Callable[[DictConfig], object], config_name: str) -> No
     """Compose the command line and call `task`. A `conf` folder here is searched as well."""
     arguments = sys.argv
     chosen = any(argument.startswith(("--config-dir", "-cd")) for argument in arguments)
-    if _USERS_CONFIGS.is_dir() and not chosen:
-        sys.argv = [arguments[0], f"--config-dir={_USERS_CONFIGS}", *arguments[1:]]
+    search = [f"--config-dir={_USERS_CONFIGS}"] if _USERS_CONFIGS.is_dir() and not chosen else []
+    sys.argv = [arguments[0], *search, *map(_quoted_if_needed, arguments[1:])]
     register_resolvers()
     Destination.forget()
     try:
@@ -50,3 +53,15 @@ def admit_users_files() -> None:
         for hidden in files[1:]:
             if not filecmp.cmp(files[0], hidden, shallow=False):
                 raise ValueError(f"{hidden} is hidden by a packaged config of that name; rename it")
+
+
+def _quoted_if_needed(argument: str) -> str:
+    """Hydra's grammar rejects `path=my data.csv`, `label=größe` and `separator=;` unquoted."""
+    key, equals, value = argument.partition("=")
+    if argument.startswith("-") or not equals:
+        return argument
+    try:
+        OverridesParser.create().parse_overrides([argument])
+    except OverrideParseException:
+        return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+    return argument

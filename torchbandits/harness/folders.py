@@ -9,7 +9,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from torchbandits.harness.escape import for_folder
-from torchbandits.harness.records import FAILURE, SWEEP
+from torchbandits.harness.records import FAILURE, SWEEP, job_title
 
 
 class Destination(Callback):
@@ -47,12 +47,6 @@ class Destination(Callback):
                     parent.rmdir()
 
 
-def job_name(overrides: list[str]) -> str:
-    """A sweep's job is named by its overrides, so a second launch finds the same folder."""
-    kept = sorted(override for override in overrides if not override.startswith("resume="))
-    return for_folder(",".join(kept) or "default")
-
-
 def register_resolvers() -> None:
     OmegaConf.register_new_resolver("resumed_or", _resumed_or, replace=True)
     OmegaConf.register_new_resolver("job_name", _job_name, replace=True)
@@ -63,7 +57,8 @@ def _resumed_or(resume: object, fresh: str) -> str:
 
 
 def _job_name(_root_: DictConfig) -> str:
-    return job_name(task_overrides(_root_.hydra))
+    """A sweep's job is named by its overrides, so a second launch finds the same folder."""
+    return for_folder(job_title(task_overrides(_root_.hydra), separator=","))
 
 
 def task_overrides(hydra_config: Any) -> list[str]:

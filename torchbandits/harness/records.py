@@ -76,3 +76,9 @@ def split_override(override: str) -> tuple[str, str]:
     """`+policy/estimator=ridge` -> `("policy.estimator", "ridge")`."""
     key, _, value = override.partition("=")
     return key.lstrip("+~").replace("/", "."), value
+
+
+def job_title(overrides: list[str], separator: str = " ") -> str:
+    """The same for every launch of a job, whatever the order of its overrides."""
+    kept = sorted(item for item in overrides if split_override(item)[0] != "resume")
+    return separator.join(kept) or "default"
