@@ -6,6 +6,7 @@ from torchbandits.environments.drifting import Drifting
 from torchbandits.environments.labelled import Labelled
 from torchbandits.environments.legendre import Legendre
 from torchbandits.environments.logistic import Logistic, RareClicks
+from torchbandits.environments.replay import Replay
 
 __all__ = [
     "Digits",
@@ -16,5 +17,6 @@ __all__ = [
     "Logistic",
     "Outcome",
     "RareClicks",
+    "Replay",
     "Table",
 ]

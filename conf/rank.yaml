@@ -1,0 +1,45 @@
+defaults:
+  - hydra/quiet@hydra
+  - _self_
+  - features: auto
+
+log:
+  path: ???             # a delimited file or Parquet; a log that Bandit wrote needs no other key
+  arm: arm              # columns, by name or by position from 0
+  reward: reward
+  propensity: propensity  # null ranks the maps without valuing their policies
+  text: null
+  context: null         # a list; null takes the other columns, but for ids, times and leaks
+  ignore: []
+  categories: []        # columns of numbers that are codes
+  available: null       # a column of JSON lists: the arms that were on offer
+  last_rows: null
+  header: null
+  separator: null
+  decimal: "."
+  thousands: null
+  encoding: utf-8
+  skip_rows: 0
+
+confidence: 0.95
+seed: 0
+device: auto            # where the feature maps run: auto, cpu, cuda or cuda:N
+
+hydra:
+  run:
+    dir: outputs/${now:%Y-%m-%d}/rank-${now:%H-%M-%S.%f}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/rank-${now:%H-%M-%S.%f}
+    subdir: ${job_name:}
+  help:
+    template: |
+      Rank feature maps from a log of decisions: which one should be deployed?
+
+        torchbandits-rank log.path=decisions.csv      a log that Bandit wrote
+        torchbandits-rank log.path=clicks.csv log.arm=item log.reward=click log.propensity=p
+        torchbandits-rank log.path=routed.csv log.text=question features=text
+        torchbandits-rank log.path=decisions.csv +features.mine._target_=my_module.MyMap
+
+      $APP_CONFIG_GROUPS
+      Other keys: log.context, log.ignore, log.available, log.last_rows, confidence, seed, device.
+      Add `--cfg job` to a command to see all of its keys and values.

@@ -1,0 +1,42 @@
+"""The `torchbandits-rank` command. Torch loads only once work starts, so `--help` is quick."""
+
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from torchbandits.harness.configs import admit_users_files, run_with_hydra
+from torchbandits.harness.errors import one_line_errors
+from torchbandits.harness.imports import swift_imports
+
+
+def main() -> None:
+    with one_line_errors("torchbandits-rank"):
+        run_with_hydra(task, "rank")
+
+
+def task(config: DictConfig) -> None:
+    admit_users_files()
+    if OmegaConf.is_missing(config.log, "path"):
+        raise ValueError("name the log, as in: torchbandits-rank log.path=decisions.csv")
+    settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    with swift_imports():
+        from torchbandits.checks import require_count
+        from torchbandits.data.logs import read_log
+        from torchbandits.evaluation.ranking import rank_maps
+        from torchbandits.harness.building import build_features, seed_modules
+        from torchbandits.harness.rank_report import RankReport
+        from torchbandits.harness.settings import pick_device
+
+    seed, confidence = settings["seed"], settings["confidence"]
+    require_count("seed", seed, least=0, most=2**63 - 1)
+    device = pick_device(settings["device"])
+    log = read_log(**settings["log"])
+    seed_modules(seed)
+    features = build_features(settings["features"])
+    ranking = rank_maps(log, features, confidence=confidence, seed=seed, device=device)
+    report, folder = RankReport(log, ranking, settings), Path(HydraConfig.get().runtime.output_dir)
+    print(report.text(), flush=True)
+    report.save(folder)
+    print(f"\nThe table, the figure and the JSON are in {folder}")
