@@ -9,7 +9,7 @@ from torchbandits.estimators.lasso.pages import Pages
 from torchbandits.estimators.lasso.subspace import solve_in_subspace
 from torchbandits.estimators.lasso.systems import FEW_COLUMNS, GramSystem, second_moments
 from torchbandits.estimators.lasso.task import Goal, Groups, Solution
-from torchbandits.estimators.lasso.working_set import solve_on_working_sets
+from torchbandits.estimators.lasso.working_set import WorkingSet, solve_on_working_set
 
 WIDE_GROUP, MANY_ROWS = 64, 256  # past both, rows by rows and columns by columns are both large
 
@@ -52,11 +52,12 @@ class Design(NamedTuple):
         wide = self.groups.index.shape[1] >= WIDE_GROUP and rows >= MANY_ROWS
         if self.arms is not None or (wide and columns > FEW_COLUMNS):
             return self._in_subspaces(targets, goal, start, scale)
-        scaled = self.columns.double() if scale is None else self.columns * scale.unsqueeze(2)
-        if columns <= FEW_COLUMNS:
-            system = GramSystem(second_moments(scaled, targets), self.groups.membership)
-            return system.solve(goal, start.norms)
-        return solve_on_working_sets(scaled, targets, self.groups, goal, start)
+        if columns > FEW_COLUMNS:
+            held = WorkingSet(self.columns, self.groups, scale)
+            return solve_on_working_set(held, targets, goal, start)
+        scaled = self.columns if scale is None else self.columns * scale.unsqueeze(2)
+        system = GramSystem(second_moments(scaled, targets), self.groups.membership)
+        return system.solve(goal, start.norms)
 
     def _in_subspaces(
         self, targets: Tensor, goal: Goal, start: Solution, scale: Tensor | None

@@ -80,7 +80,6 @@ def _check_data(features: Tensor, targets: Tensor, loss: str) -> None:
         raise ValueError(
             f"targets has shape {list(targets.shape)}, not {list(features.shape[:-2])}"
         )
-    require_finite("features", features.sum())
     require_finite("targets", targets)
     if loss == "logistic" and ((targets < 0) | (targets > 1)).any():
         raise ValueError('targets must lie from 0 to 1 with loss="logistic"')

@@ -90,7 +90,8 @@ def _descend_on(
 def _visit(system: System, goal: Goal, eta: Tensor) -> Iterate:
     point = system.evaluate(goal.with_fixed(eta))
     ratios, spent = goal.per_threshold(point.lengths), eta * goal.thresholds.square()
-    gap = duality_gap(point.fit, spent, ratios)
+    penalties = spent * ratios
+    gap = duality_gap(point.fit, penalties.sum(-1), (penalties * ratios).sum(-1), ratios)
     return Iterate(eta, ratios, point.fit + spent.sum(-1), gap, *point)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchbandits.estimators.lasso.newton import Point, minimise
-from torchbandits.estimators.lasso.task import Goal, Groups, Solution
+from torchbandits.estimators.lasso.task import Goal, Solution
 
 FEW_COLUMNS = 96  # up to here, a `GramSystem` of all columns beats any working set
 
@@ -99,16 +99,16 @@ def second_moments(columns: Tensor, targets: Tensor) -> Tensor:
 
 
 def smaller_system(features: Tensor, targets: Tensor) -> GramSystem | RowSystem:
-    """The cheaper system for `features`, `[batch, n, models, width]` in float64."""
-    _, rows, models, width = features.shape
-    columns = features.flatten(2)
-    if models * width <= min(FEW_COLUMNS, 2 * rows):
-        groups = Groups.in_order(models, width, features.device)
-        return GramSystem(second_moments(columns, targets), groups.membership)
+    """The cheaper system for `features`, `[batch, models, width, n]` in float64."""
+    _, models, width, rows = features.shape
+    columns = features.flatten(1, 2).mT
+    if models * width <= min(FEW_COLUMNS, rows):
+        identity = torch.eye(models, dtype=features.dtype, device=features.device)
+        return GramSystem(second_moments(columns, targets), identity.repeat_interleave(width, 1))
     if rows > models * width:  # a rotation leaves only columns + 1 rows that are not zero
         rotated = torch.linalg.qr(torch.cat([columns, targets.unsqueeze(2)], dim=2), mode="r").R
-        columns, targets = rotated[..., :-1], rotated[..., -1]
-    return RowSystem(columns.mT.contiguous().unflatten(1, (models, width)), targets)
+        features, targets = rotated[..., :-1].mT.unflatten(1, (models, width)), rotated[..., -1]
+    return RowSystem(features.contiguous(), targets)
 
 
 def _root_of_identity_plus(matrix: Tensor) -> Tensor:

@@ -75,6 +75,11 @@ class Goal(NamedTuple):
         ratios = values / self.thresholds
         return ratios if self.fixed is None else ratios.where(self.thresholds > 0, 0)
 
+    def among(self, chosen: Tensor, tolerance: Tensor) -> "Goal":
+        """The goal for the groups `chosen`, `[batch, size]`."""
+        fixed = None if self.fixed is None else self.fixed.gather(1, chosen)
+        return Goal(self.thresholds.gather(1, chosen), tolerance, self.max_steps, fixed)
+
     def with_fixed(self, eta: Tensor) -> Tensor:
         return eta if self.fixed is None else eta + self.fixed
 
@@ -93,15 +98,13 @@ def fixed_eta(thresholds: Tensor, energies: Tensor) -> Tensor:
     return (UNPENALISED_SPREAD / energies).where((thresholds == 0) & (energies > 0), 0)
 
 
-def duality_gap(fit: Tensor, spent: Tensor, ratios: Tensor) -> Tensor:
-    """Twice the gap, from y·r, each group's η_j·t_j² and ‖X_jᵀr‖/t_j, where r is the residual.
+def duality_gap(fit: Tensor, penalty: Tensor, explained: Tensor, ratios: Tensor) -> Tensor:
+    """Twice the gap, from y·r, Σ_j t_j‖θ_j‖, β·Xᵀr and each ‖X_jᵀr‖/t_j, with r the residual.
 
-    The dual point is r over the largest ratio. No two large terms cancel in this form.
+    The dual point is r over the largest ratio. ‖y‖² does not enter, so it cannot cancel.
     """
     shrink = ratios.amax(-1).clamp_min_(1).reciprocal_()
-    penalties = spent * ratios
-    explained = torch.linalg.vecdot(penalties, ratios)
-    slack = torch.addcmul(penalties.sum(-1), shrink, explained, value=-1)
+    slack = torch.addcmul(penalty, shrink, explained, value=-1)
     return torch.add((fit - explained) * (1 - shrink).square_(), slack, alpha=2).clamp_min_(0)
 
 
