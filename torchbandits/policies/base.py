@@ -31,7 +31,9 @@ class Policy(Stateful, ABC):
     def update(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         """Learn that `arm` paid `reward`, both `[runs]`. Any policy may have chosen the arm."""
         self.rounds += 1
-        self.learn(offer, arm, reward if self.units is None else self.units.standardise(reward))
+        if self.units is not None:
+            reward = self.units.standardise(reward).to(offer.columns.dtype)
+        self.learn(offer, arm, reward)
 
     @abstractmethod
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
