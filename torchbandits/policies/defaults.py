@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from torchbandits.estimators import OnlineEstimator, Ridge
+from torchbandits.policies.ecolog import ecolog
 from torchbandits.policies.exploration import UCB, Exploration, Thompson
 from torchbandits.problem import Problem
 
@@ -38,12 +39,15 @@ def _prior_variance(problem: Problem) -> float:
     return 10.0 if problem.prior_mean is None else 1.0
 
 
-def default_estimator(problem: Problem, discount: float = 1.0) -> OnlineEstimator:
-    """ECOLog for clicks whose logit has a known bound, and ridge for the rest."""
-    if problem.reward == "binary" and problem.norm_bound is not None:
-        from torchbandits.policies.logistic import ecolog
+def is_logistic(problem: Problem) -> bool:
+    """Whether the rewards are clicks whose logit is linear, with a known bound."""
+    return problem.reward == "binary" and problem.norm_bound is not None
 
-        return ecolog(problem, discount=discount)
+
+def default_estimator(problem: Problem, discount: float = 1.0) -> OnlineEstimator:
+    """ECOLog for logistic problems, and ridge for the rest."""
+    if is_logistic(problem):
+        return ecolog(problem, discount=discount, radius="none")
     return ridge(problem, discount=discount)
 
 

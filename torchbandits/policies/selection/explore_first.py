@@ -41,7 +41,7 @@ class ExploreThenCommit(Policy):
         if self.rounds <= self.explore:
             self.model.append(offer, arm, reward)
         if self.rounds == self.explore:
-            self.model.refit(self.rounds)
+            self.model.refit()
 
     def weights(self) -> Tensor:
         """Each map's share of the lasso's norm; equal while that is 0."""

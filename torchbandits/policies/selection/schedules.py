@@ -1,11 +1,12 @@
-"""Schedules: a positive number for each round t ≥ 1."""
+"""Schedules: a number for each round t ≥ 1."""
 
-import math
 from dataclasses import dataclass
 from typing import Protocol
 
 from torchbandits.checks import require_between, require_positive
 from torchbandits.problem import Problem
+
+CLICK_NOISE = 0.5  # a reward on [0, 1] is sub-Gaussian with this σ
 
 
 class Schedule(Protocol):
@@ -14,16 +15,20 @@ class Schedule(Protocol):
 
 @dataclass(frozen=True)
 class Decay:
-    """scale·t^(−power)"""
+    """scale·t^(−power). A policy fills in what is None with its default for the problem."""
 
-    scale: float
-    power: float = 0.5
+    scale: float | None = None
+    power: float | None = None
 
     def __post_init__(self) -> None:
-        require_between("scale", self.scale, 0)
-        require_between("power", self.power, -1, 2)
+        if self.scale is not None:
+            require_between("a schedule's scale", self.scale, 0)
+        if self.power is not None:
+            require_between("a schedule's power", self.power, -1, 2)
 
     def __call__(self, t: int, problem: Problem) -> float:
+        if self.scale is None or self.power is None:
+            raise ValueError("a schedule on its own needs both scale and power")
         return self.scale * t**-self.power
 
 
@@ -35,16 +40,30 @@ class TheoremPenalty:
     delta: float = 0.1
 
     def __post_init__(self) -> None:
-        require_positive("scale", self.scale)
-        require_between("delta", self.delta, 1e-12, 1)
+        require_positive("the penalty's scale", self.scale)
+        require_between("delta", self.delta, 1e-12, 0.999)
 
     def __call__(self, t: int, problem: Problem) -> float:
-        models, dim = problem.layout.models, problem.layout.width
-        z = math.log(2 * models / self.delta) + (math.log(math.log(dim)) if dim > math.e else 0)
-        return (
-            self.scale
-            * 2
-            * (problem.noise or 0.5)
-            / math.sqrt(t)
-            * math.sqrt(1 + (12 * z + 5 * math.sqrt(dim * z)) / math.sqrt(2))
+        layout, noise = problem.layout, problem.noise or CLICK_NOISE
+        return self.scale * theorem_penalty(t, noise, layout.models, layout.width, self.delta)
+
+
+def filled(schedule: Schedule | None, default: Decay) -> Schedule:
+    """`schedule`, with what it leaves open taken from `default`."""
+    if schedule is None:
+        return default
+    if isinstance(schedule, Decay):
+        return Decay(
+            default.scale if schedule.scale is None else schedule.scale,
+            default.power if schedule.power is None else schedule.power,
         )
+    if not callable(schedule):
+        raise ValueError(f"{schedule!r} is not a schedule; set the schedule's scale and power")
+    return schedule
+
+
+def theorem_penalty(t: int, noise: float, models: int, dim: int, delta: float) -> float:
+    import math
+
+    z = math.log(2 * models / delta) + (math.log(math.log(dim)) if dim > math.e else 0)
+    return 2 * noise * math.sqrt((1 + (12 * z + 5 * math.sqrt(dim * z)) / math.sqrt(2)) / t)
