@@ -30,7 +30,7 @@ class SingleAgent(Policy):
         map: str | Tensor | None = None,
     ) -> None:
         super().__init__(problem)
-        layout = problem.layout
+        layout, self.map = problem.layout, map if isinstance(map, str) else None
         if isinstance(map, Tensor):
             picked, gains, prior_mean = layout.index[map], None, None
         elif map is None:
