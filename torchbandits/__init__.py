@@ -1,1 +1,17 @@
 """Bandits that choose their own features."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torchbandits.bandit import Bandit, Decision, UnknownError
+
+__all__ = ["Bandit", "Decision", "UnknownError"]
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    """Load torch on first use, so that a command's `--help` does not wait for it."""
+    if name in __all__:
+        return getattr(importlib.import_module("torchbandits.bandit"), name)
+    raise AttributeError(f"module 'torchbandits' has no attribute {name!r}")

@@ -102,6 +102,14 @@ class PerArmGaussian(Gaussian):
             square[..., arm, :, :] = self._root(self._prior_minus(rows.mT @ rows))
         self.factor = square
 
+    def reserve(self, rank: int) -> None:
+        """Widen the low-rank factor, so that rows from another belief can be written into it."""
+        if self.low_rank:
+            self.factor = torch.nn.functional.pad(
+                self.factor, (0, 0, 0, rank - self.factor.shape[-2])
+            )
+            self.spare_rows = 0
+
     def forget(self, discount: float) -> None:
         self.make_square()
         super().forget(discount)

@@ -1,0 +1,101 @@
+"""Decisions that wait for their rewards."""
+
+import time
+import zlib
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchbandits.bandit.arms import Arm, Names
+from torchbandits.bandit.contexts import Context, Packing
+from torchbandits.bandit.errors import UnknownError
+from torchbandits.bandit.settings import Settings
+
+
+class Ticket(NamedTuple):
+    """All that is needed to learn from a decision and to log it."""
+
+    context: Context
+    arm: Arm
+    propensity: float
+    offered: Names
+    time: float  # on the wall clock, which a restart does not reset
+
+
+class Pending:
+    """Tickets by id, oldest first."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.tickets: OrderedDict[str, Ticket] = OrderedDict()
+        self.issued = 0
+
+    def issue(self, context: Context, arm: Arm, propensity: float, offered: Names) -> str:
+        """An id is a serial number and a checksum of the decision.
+
+        A bandit loaded from an old file counts the lost decisions' numbers again. The checksum
+        keeps their rewards from being taken for those of the new ones.
+        """
+        checksum = zlib.crc32(ascii((self.settings.seed, arm)).encode(), _checksum(context))
+        id = f"{self.issued}-{checksum:08x}"
+        self.tickets[id] = Ticket(context, arm, propensity, offered, time.time())
+        self.issued += 1
+        return id
+
+    def find(self, id: str) -> Ticket:
+        ticket = self.tickets.get(id) if isinstance(id, str) else None
+        if ticket is None:
+            raise UnknownError(
+                f"no decision {id!r:.80} is pending: it was rewarded already, it expired, or "
+                "this bandit never made it"
+            )
+        if self._is_late(ticket):
+            waited = self.settings.expire_after
+            raise UnknownError(f"the decision {id!r} expired after {waited:g} s (expire_after)")
+        return ticket
+
+    def overdue(self, room: int = 0) -> list[tuple[str, Ticket]]:
+        """The tickets that are too old, or too many to leave `room` for more."""
+        excess = len(self.tickets) + room - self.settings.max_pending
+        found: list[tuple[str, Ticket]] = []
+        for id, ticket in self.tickets.items():
+            if len(found) >= excess and not self._is_late(ticket):
+                break
+            found.append((id, ticket))
+        return found
+
+    def _is_late(self, ticket: Ticket) -> bool:
+        limit = self.settings.expire_after
+        return limit is not None and time.time() - ticket.time > limit
+
+    def record(self, packing: Packing) -> dict[str, Any]:
+        offers: dict[Names, int] = {}  # most tickets share one
+        tickets = [
+            [
+                id,
+                packing.pack(context),
+                arm,
+                propensity,
+                offers.setdefault(offered, len(offers)),
+                at,
+            ]
+            for id, (context, arm, propensity, offered, at) in self.tickets.items()
+        ]
+        return {"issued": self.issued, "offers": list(offers), "tickets": tickets}
+
+    def restore(self, record: dict[str, Any], packing: Packing) -> None:
+        offers = [tuple(offered) for offered in record["offers"]]
+        self.issued = record["issued"]
+        self.tickets = OrderedDict(
+            (id, Ticket(packing.unpack(context), arm, propensity, offers[offer], at))
+            for id, context, arm, propensity, offer, at in record["tickets"]
+        )
+
+
+def _checksum(context: Context) -> int:
+    if isinstance(context, np.ndarray):
+        return zlib.crc32(context.data)
+    return zlib.crc32(
+        context.tobytes() if hasattr(context, "getbands") else ascii(context).encode()
+    )

@@ -1,0 +1,75 @@
+"""What a bandit writes as it learns: a log of its decisions, and TensorBoard charts."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torchbandits.bandit.pending import Ticket
+from torchbandits.data.log_writer import LogWriter
+
+CHART_EVERY = 50  # rewards
+CHARTED_MAPS = 16  # those of most weight
+
+
+class Reports:
+    """Writes nothing until it is opened."""
+
+    def __init__(self) -> None:
+        self.log: LogWriter | None = None
+        self.charts: Any = None
+        self.step = 0  # rewards so far
+        self.window: list[float] = []  # those since the last point of the charts
+
+    def open(self, log: str | Path | None, tensorboard: str | Path | None) -> None:
+        if log is not None:
+            self.log = LogWriter(log)
+        if tensorboard is not None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # Points after the file that was loaded belong to a run that was lost.
+            folder = str(Path(tensorboard).expanduser())
+            self.charts = SummaryWriter(folder, purge_step=self.step + 1)
+
+    def write(
+        self, id: str, ticket: Ticket, reward: float, columns: Callable[[], list[str]]
+    ) -> None:
+        if self.log is None:
+            return
+        context = ticket.context
+        if isinstance(context, dict):  # a row may lack columns, and the log needs them all
+            context = dict.fromkeys(columns()) | context
+        self.log.write(
+            id=id,
+            arm=ticket.arm,
+            propensity=ticket.propensity,
+            reward=reward,
+            context=context,
+            available=ticket.offered,
+        )
+
+    def count(self, reward: float, weights: Callable[[], dict[str, float]]) -> None:
+        self.step += 1
+        if self.charts is not None:
+            self.window.append(reward)
+            if self.step % CHART_EVERY == 0:
+                self._chart(weights())
+
+    def close(self, weights: dict[str, float]) -> None:
+        if self.log is not None:
+            self.log.close()
+        if self.charts is not None:
+            self._chart(weights)
+            self.charts.close()
+        self.log = self.charts = None
+
+    def _chart(self, weights: dict[str, float]) -> None:
+        if self.charts is None or not self.window:
+            return
+        leaders = sorted(weights, key=weights.__getitem__, reverse=True)[:CHARTED_MAPS]
+        figures = {f"weights/{name}": weights[name] for name in leaders}
+        figures["selection/entropy"] = -sum(q * math.log(q) for q in weights.values() if q)
+        figures["reward/mean"] = sum(self.window) / len(self.window)
+        for tag, value in figures.items():
+            self.charts.add_scalar(tag, value, self.step)
+        self.window.clear()

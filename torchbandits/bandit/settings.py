@@ -1,0 +1,87 @@
+"""The arguments of a `Bandit` that are saved with it."""
+
+import json
+from dataclasses import asdict, dataclass
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchbandits.checks import require_between, require_choice, require_count, require_positive
+
+DTYPES = {"float32": torch.float32, "float64": torch.float64}
+LARGEST_REWARD = 1e15  # its square is still finite in float32
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`Bandit` explains each. `policy` is None for one that a factory makes."""
+
+    reward: Literal["binary", "real"]
+    policy: str | None
+    options: dict[str, Any]
+    floor: float
+    text: str | None
+    standardise: bool
+    exclusive: bool
+    noise: float | None
+    norm_bound: float | None
+    horizon: int | None
+    max_pending: int
+    expire_after: float | None
+    expired_reward: float | None
+    memory: int
+    seed: int
+    dtype: str
+
+    def __post_init__(self) -> None:
+        require_choice("reward", self.reward, ("binary", "real"))
+        require_choice("dtype", self.dtype, DTYPES)
+        require_between("floor", self.floor, 0, 1)
+        require_count("max_pending", self.max_pending)
+        require_count("memory", self.memory, least=0)
+        require_count("seed", self.seed, least=-(2**63))
+        for name in ("noise", "norm_bound", "expire_after"):
+            if getattr(self, name) is not None:
+                require_positive(name, getattr(self, name))
+        if self.horizon is not None:
+            require_count("horizon", self.horizon)
+        if self.expired_reward is not None:
+            self.checked_reward(self.expired_reward, "expired_reward")
+        if self.exclusive and self.reward != "binary":
+            raise ValueError('exclusive=True needs reward="binary"')
+        if self.noise is not None and self.reward != "real":
+            raise ValueError('noise is the spread of real rewards, and needs reward="real"')
+        self.record()
+
+    def record(self) -> dict[str, Any]:
+        """As JSON values."""
+        try:
+            return json.loads(json.dumps(asdict(self), default=np.generic.item))
+        except TypeError:
+            raise ValueError(
+                "options must hold only numbers, strings and dicts of them, so that they can be "
+                "saved; for other objects pass a factory as policy=…"
+            ) from None
+
+    def checked_reward(self, reward: Any, name: str = "reward") -> float:
+        value = as_number(reward)
+        if self.reward == "binary":
+            if value not in (0, 1):
+                raise ValueError(
+                    f'{name} must be 0 or 1, not {reward!r:.60}; others need reward="real"'
+                )
+        elif value is None or not abs(value) <= LARGEST_REWARD:
+            raise ValueError(
+                f"{name} must be a finite number within ±{LARGEST_REWARD:g}, not {reward!r:.60}"
+            )
+        return float(value)
+
+
+def as_number(value: Any) -> Any:
+    """A Python number from one of any library, or None."""
+    if isinstance(value, Tensor | np.ndarray | np.generic) and value.reshape(-1).shape == (1,):
+        value = value.item()
+    return value if isinstance(value, int | float | Real) else None
