@@ -9,6 +9,7 @@ MAX_ARMS = 10_000
 MAX_MAPS = 200_000
 MAX_TEXT_CHARACTERS = 1_000_000
 MAX_IMAGE_PIXELS = 64_000_000
+MAX_IMAGE_RATIO = 200
 
 
 def require_within(limit: int, count: int, subject: str, unit: str) -> None:

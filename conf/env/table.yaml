@@ -3,6 +3,7 @@ _target_: torchbandits.environments.Table
 path: ???
 label: ???  # the column of classes: a name, or a position from 0
 text: null  # a column of free text
+describe_arms: false  # true reads the classes' names as words; or {class: description, …}
 categories: []  # columns that look like numbers but are not
 ignore: []  # columns to leave out
 exclusive: false  # tell the policy that exactly one arm is right

@@ -30,7 +30,7 @@ class Arms:
         """From a user's arguments."""
         names = _names(names, "arms")
         if descriptions is True:
-            descriptions = {name: str(name).replace("_", " ") for name in names}
+            descriptions = {}  # an arm with no entry is described by its name
         return cls(names, _by_arm(descriptions, "descriptions"), _by_arm(features, "arm_features"))
 
     def __post_init__(self) -> None:
@@ -42,6 +42,9 @@ class Arms:
             raise ValueError(f"two arms are named {name!r}")
         for name in (*(self.descriptions or ()), *(self.features or ())):
             self.position(name)
+        for name, description in (self.descriptions or {}).items():
+            if not isinstance(description, str):
+                raise ValueError(f"the description of arm {name!r} must be a string")
         if self.features is not None:
             self._check_features(self.features)
 

@@ -53,7 +53,7 @@ class Bandit:
         policy: str | PolicyFactory = "evidence",
         options: Mapping[str, Any] | None = None,
         floor: float = 0.0,
-        descriptions: Mapping[Arm, Any] | bool | None = None,
+        descriptions: Mapping[Arm, str] | bool | None = None,
         arm_features: Mapping[Arm, Any] | None = None,
         text: str | None = None,
         sample: Any = None,
@@ -166,7 +166,7 @@ class Bandit:
         return None if self._desk.learner is None else self._desk.learner.policy
 
     @_in_turn
-    def add_arm(self, arm: Arm, description: Any = None, features: Any = None) -> None:
+    def add_arm(self, arm: Arm, description: str | None = None, features: Any = None) -> None:
         self._desk.change_arms(self._desk.arms.with_arm(arm, description, features))
 
     @_in_turn

@@ -85,7 +85,7 @@ def _cell(name: object, cell: Any) -> str | float | None:
 
 
 def _image(picture: Any) -> Any:
-    from torchbandits.features.image import upright_rgb
+    from torchbandits.features.pictures import upright_rgb
 
     image = upright_rgb(picture)
     ratio = IMAGE_SIDE / min(image.size)

@@ -18,10 +18,12 @@ from torchbandits.bandit.decisions import Decision, decide
 from torchbandits.bandit.errors import unknown
 from torchbandits.bandit.examples import Example
 from torchbandits.bandit.learner import Learner, problem_of
-from torchbandits.bandit.maps import TWIN, Maps
+from torchbandits.bandit.maps import Maps
 from torchbandits.bandit.pending import Pending, Ticket
 from torchbandits.bandit.reporting import Reports
 from torchbandits.bandit.settings import Settings
+from torchbandits.features import kind_of
+from torchbandits.features.described import SUFFIX
 from torchbandits.features.steps import WARM_UP
 from torchbandits.problem import Layout
 from torchbandits.randomness import Randomness
@@ -58,6 +60,8 @@ class Desk:
     def start(self, contexts: Sequence[Context], fit: bool) -> tuple[Learner, Tensor | None]:
         """A learner that has adapted to `contexts`, and their columns; or one fitted to them."""
         first, arms = contexts[0], self.arms
+        if arms.descriptions is not None and kind_of(first, self.settings.text) != "texts":
+            raise ValueError("descriptions need contexts that are strings, or rows with text=…")
         modules = self.candidates.modules(first, arms, self.settings)
         maps, columns = Maps(modules, first, self.settings, self.device), None
         if fit:
@@ -141,7 +145,7 @@ class Desk:
     def weights(self) -> dict[str, float]:
         if self.learner is None:
             names = self.map_names()
-            names += [name + TWIN for name in names if self.arms.descriptions is not None]
+            names += [name + SUFFIX for name in names if self.arms.descriptions is not None]
         else:
             names = list(self.learner.policy.problem.layout.names)
             if (weights := self.learner.policy.weights()) is not None:

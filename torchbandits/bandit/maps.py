@@ -14,12 +14,12 @@ from torchbandits.bandit.settings import DTYPES, Settings
 from torchbandits.bandit.storage import Tensors, prefixed, under
 from torchbandits.features import FeatureBank
 from torchbandits.features.batches import holds_rows
+from torchbandits.features.described import describe
 from torchbandits.features.steps import WARM_UP, Fitted
 from torchbandits.problem import Layout
 
 FIT_ROWS = 1_024  # of a sample, from which the maps take their means and spreads
 LARGEST_FEATURE = 1e12  # without standardising; sums of their squares must fit in float32
-TWIN = "+described"
 
 
 class Maps:
@@ -68,26 +68,14 @@ class Maps:
         return columns.view(len(contexts), -1, columns.shape[-1])
 
     def layout(self, arms: Arms) -> tuple[Layout, Tensor | None]:
-        """With descriptions each map has a twin, and the prior mean is `[models, arms, width]`."""
-        plain = self.bank.layout
+        """With descriptions, maps of text have twins, and θ₀ is `[models, arms, width]`."""
+        layout = self.bank.layout
         if arms.descriptions is None:
-            return plain, None
-        columns = torch.zeros(
-            len(arms.names), plain.columns, dtype=self.bank.like.dtype, device="cpu"
-        )
-        for name, description in arms.descriptions.items():
-            if form_of(description) != self.form:
-                raise ValueError(
-                    f"the description of arm {name!r} is {form_of(description)}, but the maps "
-                    f"read contexts, and a context is {self.form}"
-                )
-        if arms.descriptions:
-            described = self.columns(list(arms.descriptions.values()), arms)[:, 0].cpu()
-            columns[[arms.position(name) for name in arms.descriptions]] = described
-        prior = columns[:, plain.index].transpose(0, 1)
-        names = (*plain.names, *(name + TWIN for name in plain.names))
-        twinned = Layout(names, plain.index.repeat(2, 1), plain.columns)
-        return twinned, torch.cat([torch.zeros_like(prior), prior])
+            return layout, None
+        if not self.bank.of_texts([str(arms.names[0])]):  # zeros, to keep the described defaults
+            return layout, self.bank.like.new_zeros(layout.models, len(arms.names), layout.width)
+        texts = {str(arm): text for arm, text in arms.descriptions.items()}
+        return describe(self.bank, [str(arm) for arm in arms.names], texts)
 
     def of(self, modules: Modules) -> "Maps":
         """Other maps on the same encoding of rows. Their widths are not known yet."""

@@ -1,7 +1,7 @@
 """Environments offer arms, pay rewards and know the regret."""
 
 from torchbandits.environments.base import Environment, Outcome
-from torchbandits.environments.datasets import Digits, Table
+from torchbandits.environments.datasets import Digits, Images, Table
 from torchbandits.environments.drifting import Drifting
 from torchbandits.environments.labelled import Labelled
 from torchbandits.environments.legendre import Legendre
@@ -12,6 +12,7 @@ __all__ = [
     "Digits",
     "Drifting",
     "Environment",
+    "Images",
     "Labelled",
     "Legendre",
     "Logistic",

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torchbandits.data.images import read_images
 from torchbandits.environments.labelled import Labelled
 
 
@@ -73,6 +74,15 @@ class Table(Labelled):
         labels, arms = encode_labels(frame[label], "env.label")
         contexts = encode_frame(frame.drop(columns=list(unused)), text)
         super().__init__(contexts, labels, arms, features=features, **options)
+
+
+class Images(Labelled):
+    """A folder with a subfolder of images for each class. The options are `Labelled`'s."""
+
+    def __init__(
+        self, path: str | Path, *, features: Mapping[str, Any] | None = None, **options: Any
+    ) -> None:
+        super().__init__(*read_images(path), features=features, **options)
 
 
 def _listed(columns: Sequence[str | int] | int | None) -> Sequence[str | int]:

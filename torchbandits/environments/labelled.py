@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -11,10 +12,11 @@ from torch import Tensor
 
 from torchbandits.checks import require_count
 from torchbandits.environments.base import Environment, Outcome
-from torchbandits.features import FeatureBank, with_defaults
+from torchbandits.features import FeatureBank, describe, with_defaults
 from torchbandits.features.batches import as_contexts
 from torchbandits.features.compose import BATCH
 from torchbandits.features.contexts import Contexts
+from torchbandits.features.described import SUFFIX, Descriptions
 from torchbandits.limits import MAX_ARMS, require_within
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import seeded_generator
@@ -28,7 +30,8 @@ class Labelled(Environment):
     """Shows each run the rows in its own order. Regret counts mistakes.
 
     `contexts` is a batch that a `FeatureBank` takes, and `labels`, `[rows]`, counts the classes
-    `arms` from 0. `exclusive` tells the policy that exactly one arm is right.
+    `arms` from 0. `exclusive` tells the policy that exactly one arm is right. With
+    `describe_arms`, true or a mapping from arms to texts, their descriptions set priors.
 
     Round t of run r shows the row `order[r, t]`. The maps are evaluated once, on the rows that
     some run needs: that row's features are `columns[slots[r, t]]`.
@@ -48,6 +51,7 @@ class Labelled(Environment):
         arms: Sequence[str] | None = None,
         *,
         features: Mapping[str, Any] | None = None,
+        describe_arms: Descriptions = False,
         exclusive: bool = False,
         runs: int = 1,
         seed: int = 0,
@@ -60,10 +64,15 @@ class Labelled(Environment):
         horizon = _horizon(horizon, len(labels))
         require_count("runs", runs)
         order = torch.stack([_shuffle(len(labels), seed, run, horizon) for run in range(runs)])
+        if describe_arms and self.contexts.texts is None:
+            raise ValueError("env.describe_arms needs contexts that are text: set env.text")
         bank = FeatureBank(with_defaults(features, self.contexts.kind, seed), dtype=dtype)
         bank.fit(self.contexts.take(_shuffle(len(labels), seed, 0, FIT_ROWS)))
+        layout, prior = (
+            describe(bank, self.arms, describe_arms) if describe_arms else (bank.layout, None)
+        )
         rows, slots = _by_first_use(order)
-        columns, layout = _evaluate(bank, self.contexts, rows), bank.layout
+        columns = _evaluate(bank, self.contexts, rows)
         data = {"labels": labels.long(), "order": order, "slots": slots, "columns": columns}
         for name, values in (data | {"index": layout.index}).items():
             self.register_buffer(name, values, persistent=False)
@@ -76,6 +85,7 @@ class Labelled(Environment):
             per_arm=True,
             reward="binary",
             horizon=horizon,
+            prior_mean=prior,
             exclusive=bool(exclusive),
             seed=seed,
             dtype=dtype,
@@ -95,7 +105,19 @@ class Labelled(Environment):
         return Outcome(reward, 1 - reward)
 
     def facts(self) -> dict[str, float]:
-        return {"rows": len(self.labels), "arms": len(self.arms)}
+        facts: dict[str, float] = {"rows": len(self.labels), "arms": len(self.arms)}
+        if (prior_mean := self.problem.prior_mean) is not None:
+            names = self.problem.layout.names
+            twins = [model for model, name in enumerate(names) if name.endswith(SUFFIX)]
+            mistakes = [self._mistakes(model, prior_mean[model]) for model in twins]
+            facts["nearest_description_mistakes"] = min(mistakes)
+        return facts
+
+    def _mistakes(self, model: int, theta: Tensor) -> float:
+        """The mean over runs for a fixed θ, `[arms, width]`, which never learns."""
+        theta, blocks = theta.to(self.columns), self.columns.split(BLOCK)
+        best = torch.cat([(block[:, self.index[model]] @ theta.T).argmax(-1) for block in blocks])
+        return int((best[self.slots] != self.labels[self.order]).sum()) / self.problem.runs
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(list(self.fingerprint), dtype=torch.uint8, device="cpu")
@@ -153,7 +175,8 @@ def _evaluate(bank: FeatureBank, contexts: Contexts, rows: Tensor) -> Tensor:
             "lower runs or horizon, or use fewer maps"
         )
     columns = bank.like.new_empty(shape)
-    for block, target in zip(rows.split(BLOCK), columns.split(BLOCK), strict=True):
+    size = BLOCK if contexts.images is None else FIT_ROWS
+    for block, target in zip(rows.split(size), columns.split(size), strict=True):
         filled = torch.cat([block, block[:1].expand(-len(block) % BATCH)])
         target.copy_(bank(contexts.take(filled))[: len(block)])
     return columns
@@ -164,4 +187,14 @@ def _fingerprint(contexts: Contexts, labels: Tensor, arms: Sequence[str]) -> byt
     for values in (labels, contexts.numbers):
         if values is not None:
             digest.update(values.detach().float().cpu().contiguous().numpy())
+    for image in contexts.images or ():
+        digest.update(_image_sample(image))
     return digest.digest()
+
+
+def _image_sample(image: Any) -> bytes:
+    """A file's size and its start, so that a large folder is not read whole."""
+    if not isinstance(image, Path):
+        return image.tobytes()
+    with image.open("rb") as file:
+        return b"%d/" % image.stat().st_size + file.read(2**16)

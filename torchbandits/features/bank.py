@@ -1,7 +1,7 @@
 """Many feature maps, evaluated together."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, Self
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchbandits.features.batches import as_contexts, first_bad_row, holds_rows, require_sound
 from torchbandits.features.compose import IfNumbers, Pass, wrong_shape
-from torchbandits.features.contexts import Contexts
+from torchbandits.features.contexts import Contexts, WrongKindError
 from torchbandits.features.rows import RowEncoder
 from torchbandits.features.steps import WARM_UP, Step, unit_length
 from torchbandits.limits import MAX_MAPS, require_within
@@ -85,6 +85,18 @@ class FeatureBank(Stateful):
         """The columns of a single context, `[layout.columns]`."""
         return self.forward(context[None] if isinstance(context, Tensor) else [context], adapt)[0]
 
+    @torch.no_grad()
+    def of_texts(self, texts: Sequence[str]) -> dict[str, Tensor]:
+        """The features, `[len(texts), width]`, of each map that needs nothing but text."""
+        contexts, walk, blocks = Contexts(texts=list(texts)), Pass(self.like), {}
+        require_sound(contexts)
+        for name, module in zip(self.names, self.maps, strict=True):
+            if not isinstance(module, IfNumbers):
+                with suppress(WrongKindError):
+                    blocks[name] = self._features(name, module, contexts, walk)
+        _blame(blocks, contexts)
+        return blocks
+
     def _evaluate(self, batch: Any, learn: Literal["fit", "adapt"] | None) -> Tensor:
         contexts = self.rows(batch, learn == "adapt") if holds_rows(batch) else as_contexts(batch)
         require_sound(contexts)
@@ -104,6 +116,8 @@ class FeatureBank(Stateful):
     def _features(self, name: str, module: nn.Module, contexts: Contexts, walk: Pass) -> Tensor:
         try:
             features = walk.run(module, contexts)
+        except WrongKindError as error:
+            raise WrongKindError(f"feature map {name!r}: {error}") from None
         except (ValueError, TypeError, RuntimeError, AttributeError, LookupError) as error:
             cause = str(error).strip().partition("\n")[0]
             given = "" if type(error) is ValueError else f" failed on {contexts.kind}"

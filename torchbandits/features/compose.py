@@ -1,15 +1,19 @@
 """Maps made of maps, and the pass that runs a module once however many maps share it."""
 
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from torchbandits.features.contexts import Contexts
+from torchbandits.features.contexts import Contexts, Kind
+from torchbandits.features.pictures import Pixels, upright_rgb
 from torchbandits.features.steps import Fitted, Step
 
 BATCH = 256  # contexts that a module is given at a time
+IMAGE_BATCH = 16
+THUMBNAILS = Pixels(12)  # the numbers of an image; small enough for a linear map to take whole
 
 
 class Composite(nn.Module):
@@ -62,12 +66,17 @@ class Pass:
                 x = self.run(link, x)
             return x
         if isinstance(x, Contexts):
-            x = x.read(getattr(module, "reads", None))
+            x = self._read(x, getattr(module, "reads", None))
         if isinstance(x, Tensor):
             x = self._rows(x) if isinstance(module, Step) else _suited(x, module)
         if self.learn and isinstance(module, Fitted):
             module.fit(x) if self.learn == "fit" else module.adapt(x)
         return _in_batches(module, x)
+
+    def _read(self, contexts: Contexts, kind: Kind | None) -> Any:
+        if kind == "numbers" and contexts.kind == "images":
+            return self.run(THUMBNAILS, contexts)
+        return contexts.read(kind)
 
     def _rows(self, x: Tensor) -> Tensor:
         x = x if x.ndim == 2 else x.reshape(len(x), -1)
@@ -97,21 +106,32 @@ def _suited(x: Tensor, module: nn.Module) -> Tensor:
 
 
 def _in_batches(module: nn.Module, x: Any) -> Any:
-    count = x.shape[0] if isinstance(x, Tensor) else len(x)
-    if count <= BATCH or getattr(module, "batches_itself", False):
-        return _checked(module(x), count, module)
-    batches = [x[start : start + BATCH] for start in range(0, count, BATCH)]
-    outputs = [_checked(module(batch), len(batch), module) for batch in batches]
+    if isinstance(x, dict) or getattr(module, "batches_itself", False):
+        return module(x)
+    files = isinstance(x, list) and isinstance(x[0], PurePath)
+    size = IMAGE_BATCH if files else BATCH
+    outputs = []
+    for start in range(0, len(x), size):
+        batch = x[start : start + size]
+        if files and not getattr(module, "opens_files", False):
+            batch = [upright_rgb(file) for file in batch]
+        outputs.append(_checked(module(batch), len(batch), module))
+    return outputs[0] if len(outputs) == 1 else _joined(outputs)
+
+
+def _joined(outputs: list[Any]) -> Any:
     if isinstance(outputs[0], Tensor):
         return torch.cat(outputs)
+    if isinstance(outputs[0], dict):
+        return {key: _joined([output[key] for output in outputs]) for key in outputs[0]}
     return [item for output in outputs for item in output]
 
 
 def _checked(output: Any, count: int, module: nn.Module) -> Any:
-    """A link of a chain may hand on a list, of cleaned texts say, as well as a tensor."""
+    """A link of a chain may hand on a dict, or a list of cleaned texts, as well as a tensor."""
     if isinstance(output, Tensor) and output.shape[:1] == (count,):
         return output
-    if isinstance(output, list) and len(output) == count:
+    if isinstance(output, dict) or (isinstance(output, list) and len(output) == count):
         return output
     raise ValueError(wrong_shape(output, count, type(module).__name__))
 

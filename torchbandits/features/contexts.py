@@ -9,10 +9,14 @@ from torch import Tensor
 Kind = Literal["numbers", "texts", "images"]
 
 REMEDIES = {
-    "numbers": "use features=text for text and features=image for images",
+    "numbers": "use features=text",
     "texts": "name the text column (env.text=…), or use features=random for numbers",
     "images": "use env=images, or features=random for numbers and features=text for text",
 }
+
+
+class WrongKindError(ValueError):
+    """A map reads a kind of input that the contexts do not have."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +44,9 @@ class Contexts:
     def read(self, kind: Kind | None = None) -> Any:
         part = getattr(self, kind or self.kind)
         if kind and part is None:
-            raise ValueError(f"it reads {kind}, but the contexts are {self.kind}: {REMEDIES[kind]}")
+            raise WrongKindError(
+                f"it reads {kind}, but the contexts are {self.kind}: {REMEDIES[kind]}"
+            )
         return part
 
     def take(self, rows: Tensor) -> "Contexts":
@@ -54,7 +60,8 @@ class Contexts:
         return Contexts(numbers, pick(self.texts), pick(self.images), pick(self.names) or positions)
 
     def name(self, position: int) -> str:
-        return f"row {position if self.names is None else self.names[position]}"
+        name = position if self.names is None else self.names[position]
+        return f"row {name}" if self.images is None else f"image {name}"
 
 
 def is_row(context: Any) -> bool:

@@ -1,20 +1,24 @@
 """Ready-made sets of candidate maps."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from torchbandits.checks import require_count
-from torchbandits.features.compose import Chain
+from torchbandits.features.compose import Chain, Concatenate, IfNumbers
 from torchbandits.features.contexts import Kind
+from torchbandits.features.image import DINOV2, ImageEmbedding
 from torchbandits.features.random import Noise, Project, RandomFourier, RandomReLU
-from torchbandits.features.steps import Intercept, Rescale
+from torchbandits.features.steps import Centre, Intercept, Rescale, UnitLength
+from torchbandits.features.text import MINILM, TextEmbedding
 
 Family = dict[str, nn.Module]
 
 AUTO = "auto"
 LINEAR_WIDTH = 512  # every agent pays for the widest map, so wider inputs are projected
+JOINED_WIDTH = 128  # the most that a row's other columns add to its text's embedding
 
 
 def random_maps(
@@ -46,6 +50,28 @@ def noise_maps(count: int = 10, width: int = 256, seed: int = 0) -> Family:
     return {str(index): Noise(width, seed, f"noise/{index}") for index in range(count)}
 
 
+def text_maps(models: str | Sequence[str] = MINILM, seed: int = 0, **options: Any) -> Family:
+    """Each model's centred embedding. `options` are `TextEmbedding`'s.
+
+    If rows have other columns too, these join each embedding, and compete by themselves.
+    """
+    columns = Chain(Rescale(), Project(JOINED_WIDTH - 1, seed), Intercept(), UnitLength())
+    maps: Family = {}
+    for name, model in _by_name(models).items():
+        maps[name] = text = Chain(TextEmbedding(model, **options), Centre())
+        maps[f"{name}+columns"] = IfNumbers(Concatenate(Chain(text, UnitLength()), columns))
+    alone = random_maps(scales=(1, 2), depths=(2,), seed=seed)
+    return maps | {f"columns.{name}": IfNumbers(module) for name, module in alone.items()}
+
+
+def image_maps(models: str | Sequence[str] = DINOV2, **options: Any) -> Family:
+    """Each model's centred embedding. `options` are `ImageEmbedding`'s."""
+    return {
+        name: Chain(ImageEmbedding(model, **options), Centre())
+        for name, model in _by_name(models).items()
+    }
+
+
 def with_defaults(features: Mapping[str, Any] | None, kind: Kind, seed: int = 0) -> dict[str, Any]:
     """`features`, with the default maps for this kind of context in place of None or "auto"."""
     features = {AUTO: AUTO} if features is None else features
@@ -56,4 +82,15 @@ def with_defaults(features: Mapping[str, Any] | None, kind: Kind, seed: int = 0)
 
 
 def _default_maps(kind: Kind, seed: int) -> dict[str, Any]:
-    return {"random": random_maps(seed=seed)}
+    if kind == "numbers":
+        return {"random": random_maps(seed=seed)}
+    return {"text": text_maps(seed=seed)} if kind == "texts" else {"image": image_maps()}
+
+
+def _by_name(models: str | Sequence[str]) -> dict[str, str]:
+    """Each model under the last part of its name, or under all of it if those clash."""
+    models = [models] if isinstance(models, str) else [str(model) for model in models]
+    if not models:
+        raise ValueError("models must name at least one pretrained model")
+    short = {Path(model).name: model for model in models}
+    return short if len(short) == len(models) else {model: model for model in models}

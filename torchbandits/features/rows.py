@@ -36,7 +36,7 @@ class RowEncoder(nn.Module):
         self.flagged: list[str] = []  # the numeric columns that have a flag for gaps
         self.slots: dict[str, int] = {}
         self.categories: dict[str, dict[str, int]] = {}
-        self.standardise = Standardise()
+        self.standardise = Standardise().double()
 
     @property
     def width(self) -> int:

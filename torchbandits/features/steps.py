@@ -10,6 +10,7 @@ from torchbandits.features.contexts import Kind
 from torchbandits.state import Stateful
 
 WARM_UP = 256  # contexts from which a step that was never fitted takes its statistics
+EASE_IN = 32
 CLIP = 6.0  # standard deviations; one wild cell must not drown the rest of its row
 
 
@@ -67,18 +68,16 @@ class Fitted(Step):
         self.register_buffer("shift", torch.zeros(1, device="cpu"))
         self.register_buffer("scale", torch.ones(1, device="cpu"))
 
-    @property
-    def settled(self) -> bool:
-        return self.seen >= WARM_UP
-
     def fit(self, x: Tensor) -> None:
         self.seen, self.moments = 0, self.moments.new_zeros(3, 1)
-        self.adapt(x)
+        self._gather(x)
         self.seen = max(self.seen, WARM_UP)
 
     def adapt(self, x: Tensor) -> None:
-        if self.settled:
-            return
+        if self.seen < WARM_UP:
+            self._gather(x)
+
+    def _gather(self, x: Tensor) -> None:
         self._check_width(x)
         self.moments = _merge(self.moments, x.double())
         count, mean, squares = self.moments
@@ -102,7 +101,12 @@ class Fitted(Step):
 
 
 class Centre(Fitted):
-    """Subtracts the mean."""
+    """Subtracts the mean. While adapting it eases in, or a first context would be all zeros."""
+
+    def adapt(self, x: Tensor) -> None:
+        super().adapt(x)
+        if self.seen < EASE_IN:
+            self.shift = self.shift * (self.seen / EASE_IN)
 
 
 class Rescale(Fitted):

@@ -15,6 +15,8 @@ from torchbandits.harness.records import Job, flatten
 
 NAMED_WEIGHTS = 5
 LISTED_WEIGHTS = 20
+UNCHARTED = ("loop_seconds", "q", "q_first_run")
+HYPERPARAMETERS = ("env", "features", "policy", "seed", "dtype")
 
 
 class Charts:
@@ -25,7 +27,7 @@ class Charts:
         self.environment = recorder.simulation.environment
         self._written = 0  # samples
         self._write_hyperparameters(job)
-        margin = ["Margin", ["^regret/mean$", "^regret/p10$", "^regret/p90$"]]
+        margin = ["Margin", ["regret/mean", "regret/p10", "regret/p90"]]
         layout = {"regret": {"Mean regret, and the middle 80% of runs": margin}}
         self.events.add_summary(summary.custom_scalars(layout))
         self.events.flush()
@@ -37,9 +39,8 @@ class Charts:
             return
         seconds = values["loop_seconds"]
         pace = 1e3 * np.diff(seconds, prepend=0) / np.diff(rounds, prepend=0)
-        scalars = {tag: curve for tag, curve in values.items() if curve.ndim == 1}
+        scalars = {_tag(name): curve for name, curve in values.items() if name not in UNCHARTED}
         scalars["time/milliseconds_per_round"] = pace
-        del scalars["loop_seconds"]
         self._write_curves(scalars, self._written)
         self._written = len(rounds)
 
@@ -91,10 +92,15 @@ class Charts:
         options = {
             key: value if isinstance(value, int | float) else str(value)
             for key, value in flatten(job.config)
-            if value is not None and not key.endswith("_")
+            if key.startswith(HYPERPARAMETERS) and value is not None and not key.endswith("_")
         }
         sizes = {"horizon": problem.horizon, "runs": problem.runs}
         values = job.choices | options | sizes | self.environment.facts()
         # Without the first summary, TensorBoard takes its columns from all jobs, not from one.
         _experiment, start, _end = summary.hparams(values, {})
         self.events.add_summary(start)
+
+
+def _tag(name: str) -> str:
+    """TensorBoard opens its first two sections, by alphabet. They should be q and regret."""
+    return name if name.startswith(("q/", "regret/")) else f"state/{name}"

@@ -34,6 +34,8 @@ def run_job(job: Job, folder: Path, source: Path | None = None) -> dict[str, Any
     with _sole_use(folder):
         _clear(folder, keep_checkpoint=source is not None and source.samefile(folder))
         job.save(folder)
+        if source is not None and recorder.played:
+            print(f"going on after round {recorder.played:,}", flush=True)
         if recorder.finished:
             save_checkpoint(folder / CHECKPOINT, recorder)
         charts = Charts(folder, recorder, job)

@@ -80,5 +80,6 @@ def split_override(override: str) -> tuple[str, str]:
 
 def job_title(overrides: list[str], separator: str = " ") -> str:
     """The same for every launch of a job, whatever the order of its overrides."""
-    kept = sorted(item for item in overrides if split_override(item)[0] != "resume")
+    kept = [item for item in overrides if split_override(item)[0] != "resume"]
+    kept.sort(key=lambda item: (not item.startswith("policy="), item))  # legends cut names short
     return separator.join(kept) or "default"

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
 
 from torchbandits.harness.curves import Arrays, load_curves
 from torchbandits.harness.errors import describe
@@ -92,19 +92,13 @@ def _state(folder: Path) -> str:
 
 def _planned(sweep: Path) -> list[list[str]]:
     """The overrides of each job that the sweep was to run, where its grid can be read back."""
-    if not sweep.is_file():
-        return []
-    config: Any = OmegaConf.to_container(OmegaConf.load(sweep), resolve=False)
-    grid = [
-        f"{key}={value}" for key, value in (config["hydra"]["sweeper"].get("params") or {}).items()
-    ]
     try:
-        parsed = OverridesParser.create().parse_overrides(
-            grid + config["hydra"]["overrides"]["task"]
-        )
+        hydra = yaml.safe_load(sweep.read_bytes())["hydra"]
+        grid = [f"{key}={value}" for key, value in (hydra["sweeper"].get("params") or {}).items()]
+        parsed = OverridesParser.create().parse_overrides(grid + hydra["overrides"]["task"])
         return BasicSweeper.split_arguments(parsed, max_batch_size=None)[0]
-    except HydraException:  # glob(…) needs the configs, and other sweepers have other syntax
-        return []
+    except (OSError, yaml.YAMLError, KeyError, TypeError, HydraException):
+        return []  # not a sweep, or one by glob(…) or by a sweeper with a syntax of its own
 
 
 def _label(results: list[Result]) -> Problems:

@@ -62,5 +62,9 @@ def details(summary: dict[str, Any]) -> list[str]:
     if "hindsight_regret" in summary:
         mean, error = summary["hindsight_regret_mean"], summary["hindsight_regret_stderr"]
         lines.append(f"regret against the best single map in hindsight: {mean:.4g} ± {error:.2g}")
-    facts = (f"{name} {value:,.6g}" for name, value in summary["facts"].items() if value)
-    return [*lines, *filter(None, [", ".join(facts)])]
+    facts = {name: value for name, value in summary["facts"].items() if value is not None}
+    if (top := facts.pop("regret_is_shortfall_from_reward", None)) is not None:
+        lines.append(f"a log hides the best arm, so regret is the shortfall from {top:g} a round")
+    if facts:
+        lines.append(", ".join(f"{name}: {value:,.6g}" for name, value in facts.items()))
+    return lines

@@ -34,10 +34,12 @@ class WorkingSet:
     def extend(self, ratios: Tensor) -> int:
         """Add all groups with an infinite ratio, and the best candidates. Returns how many."""
         outside = ratios.scatter(1, self.chosen, -1)
-        needed, wanted = torch.stack([outside.isinf(), outside > NEARLY]).sum(2).amax(1).tolist()
+        counts = torch.stack([outside == torch.inf, outside > 1, outside > NEARLY]).sum(2).amax(1)
+        needed, violators, candidates = counts.tolist()
         held = self.size + needed
         room = COLUMNS_PER_ROW * self.columns.shape[1] // self.groups.index.shape[1] - held
-        count = min(wanted, needed + max(held, room if held else 0, FIRST_SIZE))
+        most = needed + max(held, room if held else 0, FIRST_SIZE)
+        count = min(candidates, most) if violators else 0
         if count > 0 or self.size == 0:
             self._add(outside.topk(max(count, 1), sorted=False).indices.sort().values)
         return count

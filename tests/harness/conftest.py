@@ -1,0 +1,96 @@
+import json
+import logging
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from torchbandits.harness import cli, report
+from torchbandits.policies import tiles
+
+SMALL = ["env.degree=4", "env.grid=20", "runs=3", "horizon=12", "device=cpu"]
+USERS_FILES = Path(__file__).with_name("users_files")
+
+
+@dataclass
+class Finished:
+    code: int
+    out: str
+    err: str
+
+
+class Shell:
+    """Runs the commands in this process, in a user's working folder."""
+
+    small = SMALL
+
+    def __init__(self, monkeypatch, capsys):
+        self.monkeypatch, self.capsys = monkeypatch, capsys
+
+    def call(self, main, *arguments):
+        self.monkeypatch.setattr(sys, "argv", ["command", *map(str, arguments)])
+        try:
+            main()
+            code = 0
+        except SystemExit as stop:
+            code = stop.code or 0
+        return Finished(code, *self.capsys.readouterr())
+
+    def run(self, *arguments):
+        return self.call(cli.main, *arguments)
+
+    def report(self, *arguments):
+        return self.call(report.main, *arguments)
+
+    def job(self, folder, *arguments):
+        """A small job that must succeed."""
+        finished = self.run(*SMALL, f"hydra.run.dir={folder}", *arguments)
+        assert finished.code == 0, finished.err
+        return self.summary(folder)
+
+    def refusal(self, *arguments, main=cli.main):
+        """The one line of a command that must fail and leave every file as it was."""
+        before = self.files()
+        finished = self.call(main, *arguments)
+        assert finished.code == 1
+        assert len(finished.err.splitlines()) == 1, finished.err
+        assert self.files() == before
+        return finished.err
+
+    @staticmethod
+    def files():
+        paths = (path for path in Path().rglob("*") if "__pycache__" not in path.parts)
+        return {path: path.is_file() and path.read_bytes() for path in paths}
+
+    @staticmethod
+    def summary(folder):
+        return json.loads(Path(folder, "summary.json").read_text(encoding="utf-8"))
+
+    def assert_same_figures(self, one, other):
+        timing = {"loop_seconds": None}
+        assert self.summary(one) | timing == self.summary(other) | timing
+        curves = [dict(np.load(Path(folder, "curves.npz"))) | timing for folder in (one, other)]
+        np.testing.assert_equal(*curves)
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch, capsys):
+    shutil.copytree(USERS_FILES, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
+    handlers, level = logging.root.handlers.copy(), logging.root.level
+    yield Shell(monkeypatch, capsys)
+    logging.root.handlers, logging.root.level = handlers, level
+    sys.modules.pop("my_parts", None)
+    tiles.set_budget(None)
+
+
+@pytest.fixture
+def without_pictures(monkeypatch):
+    """Drawing takes longer than a small job's rounds."""
+    monkeypatch.setattr("torchbandits.harness.charts.Charts.write_pictures", lambda self: None)
+    monkeypatch.setattr("torchbandits.harness.figures.save_figures", lambda *_: [])

@@ -1,0 +1,175 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from torchbandits.environments import Legendre
+from torchbandits.evaluation import Simulation
+from torchbandits.harness.configs import config_path
+from torchbandits.policies.selection import ALEXP
+
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
+TABLE = ["env=table", "env.path=rows.csv", "env.label=side", "policy=evidence", "horizon=20"]
+
+
+@pytest.mark.parametrize("step_seconds", [0, 60])
+def test_logging_leaves_the_figures_of_the_bare_loop(shell, monkeypatch, step_seconds):
+    monkeypatch.setattr("torchbandits.harness.trainer.STEP_SECONDS", step_seconds)
+    summary = shell.job("job", "seed=4")
+    environment = Legendre(degree=4, grid=20, runs=3, seed=4, horizon=12)
+    simulation = Simulation(ALEXP(environment.problem), environment)
+    regret = torch.stack([simulation.play(1) for _ in range(12)], dim=1)
+
+    assert summary["format"] == 1
+    assert summary["regret"] == regret[:, -1].tolist()
+    assert summary["regret_stderr"] == pytest.approx(float(regret[:, -1].std()) / 3**0.5)
+    assert summary["models"] == list(environment.problem.layout.names)
+    assert summary["q"] == pytest.approx(simulation.policy.weights().mean(0).tolist(), abs=1e-6)
+    curves = np.load("job/curves.npz")
+    assert curves["format"] == 1
+    np.testing.assert_array_equal(curves["regret"], regret)
+    np.testing.assert_allclose(curves["regret_mean"], regret.mean(0))
+    true_weight = simulation.policy.weights()[range(3), environment.true_model()]
+    assert curves["q/true_map"][-1] == pytest.approx(float(true_weight.mean()))
+
+
+def test_a_job_says_little_and_names_the_tensorboard_command(shell):
+    finished = shell.run(*shell.small)
+    (folder,) = Path("outputs").glob("*/*")
+    assert finished.err == ""
+    assert len(finished.out.splitlines()) <= 4
+    assert f"tensorboard --logdir {folder}" in finished.out
+
+
+def test_dtype_reaches_the_state(shell):
+    shell.job("job", "dtype=float64")
+    state = torch.load("job/last.ckpt", weights_only=True)["simulation"]
+    assert {value.dtype for value in state.values() if value.is_floating_point()} == {torch.float64}
+
+
+def test_one_run_of_one_round(shell):
+    summary = shell.job("job", "runs=1", "horizon=1")
+    assert len(summary["regret"]) == 1
+    assert summary["regret_stderr"] == 0
+
+
+def test_small_tiles_give_the_same_regret(shell):
+    whole = shell.job("whole", "policy=evidence", "dtype=float64")
+    tiled = shell.job("tiled", "policy=evidence", "dtype=float64", "tile_megabytes=0.001")
+    assert tiled["regret"] == pytest.approx(whole["regret"])
+
+
+def test_a_users_config_and_module_are_found_and_seeded(shell):
+    for folder in ("first", "second"):
+        assert shell.run(*TABLE, "features=mine", f"hydra.run.dir={folder}").code == 0
+    assert shell.summary("first")["models"] == ["plain", "squares", "layer"]
+    shell.assert_same_figures("first", "second")
+
+
+def test_values_reach_the_environment_as_typed(shell):
+    rows = Path("rows.csv").read_text().replace("side", "${x}").replace(",", ";")
+    Path("größe (1).csv").write_text(rows)
+    arguments = ["env.path=größe (1).csv", "env.separator=;", r"env.label='\${x}'"]
+    finished = shell.run(*TABLE, *arguments, "features=linear")
+    assert finished.code == 0, finished.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ("polcy=alexp", "polcy"),
+        ("policy=alex", "policy/alex"),
+        ("policy=alexp,naive", "multirun"),
+        ("horizon", "horizon"),
+        ("horizon=0", "horizon"),
+        ("horizon=2.5", "horizon"),
+        ("horizon=${nothing}", "nothing"),
+        ("runs=many", "runs"),
+        ("seed=null", "seed"),
+        ("dtype=half", "dtype"),
+        ("device=tpu", "device"),
+        ("device=cuda:99", "device=cpu"),
+        ("compile=yes", "compile"),
+        ("compile=true policy=uniform", "compile"),
+        ("tile_megabytes=0", "tile_megabytes"),
+        ("~runs", "runs"),
+        ("env.terms=-1", "terms"),
+        ("+env.colour=red", "env.colour"),
+        ("env._target_=my_parts.Nothing", "env._target_"),
+        ("features=random", "features"),
+        ("resume=nowhere/deep", "nowhere/deep"),
+        ("resume=conf", "job.json"),
+        ("hydra.run.dir=rows.csv/job", "rows.csv"),
+        ("--config-dir nowhere", "nowhere"),
+        ("env=table", "env.path"),
+        ("env=table env.path=missing.csv env.label=side", "missing.csv"),
+        ("env=table env.path=rows.csv env.label=colour", "colour"),
+        ("env=table env.path=rows.csv env.label=side policy=oracle", "oracle"),
+        ("env=table env.path=rows.csv env.label=side +features.b._target_=my_parts.Broken", "NaN"),
+        ("-m policy=alexp,alex", "policy/alex"),
+        ("-m policy=alexp,naive horizon=0", "horizon"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_leaves_nothing(shell, arguments, named):
+    line = shell.refusal(*arguments.split())
+    assert named in line
+    assert "HYDRA_FULL_ERROR" not in line  # that hint marks an error that nobody foresaw
+
+
+def test_broken_yaml_is_named(shell):
+    Path("conf/env/bad.yaml").write_text("terms: [1,\n")
+    assert "bad.yaml" in shell.refusal("env=bad")
+
+
+def test_a_config_hidden_by_a_packaged_one_is_refused(shell):
+    Path("conf/env/legendre.yaml").write_text("terms: 5\n")
+    assert "rename it" in shell.refusal()
+
+
+def test_the_traceback_is_there_on_request(shell, monkeypatch):
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    with pytest.raises(ValueError, match="horizon"):
+        shell.run("horizon=0")
+
+
+def test_help_is_short_and_loads_no_torch(tmp_path):
+    script = (
+        "import atexit, sys; from torchbandits.harness.cli import main;"
+        "atexit.register(lambda: print('torch' in sys.modules)); main()"
+    )
+    command = [sys.executable, "-c", script, "--help"]
+    lines = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
+    assert lines[-1] == "False"
+    assert len(lines) < 35
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_examples_in_the_help_compose(shell):
+    lines = shell.run("--help").out.splitlines()
+    examples = [line.strip().split("  ")[0] for line in lines if line.startswith("  torchbandits")]
+    assert len(examples) >= 5
+    for example in examples:
+        arguments = [word.split(",")[0] for word in example.split()[1:] if word != "-m"]
+        assert shell.run(*arguments, "--cfg", "job").code == 0, example
+
+
+def test_the_top_level_keys_stay(shell):
+    lines = shell.run("--cfg", "job").out.splitlines()
+    keys = {line.split(":")[0] for line in lines if not line.startswith(" ")}
+    assert keys == {
+        *("env", "features", "policy", "horizon", "runs", "seed", "device", "dtype", "compile"),
+        *("resume", "hindsight", "tile_megabytes", "threads", "chart_points", "checkpoint_seconds"),
+    }
+
+
+@pytest.mark.parametrize("study", sorted(p.stem for p in Path(config_path()).glob("experiment/*")))
+def test_each_study_runs_all_its_jobs(shell, study):
+    smaller = ["env.degree=3,4"] if study == "scaling" else []
+    finished = shell.run(f"experiment={study}", "runs=2", "horizon=3", *smaller)
+    assert finished.code == 0, finished.err
+    assert len(list(Path("multirun").rglob("summary.json"))) >= 3
+    assert "Left out" not in finished.out

@@ -1,0 +1,158 @@
+import os
+import resource
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
+TABLE = ["env=table", "env.path=rows.csv", "env.label=side", "features=mine"]
+
+
+def stopped_job(shell, name="SIGINT"):
+    Path("signals").write_text(name)
+    return shell.run(*shell.small, "env=stopping", "hydra.run.dir=job")
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_stopped_job_resumes_to_the_same_figures(shell, name):
+    shell.job("unbroken", "env=stopping")
+    stopped = stopped_job(shell, name)
+    assert stopped.code == 128 + getattr(signal, name)
+    assert stopped.err.endswith("torchbandits resume=job\n")
+    assert not Path("job/summary.json").exists()
+    assert torch.load("job/last.ckpt", weights_only=True)["played"] == 5
+
+    assert shell.run("resume=job").code == 0
+    shell.assert_same_figures("job", "unbroken")
+    assert not Path("outputs").exists()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["env.degree=4", "policy=evidence"],
+        ["env=logistic", "policy=ofu_ecolog"],
+        ["env=drifting", "policy=ts_ecolog"],
+        [*TABLE, "policy=alexp"],
+    ],
+)
+def test_a_longer_horizon_equals_a_job_that_was_long_from_the_start(shell, arguments):
+    arguments = [*arguments, "runs=2", "chart_points=4"]
+    assert shell.run(*arguments, "horizon=30", "hydra.run.dir=long").code == 0
+    assert shell.run(*arguments, "horizon=11", "hydra.run.dir=job").code == 0
+    assert shell.run("resume=job", "horizon=30").code == 0
+    shell.assert_same_figures("job", "long")
+
+
+def test_resuming_into_another_folder_leaves_the_first(shell):
+    shell.job("job")
+    before = {path: content for path, content in shell.files().items() if "job" in path.parts}
+    shell.job("copy", "resume=job")
+    shell.assert_same_figures("job", "copy")
+    assert before.items() <= shell.files().items()
+    assert shell.run("resume=copy", "horizon=13").code == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("seed=1", "seed=1"),
+        ("runs=4", "runs=3"),
+        ("env.grid=21", "env.grid=20"),
+        ("policy=naive", "policy=alexp"),
+        ("policy/exploration=greedy", "policy.exploration"),
+        ("dtype=float64", "dtype"),
+        ("horizon=11", "horizon"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_refused_by_key(shell, change, named):
+    shell.job("job")
+    assert named in shell.refusal("resume=job", change)
+
+
+def test_changed_data_is_refused(shell):
+    assert shell.run(*TABLE, "policy=evidence", "horizon=5", "hydra.run.dir=job").code == 0
+    Path("rows.csv").write_text(Path("rows.csv").read_text().replace("left", "right", 1))
+    assert "env.path" in shell.refusal("resume=job", "horizon=9")
+
+
+def test_only_a_finished_job_is_replaced(shell):
+    stopped_job(shell)
+    assert "resume=job" in shell.refusal(*shell.small, "hydra.run.dir=job")
+    shell.run("resume=job")
+    assert shell.job("job", "policy=naive")["policy"] == "naive"
+
+
+def test_a_job_killed_before_its_first_checkpoint_starts_over(shell):
+    shell.job("unbroken", "env=stopping")
+    stopped_job(shell)
+    Path("job/last.ckpt").unlink()
+    assert shell.run("resume=job").code == 0
+    shell.assert_same_figures("job", "unbroken")
+
+
+def test_a_failed_write_leaves_the_last_checkpoint(shell):
+    arguments = ["env=stopping", "env.degree=12", "policy=evidence", "runs=50", "horizon=12"]
+    shell.run(*arguments, "hydra.run.dir=unbroken")
+    Path("signals").write_text("SIGINT")
+    shell.run(*arguments, "hydra.run.dir=job")
+    good = Path("job/last.ckpt").read_bytes()
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)  # writes past it fail as on a full disk
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(good) // 2, limits[1]))
+    try:
+        failed = shell.run("resume=job")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert failed.code == 1
+    assert "last.ckpt, so the last one stays" in failed.err
+    assert "File too large" in failed.err
+    assert Path("job/last.ckpt").read_bytes() == good
+    assert not list(Path("job").glob(".*.part*"))
+
+    assert shell.run("resume=job").code == 0
+    shell.assert_same_figures("job", "unbroken")
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("code_ran",)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "named"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:1000]), "damaged"),
+        (lambda path: path.write_bytes(b""), "damaged"),
+        (lambda path: torch.save({"format": 1, "x": MakesAFolder()}, path), "more than tensors"),
+        (lambda path: torch.save({"format": 2}, path), "format 2"),
+        (lambda path: torch.save(torch.ones(3), path), "not written by torchbandits"),
+    ],
+)
+def test_a_bad_checkpoint_is_refused_and_runs_no_code(shell, spoil, named):
+    shell.job("job", "policy=uniform")
+    spoil(Path("job/last.ckpt"))
+    assert named in shell.refusal("resume=job")
+
+
+def test_a_checkpoint_marked_as_from_a_gpu_loads_on_the_cpu(shell, monkeypatch):
+    shell.job("unbroken", "env=stopping")
+    with monkeypatch.context() as patch:
+        patch.setattr("torch.serialization.location_tag", lambda storage: "cuda:0")
+        stopped_job(shell)
+    assert b"cuda:0" in Path("job/last.ckpt").read_bytes()
+    assert shell.run("resume=job", "device=cpu").code == 0
+    shell.assert_same_figures("job", "unbroken")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("first", "second"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_a_job_moves_between_devices(shell, first, second):
+    arguments = ["policy=evidence", "dtype=float64"]
+    expected = shell.job("cpu", *arguments)["regret"]
+    shell.job("job", *arguments, "horizon=6", f"device={first}")
+    assert shell.run("resume=job", "horizon=12", f"device={second}").code == 0
+    assert shell.summary("job")["regret"] == pytest.approx(expected)

@@ -1,0 +1,116 @@
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
+SWEEP = ["-m", "env=stopping", "env.degree=4", "env.grid=20", "runs=3", "horizon=12", "threads=1"]
+
+
+def jobs(sweep):
+    return {file.parent.name.split(",")[0]: file.parent for file in Path(sweep).glob("*/job.json")}
+
+
+def assert_same_sweep(shell, one, other):
+    assert jobs(one).keys() == jobs(other).keys()
+    for name, folder in jobs(one).items():
+        shell.assert_same_figures(folder, jobs(other)[name])
+
+
+def in_a_process(*arguments):
+    command = [sys.executable, "-c", "from torchbandits.harness.cli import main; main()"]
+    return subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=600)
+
+
+def test_joblib_gives_the_same_figures_and_outlives_a_failed_job(shell):
+    assert shell.run(*SWEEP, "policy=alexp,naive", "hydra.sweep.dir=basic").code == 0
+    Path("conf/policy").mkdir()
+    Path("conf/policy/bad.yaml").write_text("_target_: my_parts.Nothing\n")
+    launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.sweep.dir=joblib"]
+    finished = in_a_process(*SWEEP, "policy=bad,alexp,naive", *launcher)
+    assert finished.returncode == 1
+    assert len(finished.stderr.splitlines()) == 1
+    assert "policy=bad" in finished.stderr
+    assert_same_sweep(shell, "basic", "joblib")
+
+
+def test_submitit_requeues_from_the_checkpoint_to_the_same_figures(shell):
+    assert shell.run(*SWEEP, "policy=alexp", "hydra.sweep.dir=basic").code == 0
+    Path("signals").write_text("SIGTERM SIGUSR2")  # what Slurm sends to a job that it pre-empts
+    launcher = ["hydra/launcher=submitit_local", "hydra.sweep.dir=submitit"]
+    finished = shell.run(*SWEEP, "policy=alexp", *launcher)
+    assert finished.code == 0, finished.err
+    logs = "".join(log.read_text() for log in Path("submitit").rglob("*_log.out"))
+    assert "Requeued job" in logs
+    assert "going on after round 5" in logs
+    assert_same_sweep(shell, "basic", "submitit")
+
+
+def test_the_slurm_config_composes_and_requeues(shell):
+    shown = shell.run("hydra/launcher=slurm", "--cfg", "hydra", "--package", "hydra.launcher").out
+    assert "SlurmLauncher" in shown
+    assert "max_num_timeout: 20" in shown
+
+
+def test_a_killed_sweep_skips_what_finished_and_resumes_the_rest(shell):
+    grid = [*SWEEP, "checkpoint_seconds=0"]
+    shell.run(*grid, "policy=uniform,evidence,naive", "hydra.sweep.dir=unbroken")
+    shell.run(*grid, "policy=uniform", "hydra.sweep.dir=sweep")
+    first = jobs("sweep")["policy=uniform"] / "summary.json"
+    written = first.stat().st_mtime_ns
+
+    Path("signals").write_text("SIGKILL")
+    script = (
+        "from torchbandits.harness import cli, trainer;"
+        "trainer.STEP_SECONDS, trainer.SHARE_FOR_CHECKPOINTS = 0, 1e9; cli.main()"
+    )
+    again = [*grid, "policy=uniform,evidence,naive", "resume=sweep"]
+    assert subprocess.call([sys.executable, "-c", script, *again]) == -signal.SIGKILL
+    checkpoint = jobs("sweep")["policy=evidence"] / "last.ckpt"
+    assert torch.load(checkpoint, weights_only=True)["played"] == 4
+    states = shell.report("sweep").out.splitlines()
+    assert any("policy=evidence" in line and "not finished" in line for line in states)
+    assert any("policy=naive" in line and "not started" in line for line in states)
+
+    finished = shell.run(*again)
+    assert finished.code == 0
+    assert "going on after round 4" in finished.out
+    assert first.stat().st_mtime_ns == written
+    assert_same_sweep(shell, "unbroken", "sweep")
+
+
+def test_ctrl_c_stops_the_whole_sweep(shell):
+    Path("signals").write_text("SIGINT")
+    stopped = shell.run(*SWEEP, "policy=naive,uniform", "hydra.sweep.dir=sweep")
+    assert stopped.code == 130
+    assert "add resume=sweep" in stopped.err
+    assert list(jobs("sweep")) == ["policy=naive"]
+    assert "holds a sweep" in shell.refusal("resume=sweep")
+
+
+def test_one_job_of_a_sweep_resumes_alone(shell):
+    shell.run(*SWEEP, "policy=naive", "hydra.sweep.dir=sweep")
+    folder = jobs("sweep")["policy=naive"]
+    assert shell.run(f"resume={folder}", "horizon=14").code == 0
+    assert shell.summary(folder)["horizon"] == 14
+
+
+def test_a_finished_job_is_not_taken_for_one_whose_config_has_changed(shell):
+    shell.run(*SWEEP, "policy=naive", "hydra.sweep.dir=sweep")
+    with Path("conf/env/stopping.yaml").open("a") as file:
+        file.write("noise: 0.5\n")
+    finished = shell.run(*SWEEP, "policy=naive", "resume=sweep")
+    assert finished.code == 1
+    assert "env.noise" in finished.err
+
+
+def test_values_never_shape_a_path(shell):
+    Path("deep/er").mkdir(parents=True)
+    table = ["env=table", "env.path=deep/er/../../rows.csv", "env.label=side", "features=linear"]
+    assert shell.run("-m", *table, "policy=ucb", "horizon=3", "hydra.sweep.dir=sweep").code == 0
+    (summary,) = Path().rglob("summary.json")
+    assert summary.parents[1] == Path("sweep")

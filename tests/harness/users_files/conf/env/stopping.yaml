@@ -1,0 +1,4 @@
+defaults:
+  - legendre
+
+_target_: my_parts.Stopping

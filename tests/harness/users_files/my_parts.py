@@ -1,0 +1,36 @@
+"""What a user might keep in their working folder."""
+
+import signal
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from torchbandits.environments import Legendre
+
+
+class Squares(nn.Module):
+    def forward(self, x):
+        return torch.cat([x, x.square()], dim=-1)
+
+
+class Broken(nn.Module):
+    def forward(self, x):
+        return x * torch.nan
+
+
+class Stopping(Legendre):
+    """In the middle of round 5, raises the signals named in the file `signals`, once."""
+
+    counters = (*Legendre.counters, "paid")
+    paid = 0
+
+    def pay(self, arm):
+        self.paid += 1
+        orders = Path("signals")
+        if self.paid == 5 and orders.exists():
+            names = orders.read_text().split()
+            orders.unlink()
+            for name in names:
+                signal.raise_signal(getattr(signal, name))
+        return super().pay(arm)
