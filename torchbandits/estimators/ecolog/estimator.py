@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
@@ -43,6 +44,12 @@ class ECOLog(OnlineEstimator):
 
     def link(self, score: Tensor) -> Tensor:
         return score.sigmoid()
+
+    def covers(self, theta: Tensor) -> Tensor:
+        """Whether the confidence set holds `theta`: `[..., dim]` -> `[...]`."""
+        offset = (theta - self.belief.mean).unsqueeze(-1)
+        whitened = torch.linalg.solve_ex(self.belief.factor.mT, offset).result
+        return whitened.norm(dim=(-2, -1)) <= self.rule.radius(())
 
     def step(
         self, x: Tensor, reward: Tensor, arm: Tensor | None, active: Tensor | None
