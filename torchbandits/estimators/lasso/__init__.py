@@ -1,7 +1,18 @@
 """The group lasso: batched, warm-started, and stopped by its duality gap."""
 
+from torchbandits.estimators.lasso.confidence import confidence_figures, theorem_penalty
+from torchbandits.estimators.lasso.eigenvalue import RestrictedEigenvalue, restricted_eigenvalue
 from torchbandits.estimators.lasso.fit import LassoFit, group_lasso
 from torchbandits.estimators.lasso.online import OnlineGroupLasso
 from torchbandits.estimators.lasso.solve import ConvergenceWarning
 
-__all__ = ["ConvergenceWarning", "LassoFit", "OnlineGroupLasso", "group_lasso"]
+__all__ = [
+    "ConvergenceWarning",
+    "LassoFit",
+    "OnlineGroupLasso",
+    "RestrictedEigenvalue",
+    "confidence_figures",
+    "group_lasso",
+    "restricted_eigenvalue",
+    "theorem_penalty",
+]

@@ -68,14 +68,21 @@ def group_lasso(
     return LassoFit(end.coef.to(features.dtype, copy=True).view(*batch, models, dim), gap)
 
 
-def _check_data(features: Tensor, targets: Tensor, loss: str) -> None:
-    if not (isinstance(features, Tensor) and isinstance(targets, Tensor)):
-        raise ValueError("features and targets must be tensors; convert with torch.as_tensor")
+def check_features(features: Tensor) -> None:
+    """All but the values, which would take a pass over the data."""
+    if not isinstance(features, Tensor):
+        raise ValueError("features must be a tensor; convert with torch.as_tensor")
     if features.dtype not in (torch.float32, torch.float64):
         raise ValueError(f"features must be float32 or float64, not {features.dtype}")
     if features.ndim < 3 or features.numel() == 0:
         shape = list(features.shape)
         raise ValueError(f"features must be [..., n, models, dim] and not empty, but is {shape}")
+
+
+def _check_data(features: Tensor, targets: Tensor, loss: str) -> None:
+    check_features(features)
+    if not (isinstance(targets, Tensor) and targets.device == features.device):
+        raise ValueError(f"targets must be a tensor on the device of features, {features.device}")
     if targets.shape != features.shape[:-2]:
         raise ValueError(
             f"targets has shape {list(targets.shape)}, not {list(features.shape[:-2])}"

@@ -15,7 +15,7 @@ from torchbandits.estimators.lasso.solve import (
     solve,
     thresholds_for,
 )
-from torchbandits.estimators.lasso.systems import FEW_COLUMNS, GramSystem
+from torchbandits.estimators.lasso.systems import FEW_COLUMNS, GramSystem, second_moments
 from torchbandits.estimators.lasso.task import Goal, Groups, Solution, fixed_eta
 from torchbandits.problem import Layout
 from torchbandits.state import Stateful
@@ -38,8 +38,8 @@ class OnlineGroupLasso(Stateful):
     `[runs, arms, columns]`.
     """
 
-    counters = ("rounds",)
-    precise = ("moments", "squares")
+    counters = ("rounds", "fitted")
+    precise = ("moments", "squares", "thresholds")
     past_columns: Tensor
     past_rewards: Tensor
     past_arms: Tensor
@@ -48,6 +48,7 @@ class OnlineGroupLasso(Stateful):
     coef: Tensor
     norms: Tensor
     gap: Tensor
+    thresholds: Tensor  # n·α·w_j of the last fit, which saw the first n = `fitted` rows
 
     def __init__(
         self,
@@ -68,7 +69,7 @@ class OnlineGroupLasso(Stateful):
             require_count("arms", arms)
         self.layout, self.runs, self.arms = layout, runs, arms
         self.loss, self.tol, self.max_steps = loss, tol, max_steps
-        self.rounds = 0
+        self.rounds = self.fitted = 0
         columns, index = layout.columns, (layout.index % layout.columns).to(device)
         self.from_moments = arms is None and loss == "squared" and columns <= FEW_COLUMNS
         self._groups = Groups.of(index, columns)
@@ -82,6 +83,7 @@ class OnlineGroupLasso(Stateful):
         self.register_buffer("coef", like.new_zeros(runs, *([arms] if arms else []), columns))
         self.register_buffer("norms", like.new_zeros(runs, layout.models))
         self.register_buffer("gap", like.new_zeros(runs))
+        self.register_buffer("thresholds", torch.zeros_like(self.norms, dtype=torch.float64))
 
     @property
     def groups(self) -> Groups:
@@ -128,6 +130,8 @@ class OnlineGroupLasso(Stateful):
         self.gap.copy_(relative_gap(end.gap, unit, self.tol))
         self.coef.copy_(end.coef)
         self.norms.copy_(end.norms)
+        self.thresholds.copy_(thresholds)
+        self.fitted = self.rounds
 
     def predict(self, columns: Tensor) -> Tensor:
         """Expected rewards: `[runs or 1, arms or 1, columns]` -> `[runs, arms]`."""
@@ -140,6 +144,13 @@ class OnlineGroupLasso(Stateful):
     def mean_squares(self) -> Tensor:
         """The mean squared length of each map's features so far, `[runs, models]`."""
         return (self._energies() / max(self.rounds, 1)).to(self.norms.dtype)
+
+    def fitted_moments(self) -> Tensor:
+        """[X y]ᵀ[X y] of the rows of the last fit, `[runs, columns + 1, columns + 1]`."""
+        if self.from_moments and self.fitted == self.rounds:
+            return self.moments
+        rows = slice(self.fitted)
+        return second_moments(self.past_columns[:, rows], self.past_rewards[:, rows])
 
     def _energies(self) -> Tensor:
         if self.layout.columns <= FEW_COLUMNS:
