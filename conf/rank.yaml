@@ -40,6 +40,7 @@ hydra:
         torchbandits-rank log.path=routed.csv log.text=question features=text
         torchbandits-rank log.path=decisions.csv +features.mine._target_=my_module.MyMap
 
-      $APP_CONFIG_GROUPS
-      Other keys: log.context, log.ignore, log.available, log.last_rows, confidence, seed, device.
+      features: auto (the default), random, linear, text, noisy, none
+      Columns:  log.context=[a,b]  log.ignore=[c]  log.categories=[d]  log.available=e
+      Other:    log.propensity=null (a log with none)  log.last_rows  confidence  seed  device
       Add `--cfg job` to a command to see all of its keys and values.

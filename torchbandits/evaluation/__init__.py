@@ -1,15 +1,15 @@
 """Policies against environments and logs, with no framework."""
 
 from torchbandits.evaluation.loop import Simulation
-from torchbandits.evaluation.off_policy import Estimate, ThinLogWarning, doubly_robust, ips, snips
+from torchbandits.evaluation.off_policy import Estimate, LogWarning, doubly_robust, ips, snips
 from torchbandits.evaluation.ranking import Ranking, rank_maps
 from torchbandits.evaluation.setup import build_policy
 
 __all__ = [
     "Estimate",
+    "LogWarning",
     "Ranking",
     "Simulation",
-    "ThinLogWarning",
     "build_policy",
     "doubly_robust",
     "ips",

@@ -1,13 +1,16 @@
 """The reward that a policy would have earned on a log that another policy made.
 
-Each estimator takes the `target` policy as its arm in every row, `[rows]`, or as probabilities,
-`[rows, arms]`, in the order of `log.arms`. It must not have been fitted to those rows' rewards.
+Each estimator takes the `target` policy as its arm in every row, by name (strings) or by position
+in `log.arms` (integers), or as probabilities, `[rows, arms]`. It must not have been fitted to
+those rows' rewards.
 """
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,32 +20,50 @@ from torchbandits.evaluation.intervals import mean_bound
 from torchbandits.evaluation.reward_models import RewardModel
 
 FEWEST_EFFECTIVE_ROWS = 100
+MISFIT_DEVIATIONS = 4.0
+MISFIT_FLOOR = 0.02  # rounded propensities are a little off
 _SUM_TOLERANCE = 1e-3
 
+Target = Tensor | Sequence[str]
 
-class ThinLogWarning(UserWarning):
-    """The log says little about the target policy."""
+
+class LogWarning(UserWarning):
+    """The log says little about the target policy, or its propensities look wrong."""
 
 
 class Estimate(NamedTuple):
-    """The expected reward a round, its interval, and the effective sample size (Σw)²/Σw²."""
+    """The expected reward a round, its interval, and two checks on the weights w."""
 
     value: float
     low: float
     high: float
-    effective_rows: float
+    effective_rows: float  # (Σw)²/Σw²
+    mean_weight: float  # 1 but for chance, if the propensities are right and cover the target
+
+    def doubt(self, rows: int) -> str | None:
+        """A reason not to rely on this estimate from a log of `rows` rows."""
+        effective, mean = self.effective_rows, self.mean_weight
+        if effective < FEWEST_EFFECTIVE_ROWS:
+            return f"the log is too thin: its {rows:,} rows are worth only {effective:.0f}"
+        error = mean * math.sqrt(max(1 / effective - 1 / rows, 0))
+        if abs(mean - 1) < MISFIT_DEVIATIONS * error + MISFIT_FLOOR:
+            return None
+        return (
+            f"the weights average {mean:.3g} and not 1, so the propensities are wrong, or the "
+            "logging policy never tried some of these choices"
+        )
 
 
-def ips(log: Log, target: Tensor, confidence: float = 0.95) -> Estimate:
+def ips(log: Log, target: Target, confidence: float = 0.95) -> Estimate:
     """Inverse propensity scoring: the mean of w·reward, with w = target / propensity."""
-    weights = importance_weights(log, target)
+    weights = _weights(log, _checked_target(log, target))
     zeros = torch.zeros_like(weights)
     return _estimate(log, weights, zeros, zeros, confidence)
 
 
-def snips(log: Log, target: Tensor, confidence: float = 0.95) -> Estimate:
+def snips(log: Log, target: Target, confidence: float = 0.95) -> Estimate:
     """Self-normalised IPS: Σ w·reward / Σ w. With no weight at all, it is the log's own mean."""
-    weights = importance_weights(log, target)
+    weights = _weights(log, _checked_target(log, target))
     if weights.any():
         value, scale = weights @ log.reward / weights.sum(), 1 / float(weights.mean())
     else:
@@ -53,7 +74,7 @@ def snips(log: Log, target: Tensor, confidence: float = 0.95) -> Estimate:
 
 def doubly_robust(
     log: Log,
-    target: Tensor,
+    target: Target,
     confidence: float = 0.95,
     *,
     features: Tensor | None = None,
@@ -65,7 +86,7 @@ def doubly_robust(
     reward. Or give your own out-of-sample `predictions`, `[rows, arms]`.
     """
     target = _checked_target(log, target)
-    weights = importance_weights(log, target)
+    weights = _weights(log, target)
     if predictions is None:
         predictions = RewardModel(log, features).cross_fitted()
     elif features is not None:
@@ -78,9 +99,8 @@ def doubly_robust(
     return _estimate(log, weights, of_target, _at(predictions, log.arm), confidence)
 
 
-def importance_weights(log: Log, target: Tensor) -> Tensor:
+def _weights(log: Log, target: Tensor) -> Tensor:
     """The target's probability of each logged arm over the logged one, `[rows]`."""
-    target = _checked_target(log, target)
     chance = target == log.arm if target.ndim == 1 else _at(target, log.arm)
     return chance / log.require_propensity()
 
@@ -88,7 +108,7 @@ def importance_weights(log: Log, target: Tensor) -> Tensor:
 def _estimate(
     log: Log,
     weights: Tensor,
-    of_target: Tensor,
+    of_target: Target,
     of_logged: Tensor,
     confidence: float,
     scale: float = 1.0,
@@ -102,13 +122,12 @@ def _estimate(
     high = mean_bound(terms, guess + heavy * (most - guess), (1 + confidence) / 2)
     require_finite("the sum of rewards over propensities", low + high)
     effective = float(weights.sum().square() / weights.square().sum()) if weights.any() else 0.0
-    if effective < FEWEST_EFFECTIVE_ROWS:
-        message = f"the log's {len(log):,} rows are worth only {effective:.0f} for this policy"
-        warnings.warn(message, ThinLogWarning, stacklevel=3)
-    low, high = low.clamp(least, most), high.clamp(least, most)
-    if effective == 0:
-        return Estimate(float(terms.mean()), least, most, effective)
-    return Estimate(float(terms.mean()), float(low), float(high), effective)
+    ends = (float(low.clamp(least, most)), float(high.clamp(least, most)))
+    ends = ends if effective else (least, most)
+    estimate = Estimate(float(terms.mean()), *ends, effective, float(weights.mean()))
+    if doubt := estimate.doubt(len(log)):
+        warnings.warn(f"for this policy, {doubt}", LogWarning, stacklevel=3)
+    return estimate
 
 
 def _heaviest_unseen(weights: Tensor) -> Tensor:
@@ -118,8 +137,8 @@ def _heaviest_unseen(weights: Tensor) -> Tensor:
     return torch.maximum(weights.max(), shortfall)
 
 
-def _checked_target(log: Log, target: Tensor) -> Tensor:
-    target = torch.as_tensor(target, device=log.arm.device).detach()
+def _checked_target(log: Log, target: Target) -> Tensor:
+    target = _as_tensor(log, target)
     if target.shape == (len(log),) and not target.is_floating_point():
         target = target.long()
         if ((target < 0) | (target >= len(log.arms))).any():
@@ -132,12 +151,25 @@ def _checked_target(log: Log, target: Tensor) -> Tensor:
         masked = log.available is not None and bool(target[~log.available].any())
     else:
         raise ValueError(
-            f"target must be {len(log):,} whole numbers, or probabilities of shape {_shape(log)}; "
+            f"target must be {len(log):,} arms, or probabilities of shape {_shape(log)}; "
             f"it has shape {list(target.shape)}"
         )
     if masked:
         raise ValueError("target plays an arm in a row where the log says it was not available")
     return target
+
+
+def _as_tensor(log: Log, target: Target) -> Tensor:
+    if isinstance(target, Tensor):
+        return target.detach().cpu()
+    values = np.asarray(target)
+    if values.dtype.kind in "biuf":
+        return torch.tensor(values, device="cpu")
+    position = {name: index for index, name in enumerate(log.arms)}
+    names = [str(name) for name in values.flat]
+    if strangers := set(names) - position.keys():
+        raise ValueError(f"target plays {min(strangers)!r:.40}, an arm that the log does not hold")
+    return torch.tensor([position[name] for name in names], device="cpu").view(values.shape)
 
 
 def _at(values: Tensor, arm: Tensor) -> Tensor:

@@ -12,9 +12,10 @@ from torch import Tensor
 from torchbandits.checks import require_between
 from torchbandits.data.logs import Log
 from torchbandits.estimators import OnlineGroupLasso
-from torchbandits.evaluation.off_policy import Estimate, ThinLogWarning, doubly_robust
-from torchbandits.evaluation.reward_models import RewardModel, unit_scale
+from torchbandits.evaluation.off_policy import Estimate, LogWarning, doubly_robust
+from torchbandits.evaluation.reward_models import RewardModel, log_evidence, unit_scale
 from torchbandits.problem import Layout
+from torchbandits.randomness import seeded_generator
 
 BASELINE = "(no context)"
 CLEAR_LEAD = 2.5  # standard errors; above the usual 2, since the best of several maps is tested
@@ -65,11 +66,11 @@ def rank_maps(
     _require_rankable(log)
     columns, layout = log.features(features, seed=seed, device=device)
     columns = columns.cpu()
-    losses, greedy, predictions = _fit_each(log, columns, layout)
+    losses, greedy, predictions = _fit_each(log, columns, layout, seed)
     means = losses.mean(-1)
     best = int(means[:-1].argmin())
-    weights = [*_evidence_weights(log, means[:-1]).tolist(), None]
-    norms = [*_lasso_norms(log, columns, layout).tolist(), None]
+    weights = [*log_evidence(losses[:-1].sum(-1), len(log), log.binary).softmax(0).tolist(), None]
+    norms = [*_lasso_norms(log, columns, layout, seed).tolist(), None]
     scores = [
         MapScore(
             name,
@@ -96,11 +97,11 @@ def _require_rankable(log: Log) -> None:
         )
 
 
-def _fit_each(log: Log, columns: Tensor, layout: Layout) -> tuple[Tensor, list[Tensor], Tensor]:
+def _fit_each(log: Log, columns: Tensor, layout: Layout, seed: int) -> tuple[Tensor, list[Tensor], Tensor]:
     """Losses, `[maps + 1, rows]`, and greedy arms, the baseline last; the best's predictions."""
     losses, greedy, least = [], [], math.inf
     for index in [*layout.index, None]:
-        model = RewardModel(log, None if index is None else columns[:, index[index >= 0]])
+        model = RewardModel(log, None if index is None else columns[:, index[index >= 0]], seed)
         predictions = model.cross_fitted()
         losses.append(model.losses)
         hidden = None if log.available is None else ~log.available
@@ -109,12 +110,6 @@ def _fit_each(log: Log, columns: Tensor, layout: Layout) -> tuple[Tensor, list[T
         if (loss := float(model.losses.sum())) < least:
             least, best = loss, predictions
     return torch.stack(losses), greedy, best
-
-
-def _evidence_weights(log: Log, mean_losses: Tensor) -> Tensor:
-    """q over the maps. For real rewards the unknown noise level is integrated out."""
-    per_row = mean_losses if log.binary else mean_losses.clamp_min(1e-300).log() / 2
-    return (-len(log) * per_row).softmax(0)
 
 
 def _lead(best: Tensor, other: Tensor) -> float:
@@ -127,14 +122,14 @@ def _lead(best: Tensor, other: Tensor) -> float:
 def _value(log: Log, greedy: Tensor, predictions: Tensor, confidence: float) -> Estimate | None:
     if log.propensity is None:
         return None
-    with warnings.catch_warnings(action="ignore", category=ThinLogWarning):
+    with warnings.catch_warnings(action="ignore", category=LogWarning):
         return doubly_robust(log, greedy, confidence, predictions=predictions)
 
 
-def _lasso_norms(log: Log, columns: Tensor, layout: Layout) -> Tensor:
+def _lasso_norms(log: Log, columns: Tensor, layout: Layout, seed: int) -> Tensor:
     """‖θ_j‖ in one group lasso over all maps, on what the arms' means leave unexplained."""
     count = min(len(log), LASSO_ROWS, LASSO_ROWS_PER_ARM * len(log.arms))
-    rows = torch.arange(count, device="cpu") * len(log) // count
+    rows = torch.randperm(len(log), generator=seeded_generator(seed, "lasso"), device="cpu")[:count]
     arm, reward, design = log.arm[rows], log.reward[rows], columns[rows]
     residual = reward - (arm.bincount(reward) / arm.bincount().clamp_min(1))[arm]
     for index in layout.index:

@@ -6,11 +6,12 @@ from torch import Tensor
 from torchbandits.checks import require_finite
 from torchbandits.data.logs import Log
 from torchbandits.memory import require_memory
+from torchbandits.randomness import seeded_generator
 
 # Prior variances over the noise variance, from rare clicks to nearly exact rewards. At 0 the
 # features are ignored, so a map loses little by being useless.
-PRIOR_VARIANCES = (0.0, 0.01, 0.3, 10.0, 300.0)
-INTERCEPT_VARIANCE = 1.0
+PRIOR_VARIANCES = (0.0, 0.01, 0.1, 1.0, 10.0, 100.0)
+ARM_VARIANCES = (1e-3, 10.0)  # the least and the most for the arms' own means, in the same unit
 LEAST_SHARE = 0.1  # of its rate so far, the least chance that a forecast gives an outcome
 FOLDS = 5
 BLOCK_ROWS = 256
@@ -19,53 +20,70 @@ BLOCK_ROWS = 256
 class RewardModel:
     """Predicts rewards from `features`, `[rows, width]`, or with None from the arm alone.
 
-    `losses`, `[rows]`, are those of predictions made from earlier rows only, each under the prior
-    variance that had predicted best so far: log losses for clicks, and else squared errors.
-    `prior_variance` is the best over the whole log.
+    Rows are taken in an order drawn from `seed`, since a log may be sorted by arm or by reward.
+    `losses`, `[rows]`, follow that order. Each is the loss of a forecast from earlier rows only,
+    averaged over the prior variances by their evidence so far: a log loss for clicks, and else a
+    squared error. `prior_variance` is the best over the whole log.
     """
 
-    def __init__(self, log: Log, features: Tensor | None = None) -> None:
-        self.log = log
-        self.design = _design(log, features)
-        self.rows_by_arm = log.arm.argsort(stable=True).split(log.pulls.tolist())
+    def __init__(self, log: Log, features: Tensor | None = None, seed: int = 0) -> None:
+        generator = seeded_generator(seed, "order")
+        self.order = torch.randperm(len(log), generator=generator, device="cpu")
+        self.design = _design(log, features, self.order)
+        self.reward, self.binary = log.reward[self.order], log.binary
+        self.rows_by_arm = log.arm[self.order].argsort(stable=True).split(log.pulls.tolist())
+        self.arm_variance = _arm_variance(log)
         self.losses, self.prior_variance = self._learn_in_order()
 
     def cross_fitted(self) -> Tensor:
-        """Each arm's reward in each row, `[rows, arms]`, fitted without the row's fold."""
-        rows, arms, reward = len(self.log), len(self.log.arms), self.log.reward
-        require_memory(f"predictions for {rows:,} rows of {arms:,} arms", 16 * rows * arms)
+        """Each arm's reward in each row of the log, `[rows, arms]`, fitted without its fold."""
+        rows, arms, reward = len(self.reward), len(self.rows_by_arm), self.reward
+        require_memory(f"predictions for {rows:,} rows of {arms:,} arms", 24 * rows * arms)
         predictions = reward.new_empty(rows, arms)
         spread = self._prior_spread(self.prior_variance)
+        design = self.design[:, -len(spread) :]
         for fold in range(min(FOLDS, rows)):
             others = torch.arange(rows, device=reward.device) % FOLDS != fold
             mean = reward[others].sum() / others.sum().clamp_min(1)
             theta = [
-                spread * _ridge(self.design[own] * spread, reward[own] - mean)
+                spread * _ridge(design[own] * spread, reward[own] - mean)
                 for own in (pulled[others[pulled]] for pulled in self.rows_by_arm)
             ]
-            predictions[fold::FOLDS] = mean + self.design[fold::FOLDS] @ torch.stack(theta, -1)
+            held_out = slice(fold, None, FOLDS)
+            predictions[self.order[held_out]] = mean + design[held_out] @ torch.stack(theta, -1)
         return predictions
 
     def _learn_in_order(self) -> tuple[Tensor, float]:
-        reward = self.log.reward
-        surprise = reward - _mean_so_far(reward)
         variances = PRIOR_VARIANCES if self.design.shape[1] > 1 else PRIOR_VARIANCES[:1]
-        errors = reward.new_empty(len(variances), len(reward))
+        forecasts = torch.stack([self._forecasts(variance) for variance in variances])
+        rows = torch.arange(1, len(self.reward) + 1, device=self.reward.device)
+        evidence = log_evidence(self._losses(forecasts).cumsum(-1), rows, self.binary)
+        weights = torch.nn.functional.pad(evidence[:, :-1], (1, 0)).softmax(0)
+        return self._losses((weights * forecasts).sum(0)), variances[int(evidence[:, -1].argmax())]
+
+    def _forecasts(self, variance: float) -> Tensor:
+        spread, errors = self._prior_spread(variance), torch.empty_like(self.reward)
+        design, surprise = self.design[:, -len(spread) :], self.reward - _mean_so_far(self.reward)
         for own in filter(len, self.rows_by_arm):
-            x, y = self.design[own], surprise[own]
-            for row, variance in zip(errors, variances, strict=True):
-                spread = self._prior_spread(variance)
-                row[own] = errors_before_learning((x * spread)[:, spread > 0], y)
-        losses = _log_losses(reward - errors, reward) if self.log.binary else errors.square()
-        totals = losses.cumsum(-1)
-        leader = torch.nn.functional.pad(totals[:, :-1], (1, 0)).argmin(0, keepdim=True)
-        return losses.gather(0, leader)[0], variances[int(totals[:, -1].argmin())]
+            errors[own] = errors_before_learning(design[own] * spread, surprise[own])
+        forecasts = self.reward - errors
+        return _as_chances(forecasts, self.reward) if self.binary else forecasts
+
+    def _losses(self, forecasts: Tensor) -> Tensor:
+        if self.binary:
+            return -forecasts.where(self.reward > 0, 1 - forecasts).log()
+        return (forecasts - self.reward).square()
 
     def _prior_spread(self, variance: float) -> Tensor:
-        """The prior's standard deviation for each column of the design."""
-        spread = self.design.new_full(self.design.shape[1:], variance**0.5)
-        spread[-1] = INTERCEPT_VARIANCE**0.5
-        return spread
+        """The prior's standard deviations for the design's last columns; the others have none."""
+        spread = self.design.new_full([self.design.shape[1] if variance else 1], variance)
+        spread[-1] += self.arm_variance
+        return spread.sqrt()
+
+
+def log_evidence(total_loss: Tensor, rows: Tensor | int, binary: bool) -> Tensor:
+    """Up to a constant. For real rewards the unknown noise level is integrated out."""
+    return -total_loss if binary else -rows / 2 * total_loss.clamp_min(1e-300).log()
 
 
 def errors_before_learning(x: Tensor, y: Tensor) -> Tensor:
@@ -103,7 +121,7 @@ def unit_scale(features: Tensor) -> Tensor:
     return centred.div_(length.where(length > 0, 1))
 
 
-def _design(log: Log, features: Tensor | None) -> Tensor:
+def _design(log: Log, features: Tensor | None, order: Tensor) -> Tensor:
     """The scaled features, and a last column of ones."""
     ones = log.reward.new_ones(len(log), 1)
     if features is None:
@@ -115,7 +133,17 @@ def _design(log: Log, features: Tensor | None) -> Tensor:
     rows, width = features.shape
     block = min(rows, max(BLOCK_ROWS, width))
     require_memory(f"{rows:,} rows of {width:,} features", 32 * width * (rows + block))
-    return torch.cat([unit_scale(features), ones], 1)
+    return torch.cat([unit_scale(features[order]), ones], 1)
+
+
+def _arm_variance(log: Log) -> float:
+    """How much the arms' mean rewards differ, over the noise: a one-way analysis of variance."""
+    pulls, centred = log.pulls, log.reward - log.reward.mean()
+    means = log.arm.bincount(centred, minlength=len(pulls)) / pulls.clamp_min(1)
+    pulled = int(pulls.count_nonzero())
+    noise = (centred - means[log.arm]).square().sum() / max(len(log) - pulled, 1)
+    between = (pulls * means.square()).sum() - (pulled - 1) * noise
+    return float((between / (len(log) * noise)).nan_to_num().clamp(*ARM_VARIANCES))
 
 
 def _mean_so_far(reward: Tensor) -> Tensor:
@@ -124,13 +152,13 @@ def _mean_so_far(reward: Tensor) -> Tensor:
     return torch.cat([reward[:1], means[:-1]])
 
 
-def _log_losses(forecasts: Tensor, clicks: Tensor) -> Tensor:
+def _as_chances(forecasts: Tensor, clicks: Tensor) -> Tensor:
     """A ridge can forecast a click rate of 0 or less, so forecasts are kept off both ends."""
     rows = torch.arange(1, len(clicks) + 1, device=clicks.device)
     rate = (clicks.cumsum(0) - clicks + 0.5) / rows
     chances = forecasts.clamp(LEAST_SHARE * rate, 1 - LEAST_SHARE * (1 - rate))
-    chances[:, 0] = 0.5  # the first forecast is the origin, which is the reward itself
-    return -chances.where(clicks > 0, 1 - chances).log()
+    chances[0] = 0.5  # the first forecast is the origin, which is the reward itself
+    return chances
 
 
 def _ridge(x: Tensor, y: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torchbandits.data.logs import Log
-from torchbandits.evaluation.off_policy import FEWEST_EFFECTIVE_ROWS, Estimate
+from torchbandits.evaluation.off_policy import Estimate
 from torchbandits.evaluation.ranking import MapScore, Ranking
 from torchbandits.files import replacing
 from torchbandits.harness.escape import for_csv, for_markdown
@@ -105,11 +105,8 @@ class RankReport:
     def _notes(self) -> list[str]:
         notes, best = [], self.ranking.maps[0]
         if best.value is not None:
-            if best.value.effective_rows < FEWEST_EFFECTIVE_ROWS:
-                notes.append(
-                    f"Warning: the log is too thin to value the policy of {best.name}: its rows "
-                    f"are worth only {best.value.effective_rows:.0f} for it."
-                )
+            if doubt := best.value.doubt(len(self.log)):
+                notes.append(f"Do not rely on the value of {best.name}: {doubt}.")
             richer = [s.name for s in self.scores if s.value and s.value.low > best.value.high]
             if richer:
                 notes.append(f"Yet the policy of {_listed(richer)} earns clearly more.")
@@ -130,7 +127,7 @@ def _cells(score: MapScore) -> list[str]:
     norm = "" if score.lasso_norm is None else f"{score.lasso_norm:.3g}"
     cells = [_printable(score.name), f"{score.loss:#.5g}", weight, norm]
     if score.value is not None:
-        value, low, high, effective = score.value
+        value, low, high, effective, _ = score.value
         digits = 3 if abs(value) < 10 else 6
         cells += [f"{value:#.{digits}g}", f"{low:#.{digits}g} to {high:#.{digits}g}"]
         cells.append(f"{effective:,.0f}")

@@ -6,6 +6,7 @@ import pytest
 import torch
 from scipy.optimize import minimize
 
+from tests.estimators.lasso.reference import normal
 from torchbandits.estimators.lasso import (
     OnlineGroupLasso,
     confidence_figures,
@@ -16,10 +17,6 @@ from torchbandits.features.legendre import legendre_subsets
 from torchbandits.problem import Layout
 
 NOISE = 0.05
-
-
-def normal(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
 
 
 def kappa_by_many_searches(features):
