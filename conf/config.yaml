@@ -13,7 +13,7 @@ device: auto            # auto, cpu, cuda or cuda:N
 dtype: float32          # or float64
 compile: false          # run the estimators' updates through torch.compile
 resume: null            # the folder of a job or a sweep to go on with
-hindsight: false        # also report regret against the best single map
+hindsight: null         # also play each map alone; null does so in simulations with no true map
 tile_megabytes: null    # scratch memory for scoring agents; null picks by device
 threads: null           # torch's CPU threads; null leaves them as they are
 chart_points: 128       # about how many rounds are sampled for charts

@@ -80,7 +80,9 @@ def fit_ours(case: Case, tol: float) -> list[tuple[Tensor, Tensor]]:
             lasso.refit(penalty)
             results.append((lasso.coef.clone(), lasso.norms.sum(1)))
         else:
-            fit = group_lasso(case.features[:, :n], case.targets[:, :n], penalty, start=fit, tol=tol)
+            fit = group_lasso(
+                case.features[:, :n], case.targets[:, :n], penalty, start=fit, tol=tol
+            )
             results.append((fit.coef.flatten(1), fit.norms.sum(1)))
     return results
 
@@ -106,7 +108,9 @@ class Judge:
 
     def _dual(self, n: int, penalty: float, coef: np.ndarray) -> np.ndarray:
         residual = self._residual(n, slice(None), coef)
-        lengths = np.linalg.norm((residual[:, None] @ self.columns[:, :n])[:, 0, self.index], axis=2)
+        lengths = np.linalg.norm(
+            (residual[:, None] @ self.columns[:, :n])[:, 0, self.index], axis=2
+        )
         point = residual / np.maximum(1, lengths.max(1, keepdims=True) / (n * penalty))
         return (point * (self.targets[:, :n] - point / 2)).sum(1) / n
 
@@ -184,7 +188,9 @@ def main() -> None:
     rows = [compare(case, PEERS, args) for case in cases if args.only in case.name]
     header = ["Case", "Ours (tol)", *PEERS, "Fastest peer / ours", "Ours at tol=1e-06", "Our peak"]
     print(timing.markdown_table(header, rows))
-    print(f"\nOn G3 the peers solved {args.peer_runs} of the 20 runs, and their times are scaled up.")
+    print(
+        f"\nOn G3 the peers solved {args.peer_runs} of the 20 runs, and their times are scaled up."
+    )
 
 
 if __name__ == "__main__":

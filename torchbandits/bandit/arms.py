@@ -37,9 +37,9 @@ class Arms:
         if not self.names:
             raise ValueError("a bandit needs at least one arm")
         require_within(MAX_ARMS, len(self.names), "the bandit", "arms")
-        name, count = Counter(map(str, self.names)).most_common(1)[0]
+        twice, count = Counter(map(str, self.names)).most_common(1)[0]
         if count > 1:  # as text, since that is how a log holds them
-            raise ValueError(f"two arms are named {name!r}")
+            raise ValueError(f"two arms are named {twice!r}")
         for name in (*(self.descriptions or ()), *(self.features or ())):
             self.position(name)
         for name, description in (self.descriptions or {}).items():

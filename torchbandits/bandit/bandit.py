@@ -19,7 +19,8 @@ from torchbandits.bandit.saving import load_desk, save_desk
 from torchbandits.bandit.settings import Settings
 from torchbandits.policies import Policy
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def _in_turn(

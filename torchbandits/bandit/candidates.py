@@ -11,7 +11,7 @@ from torchbandits.bandit.arms import Arms
 from torchbandits.bandit.contexts import Context
 from torchbandits.bandit.settings import Settings
 from torchbandits.features import Chain, Intercept, Rescale, kind_of, with_defaults
-from torchbandits.features.bank import _flatten as flatten
+from torchbandits.features.bank import flatten
 from torchbandits.features.families import AUTO
 from torchbandits.features.steps import Fitted, Step
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchbandits.bandit.arms import Arms, Names
-from torchbandits.bandit.candidates import Candidates, flatten, prepared
+from torchbandits.bandit.candidates import Candidates, prepared
 from torchbandits.bandit.catalogue import PolicyFactory
 from torchbandits.bandit.contexts import Context
 from torchbandits.bandit.decisions import Decision, decide
@@ -23,6 +23,7 @@ from torchbandits.bandit.pending import Pending, Ticket
 from torchbandits.bandit.reporting import Reports
 from torchbandits.bandit.settings import Settings
 from torchbandits.features import kind_of
+from torchbandits.features.bank import flatten
 from torchbandits.features.described import SUFFIX
 from torchbandits.features.steps import WARM_UP
 from torchbandits.problem import Layout

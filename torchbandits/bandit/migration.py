@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchbandits.estimators import OnlineEstimator
+from torchbandits.estimators.gaussian import Where
 from torchbandits.estimators.lasso import OnlineGroupLasso
 from torchbandits.estimators.per_arm import PerArmGaussian
 from torchbandits.policies import Policy, SingleAgent, Uniform
@@ -81,7 +82,8 @@ def move_estimator(old: OnlineEstimator, new: OnlineEstimator, models: Moves, ar
         corner = [
             slice(min(a, b)) for a, b in zip(kept.shape[rest:], buffer.shape[rest:], strict=True)
         ]
-        buffer[(*target, *corner)] = kept[(..., *corner)]
+        source_corner: Where = (..., *corner)
+        buffer[(*target, *corner)] = kept[source_corner]
     new.updates = max(new.updates, old.updates)
 
 

@@ -91,7 +91,7 @@ class LogReader:
                 f"format {log_writer.FORMAT}, the one that this version of torchbandits reads"
             )
         words = self.frame.select_dtypes(exclude=["number", "bool"])
-        plain = {name: _words(words[name]).str.removeprefix("'") for name in words}
+        plain = {name: _words(words[name]).str.removeprefix("'") for name in words.columns}
         self.frame = self.frame.assign(**plain)
         return {key: key for key in ("arm", "reward", "available", "text") if key in self.frame}
 
@@ -161,7 +161,9 @@ class LogReader:
 
     def _contexts(self, arm: Tensor, reward: Tensor) -> tuple[pd.DataFrame, dict[str, str]]:
         taken = {*self.roles.values(), *self.lists.get("ignore", [])}
-        names = [name for name in self.lists.get("context", self.frame) if name not in taken]
+        names = [
+            name for name in self.lists.get("context", self.frame.columns) if name not in taken
+        ]
         left_out = {}
         if self.own:
             names = [name for name in names if name.startswith(log_writer.CONTEXT_PREFIX)]

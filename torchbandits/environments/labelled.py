@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -18,6 +17,7 @@ from torchbandits.features.compose import BATCH
 from torchbandits.features.contexts import Contexts
 from torchbandits.features.described import SUFFIX, Descriptions
 from torchbandits.limits import MAX_ARMS, require_within
+from torchbandits.memory import require_memory
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import seeded_generator
 
@@ -169,11 +169,7 @@ def _evaluate(bank: FeatureBank, contexts: Contexts, rows: Tensor) -> Tensor:
     """`[len(rows), columns]`. The last batch is filled up, since its size affects rounding."""
     shape = len(rows), bank.layout.columns
     needed = shape[0] * shape[1] * bank.like.element_size()
-    if needed > psutil.virtual_memory().available:
-        raise ValueError(
-            f"the features of {shape[0]:,} rows need {needed / 1e9:.1f} GB, more than is free: "
-            "lower runs or horizon, or use fewer maps"
-        )
+    require_memory(f"the features of {shape[0]:,} rows", needed)
     columns = bank.like.new_empty(shape)
     size = BLOCK if contexts.images is None else FIT_ROWS
     for block, target in zip(rows.split(size), columns.split(size), strict=True):
@@ -186,7 +182,7 @@ def _fingerprint(contexts: Contexts, labels: Tensor, arms: Sequence[str]) -> byt
     digest = hashlib.sha256(json.dumps([arms, contexts.texts]).encode())
     for values in (labels, contexts.numbers):
         if values is not None:
-            digest.update(values.detach().float().cpu().contiguous().numpy())
+            digest.update(values.detach().float().cpu().contiguous().numpy().data)
     for image in contexts.images or ():
         digest.update(_image_sample(image))
     return digest.digest()

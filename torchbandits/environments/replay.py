@@ -116,7 +116,7 @@ class Replay(Environment):
     def get_extra_state(self) -> Tensor:
         digest = hashlib.sha256()
         for values in (self.log.arm, self.log.reward, self.log.require_propensity()):
-            digest.update(values.contiguous().numpy())
+            digest.update(values.contiguous().numpy().data)
         return torch.tensor(list(digest.digest()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:

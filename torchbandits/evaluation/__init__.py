@@ -1,5 +1,6 @@
 """Policies against environments and logs, with no framework."""
 
+from torchbandits.evaluation.hindsight import Hindsight
 from torchbandits.evaluation.loop import Simulation
 from torchbandits.evaluation.off_policy import Estimate, LogWarning, doubly_robust, ips, snips
 from torchbandits.evaluation.ranking import Ranking, rank_maps
@@ -7,6 +8,7 @@ from torchbandits.evaluation.setup import build_policy
 
 __all__ = [
     "Estimate",
+    "Hindsight",
     "LogWarning",
     "Ranking",
     "Simulation",

@@ -108,7 +108,7 @@ def _weights(log: Log, target: Tensor) -> Tensor:
 def _estimate(
     log: Log,
     weights: Tensor,
-    of_target: Target,
+    of_target: Tensor,
     of_logged: Tensor,
     confidence: float,
     scale: float = 1.0,

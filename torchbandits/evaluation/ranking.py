@@ -97,7 +97,9 @@ def _require_rankable(log: Log) -> None:
         )
 
 
-def _fit_each(log: Log, columns: Tensor, layout: Layout, seed: int) -> tuple[Tensor, list[Tensor], Tensor]:
+def _fit_each(
+    log: Log, columns: Tensor, layout: Layout, seed: int
+) -> tuple[Tensor, list[Tensor], Tensor]:
     """Losses, `[maps + 1, rows]`, and greedy arms, the baseline last; the best's predictions."""
     losses, greedy, least = [], [], math.inf
     for index in [*layout.index, None]:

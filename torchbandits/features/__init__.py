@@ -14,6 +14,7 @@ from torchbandits.features.families import (
     with_defaults,
 )
 from torchbandits.features.image import ImageEmbedding
+from torchbandits.features.learned import LearnedMap, perceptron
 from torchbandits.features.network import Layer, layer_maps, load_weights
 from torchbandits.features.pictures import Pixels
 from torchbandits.features.random import Noise, Project, RandomFourier, RandomReLU
@@ -30,6 +31,7 @@ __all__ = [
     "ImageEmbedding",
     "Intercept",
     "Layer",
+    "LearnedMap",
     "Noise",
     "Numbers",
     "Pixels",
@@ -47,6 +49,7 @@ __all__ = [
     "linear_maps",
     "load_weights",
     "noise_maps",
+    "perceptron",
     "random_maps",
     "text_maps",
     "with_defaults",

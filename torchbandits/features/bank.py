@@ -37,7 +37,7 @@ class FeatureBank(Stateful):
         dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
-        named = _flatten(maps)
+        named = flatten(maps)
         self.names, self.maps = tuple(named), nn.ModuleList(named.values())
         self.unit_length, self.rows, self.seen = unit_length, RowEncoder(text), 0
         self.register_buffer("widths", torch.empty(0, dtype=torch.long, device="cpu"))
@@ -153,7 +153,7 @@ class FeatureBank(Stateful):
             raise
 
 
-def _flatten(maps: Any, prefix: str = "") -> dict[str, nn.Module]:
+def flatten(maps: Any, prefix: str = "") -> dict[str, nn.Module]:
     """A member of a family is named `family.member`; an only member, as the family."""
     if not prefix and not (isinstance(maps, Mapping | nn.ModuleDict) and len(maps)):
         raise ValueError("features must map at least one name to a torch module")
@@ -166,7 +166,7 @@ def _flatten(maps: Any, prefix: str = "") -> dict[str, nn.Module]:
     named: dict[str, nn.Module] = {}
     for key, member in maps.items():
         name = (f"{prefix}.{key}" if len(maps) > 1 else prefix) if prefix else str(key)
-        members = _flatten(member, name)
+        members = flatten(member, name)
         if twice := named.keys() & members.keys():
             raise ValueError(f"two feature maps are named {min(twice)!r}")
         named |= members

@@ -40,7 +40,8 @@ class EmbeddingCache:
 
     def read(self, keys: Sequence[bytes]) -> dict[bytes, Tensor]:
         """The vectors of those keys that are stored."""
-        wanted, found = set(keys), {}
+        wanted = set(keys)
+        found: dict[bytes, Tensor] = {}
         for path in sorted(self.folder.glob("[!.]*.safetensors")):
             if wanted:
                 found |= (rows := _read_shard(path, wanted))

@@ -29,7 +29,7 @@ class Pixels(nn.Module):
 
     def forward(self, pictures: Sequence[Picture]) -> Tensor:
         squares = [ImageOps.fit(upright_rgb(each), (self.size, self.size)) for each in pictures]
-        return torch.from_numpy(np.stack(squares)).permute(0, 3, 1, 2).contiguous() / 255
+        return torch.from_numpy(np.array(squares)).permute(0, 3, 1, 2).contiguous() / 255
 
 
 def upright_rgb(picture: Picture) -> Image.Image:

@@ -10,10 +10,12 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from torchbandits.environments import Environment
-from torchbandits.evaluation import Simulation, build_policy
+from torchbandits.evaluation import Hindsight, Simulation, build_policy
+from torchbandits.features.learned import LearnedMap, split_learned
 from torchbandits.harness.errors import describe
 from torchbandits.harness.settings import DTYPES, Settings
 from torchbandits.policies import Policy
+from torchbandits.policies.learned import WithLearnedMaps
 from torchbandits.randomness import seeded_generator
 
 SIMULATED_RUNS = 20
@@ -24,20 +26,34 @@ DEFAULT_FEATURES = {"auto": "auto"}
 def build_simulation(config: dict[str, Any]) -> Simulation:
     """On the CPU, before the first round."""
     make_policy = _factory("policy", config.get("policy"))
-    environment = build_environment(config)
+    environment, learned = build_environment(config)
+    if learned:
+        make_policy = partial(WithLearnedMaps, maps=learned, train=_train, make=make_policy)
     policy = build_policy(make_policy, environment)
     if not isinstance(policy, Policy):
         raise ValueError(f"policy._target_ gives a {type(policy).__name__}, not a Policy")
     return Simulation(policy, environment)
 
 
-def build_environment(config: dict[str, Any]) -> Environment:
+def build_hindsight(config: dict[str, Any], environment: Environment) -> Hindsight | None:
+    """Unless the config says, only simulations with no true map get one: on data it is slow."""
+    wanted = Settings.of(config).hindsight
+    if wanted is None:
+        wanted = environment.true_model() is None and not environment.problem.per_arm
+    options = _factory("policy", config["policy"]).keywords
+    agent = options.get("estimator"), options.get("exploration")
+    return Hindsight(environment, *agent) if wanted else None
+
+
+def build_environment(config: dict[str, Any]) -> tuple[Environment, dict[str, LearnedMap]]:
+    """The environment on the fixed maps, and the maps that the policy is to train."""
     settings, make = Settings.of(config), _factory("env", config.get("env"))
     on_data = "features" in inspect.signature(make).parameters
     if config.get("features") not in (None, DEFAULT_FEATURES) and not on_data:
         raise ValueError("this environment brings its own feature maps; leave `features` out")
     seed_modules(settings.seed)
-    extra = {"features": build_features(config.get("features"))} if on_data else {}
+    fixed, learned = split_learned(build_features(config.get("features")) if on_data else None)
+    extra = {"features": fixed} if on_data else {}
     environment = make(
         runs=settings.runs or (RUNS_ON_DATA if on_data else SIMULATED_RUNS),
         seed=settings.seed,
@@ -47,7 +63,7 @@ def build_environment(config: dict[str, Any]) -> Environment:
     )
     if not isinstance(environment, Environment):
         raise ValueError(f"env._target_ gives a {type(environment).__name__}, not an Environment")
-    return environment
+    return environment, learned
 
 
 def build_features(features: object) -> dict[str, Any] | None:
@@ -65,6 +81,12 @@ def seed_modules(seed: int) -> None:
     torch.manual_seed(seeded_generator(seed, "modules").initial_seed())
 
 
+def _train(*arguments: Any) -> None:
+    from torchbandits.harness.training import train  # Lightning takes seconds to load
+
+    train(*arguments)
+
+
 def _built(key: str, node: object) -> Any:
     make = _factory(key, node)
     if isinstance(node, Mapping) and node.get("_partial_"):
@@ -75,7 +97,7 @@ def _built(key: str, node: object) -> Any:
         raise ValueError(f"{key}: {error}") from error
 
 
-def _factory(key: str, node: object) -> Callable[..., Any]:
+def _factory(key: str, node: object) -> partial[Any]:
     """`node`'s target with its options bound here, since Hydra would resolve `${x}` again."""
     if not (isinstance(node, Mapping) and "_target_" in node):
         raise ValueError(f"{key} must be a config with a _target_, not {node!r}")

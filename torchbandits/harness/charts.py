@@ -25,6 +25,7 @@ class Charts:
     def __init__(self, folder: Path, recorder: Recorder, job: Job) -> None:
         self.recorder, self.events = recorder, EventFile(folder)
         self.environment = recorder.simulation.environment
+        self.names = recorder.simulation.policy.problem.layout.names
         self._written = 0  # samples
         self._write_hyperparameters(job)
         margin = ["Margin", ["regret/mean", "regret/p10", "regret/p90"]]
@@ -50,9 +51,13 @@ class Charts:
             from torchbandits.harness.pictures import weights_heatmap
 
             weights, true_map = self._weights_to_show(values)
-            names = self.environment.problem.layout.names
-            figure = weights_heatmap(rounds, weights, names, true_map)
+            figure = weights_heatmap(rounds, weights, self.names, true_map)
             self.events.add_figure("q/heatmap", figure, self.recorder.played)
+        if self.recorder.probe is not None and (ellipse := self.recorder.probe.ellipse()):
+            from torchbandits.harness.pictures import confidence_ellipse
+
+            figure = confidence_ellipse(*(part.numpy() for part in ellipse))
+            self.events.add_figure("state/confidence/ellipse", figure, self.recorder.played)
         self.events.flush()
 
     def finish(self) -> None:
@@ -62,7 +67,7 @@ class Charts:
         if "q" in values:
             weights, true_map = self._weights_to_show(values)
             section = "top_maps" if true_map is None else "top_maps_of_first_run"
-            names = self.environment.problem.layout.names
+            names = self.names
             top = np.argsort(-weights[-1], kind="stable")[:LISTED_WEIGHTS]
             curves = {f"{section}/{for_tag(names[j])}": weights[:, j] for j in top[:NAMED_WEIGHTS]}
             self._write_curves(curves, 0)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -22,7 +23,7 @@ PANELS_ACROSS = 3
 NAMED_BARS = 30
 WIDE_RANGE = 30  # final regrets further apart than this factor get a logarithmic axis
 
-Styles = dict[str, dict[str, object]]
+Styles = dict[str, dict[str, Any]]
 Panel = Callable[[Axes], None]
 
 

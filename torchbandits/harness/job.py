@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from torchbandits.harness.building import build_simulation
+from torchbandits.evaluation import Hindsight
+from torchbandits.harness.building import build_hindsight, build_simulation
 from torchbandits.harness.checkpoints import load_checkpoint, save_checkpoint
 from torchbandits.harness.curves import save_curves
 from torchbandits.harness.imports import swift_imports
 from torchbandits.harness.recorder import Recorder
 from torchbandits.harness.records import CHECKPOINT, CURVES, FAILURE, SUMMARY, Job, write_json
 from torchbandits.harness.settings import Settings, pick_device
-from torchbandits.harness.summary import summarise
+from torchbandits.harness.summary import hindsight_figures, summarise
 from torchbandits.policies import tiles
 
 COMPILING_ROUNDS = 2  # played before the clock starts
@@ -27,7 +28,7 @@ def run_job(job: Job, folder: Path, source: Path | None = None) -> dict[str, Any
     Whatever can be refused is refused before a file is touched.
     """
     settings = Settings.of(job.config)
-    recorder = _prepare(job, settings, source)
+    recorder, hindsight = _prepare(job, settings, source)
     with swift_imports():  # Lightning takes seconds to load, so refusals come first
         from torchbandits.harness.charts import Charts
         from torchbandits.harness.trainer import play_to_horizon
@@ -43,16 +44,21 @@ def run_job(job: Job, folder: Path, source: Path | None = None) -> dict[str, Any
         play_to_horizon(recorder, charts, folder / CHECKPOINT, settings.checkpoint_seconds, name)
         charts.finish()
         summary = summarise(job, recorder)
+        if hindsight is not None:
+            summary |= hindsight_figures(hindsight, recorder)
         save_curves(folder / CURVES, recorder.curves())
         write_json(folder / SUMMARY, summary)
     return summary
 
 
-def _prepare(job: Job, settings: Settings, source: Path | None) -> Recorder:
+def _prepare(
+    job: Job, settings: Settings, source: Path | None
+) -> tuple[Recorder, Hindsight | None]:
     tiles.set_budget(settings.tile_megabytes)
     if settings.threads is not None:
         torch.set_num_threads(settings.threads)
     simulation = build_simulation(job.config).to(pick_device(settings.device))
+    hindsight = build_hindsight(job.config, simulation.environment)
     recorder = Recorder(simulation, settings.chart_points)
     if source is not None and (source / CHECKPOINT).exists():
         load_checkpoint(source / CHECKPOINT, recorder)
@@ -60,7 +66,7 @@ def _prepare(job: Job, settings: Settings, source: Path | None) -> Recorder:
         simulation.policy.compile_rounds()
         for _ in range(min(COMPILING_ROUNDS, recorder.horizon - recorder.played)):
             recorder.play(seconds=0)
-    return recorder
+    return recorder, hindsight
 
 
 @contextmanager

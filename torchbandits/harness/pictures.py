@@ -40,6 +40,19 @@ def weights_heatmap(
     return figure
 
 
+def confidence_ellipse(outline: NDArray, estimate: NDArray, truth: NDArray) -> Figure:
+    """`outline` is `[points, 2]`, and the others are `[2]`."""
+    figure = Figure(figsize=(5, 4.6), layout="constrained")
+    axes = figure.subplots()
+    axes.fill(*outline.T, alpha=0.25, label="confidence set")
+    axes.plot(*estimate, "o", label="estimate")
+    axes.plot(*truth, "*", markersize=14, label="θ*")
+    axes.set(xlabel="θ₁", ylabel="θ₂", title="Confidence set (first run)")
+    axes.set_aspect("equal", adjustable="datalim")
+    axes.legend()
+    return figure
+
+
 def short_label(name: str) -> str:
     if len(name) > LONGEST_LABEL:
         name = f"{name[: LONGEST_LABEL // 2]}…{name[1 - LONGEST_LABEL // 2 :]}"

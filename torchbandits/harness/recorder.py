@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchbandits.evaluation import Simulation
+from torchbandits.evaluation.coverage import coverage_probe
 from torchbandits.harness.curves import Arrays, Series, standard_error
 
 EXACT_ROUNDS = 131_072  # of mean regret; longer horizons keep every 2nd round, or 4th, …
@@ -28,6 +29,7 @@ class Recorder:
         if problem.horizon is None:
             raise ValueError("this environment has no default horizon; set horizon")
         self.simulation, self.horizon = simulation, problem.horizon
+        self.probe = coverage_probe(simulation)
         self.exact = Series(self.horizon, EXACT_ROUNDS)
         self.by_run = Series(self.horizon, min(EXACT_ROUNDS, REGRET_NUMBERS // problem.runs + 1))
         self.sampled = Series(self.horizon, chart_points)
@@ -52,6 +54,8 @@ class Recorder:
         while True:
             self.simulation.round()
             self.played += 1
+            if self.probe is not None:
+                self.probe.observe()
             regrets.append(self.simulation.regret.clone())
             if self.played in self._sample_rounds:
                 clock[self.played] = self._elapsed()
@@ -79,14 +83,19 @@ class Recorder:
             rounds, values = series.until(self.played)
             curves[name] = torch.tensor(rounds), {k: torch.tensor(v) for k, v in values.items()}
         counters = {"played": self.played, "seconds": self.seconds}
-        return {**counters, "simulation": self.simulation.state_dict(), "curves": curves}
+        modules = {name: module.state_dict() for name, module in self._modules().items()}
+        return {**counters, **modules, "curves": curves}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.simulation.load_state_dict(state["simulation"])
+        for name, module in self._modules().items():
+            module.load_state_dict(state[name])
         self.played, self.seconds = state["played"], state["seconds"]
         for name, series in self._series().items():
             rounds, values = state["curves"][name]
             series.record(rounds.numpy(), {key: value.numpy() for key, value in values.items()})
+
+    def _modules(self) -> dict[str, nn.Module]:
+        return {"simulation": self.simulation} | ({"probe": self.probe} if self.probe else {})
 
     def _series(self) -> dict[str, Series]:
         return {"rounds": self.exact, "regret_rounds": self.by_run, "sample_rounds": self.sampled}
@@ -97,7 +106,7 @@ class Recorder:
     def _sample(self) -> dict[str, Tensor]:
         """Chart figures, `[runs]`, under tags with a slash; and q_t, `[models]`."""
         policy = self.simulation.policy
-        figures = dict(policy.diagnostics())
+        figures = policy.diagnostics() | (self.probe.diagnostics() if self.probe else {})
         if (weights := policy.weights()) is not None:
             figures["q"], figures["q_first_run"] = weights.mean(0), weights[0]
             figures["q/entropy"] = torch.special.entr(weights).sum(-1)

@@ -33,8 +33,18 @@ COLUMNS = {
     "covered": "{covered:.1%}",
     "seconds": "{loop_seconds:.2f}",
 }
-FROM_SUMMARY = ("runs", "horizon", "maps", "regret_mean", "regret_stderr", "regret_median")
-FROM_SUMMARY += ("loop_seconds", "covered", "hindsight_regret_mean", "hindsight_regret_stderr")
+FROM_SUMMARY = (
+    "runs",
+    "horizon",
+    "maps",
+    "regret_mean",
+    "regret_stderr",
+    "regret_median",
+    "loop_seconds",
+    "covered",
+    "hindsight_regret_mean",
+    "hindsight_regret_stderr",
+)
 
 Row = dict[str, Any]
 

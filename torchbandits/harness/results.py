@@ -25,8 +25,17 @@ from torchbandits.harness.records import (
     split_override,
 )
 
-SUMMARY_KEYS = ("regret", "regret_mean", "regret_stderr", "regret_median", "loop_seconds")
-SUMMARY_KEYS += ("horizon", "runs", "seed", "maps")
+SUMMARY_KEYS = (
+    "regret",
+    "regret_mean",
+    "regret_stderr",
+    "regret_median",
+    "loop_seconds",
+    "horizon",
+    "runs",
+    "seed",
+    "maps",
+)
 PROBLEM_KEYS = ("env", "features", "horizon", "runs", "seed", "dtype")
 
 

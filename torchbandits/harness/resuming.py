@@ -16,8 +16,15 @@ from torchbandits.harness.records import (
 )
 
 # These leave the rounds played so far valid, so a resumed job may change them.
-FREE_KEYS = ("horizon", "device", "compile", "hindsight", "tile_megabytes", "threads")
-FREE_KEYS += ("checkpoint_seconds",)
+FREE_KEYS = (
+    "horizon",
+    "device",
+    "compile",
+    "hindsight",
+    "tile_megabytes",
+    "threads",
+    "checkpoint_seconds",
+)
 
 
 def resumed(asked: Job, source: Path, whole_config: bool) -> Job:

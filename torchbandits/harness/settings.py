@@ -20,7 +20,7 @@ class Settings:
     device: str
     dtype: str
     compile: bool
-    hindsight: bool
+    hindsight: bool | None
     tile_megabytes: float | None
     threads: int | None
     chart_points: int
@@ -36,7 +36,7 @@ class Settings:
         for name, most in (("horizon", MAX_HORIZON), ("runs", MAX_RUNS), ("threads", 1024)):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name), most=most)
-        for name in ("compile", "hindsight"):
+        for name in ("compile",) if self.hindsight is None else ("compile", "hindsight"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be true or false, not {getattr(self, name)!r}")
         if self.tile_megabytes is not None:

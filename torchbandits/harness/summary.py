@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from torchbandits.evaluation import Hindsight
 from torchbandits.harness.curves import standard_error
 from torchbandits.harness.recorder import Recorder
 from torchbandits.harness.records import Job
@@ -14,7 +15,7 @@ SHOWN_MAPS = 3
 
 def summarise(job: Job, recorder: Recorder) -> dict[str, Any]:
     simulation = recorder.simulation
-    problem = simulation.environment.problem
+    problem = simulation.policy.problem
     facts = simulation.environment.facts()
     summary = {
         "env": job.choices.get("env"),
@@ -31,7 +32,19 @@ def summarise(job: Job, recorder: Recorder) -> dict[str, Any]:
         summary |= {"models": list(problem.layout.names), "q": weights.double().mean(0).tolist()}
         if (true_model := simulation.environment.true_model()) is not None:
             summary["true_model"] = true_model.tolist()
+    if recorder.probe is not None and recorder.probe.covered is not None:
+        summary["covered"] = recorder.probe.covered
     return summary
+
+
+def hindsight_figures(hindsight: Hindsight, recorder: Recorder) -> dict[str, Any]:
+    """Each run's regret less that of the map that did best in it. This replays the environment."""
+    regret = recorder.simulation.regret
+    alone = hindsight.regrets(recorder.horizon, regret.device)
+    names = hindsight.environment.problem.layout.names
+    excess = (regret - alone.amin(-1)).cpu().numpy()
+    by_map = dict(zip(names, alone.mean(0).tolist(), strict=True))
+    return regret_figures("hindsight_regret", excess) | {"single_map_regret": by_map}
 
 
 def regret_figures(name: str, regret: np.ndarray) -> dict[str, Any]:

@@ -91,14 +91,14 @@ def play_to_horizon(
             Periodic(charts.write_scalars, seconds=0, share=1),
             Periodic(charts.write_pictures, PICTURE_SECONDS, SHARE_FOR_PICTURES),
         ]
-        with Interrupts() as interrupts, progress.bar, _quiet_lightning():
-            _trainer(device, callbacks).fit(Rounds(recorder, interrupts))
+        with Interrupts() as interrupts, progress.bar, quiet_lightning():
+            plain_trainer(device, callbacks).fit(Rounds(recorder, interrupts))
             recorder.simulation.to(device)  # Lightning leaves its module on the CPU
             save()
             charts.write_scalars()
 
 
-def _trainer(device: torch.device, callbacks: list[Callback]) -> Trainer:
+def plain_trainer(device: torch.device, callbacks: list[Callback]) -> Trainer:
     return Trainer(
         accelerator=device.type,
         devices=1 if device.index is None else [device.index],
@@ -113,7 +113,7 @@ def _trainer(device: torch.device, callbacks: list[Callback]) -> Trainer:
 
 
 @contextmanager
-def _quiet_lightning() -> Iterator[None]:
+def quiet_lightning() -> Iterator[None]:
     """Its notes on hardware, optimisers and data loaders do not apply to these rounds."""
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)

@@ -57,7 +57,9 @@ def default_bonus(problem: Problem, estimator: OnlineEstimator) -> float | None:
         return None
     if problem.noise is not None:
         return 2.0
-    return 0.3 if problem.prior_mean is None else 0.1
+    if problem.prior_mean is not None:
+        return 0.1
+    return 0.7 if problem.exclusive else 0.3  # there, all arms' variances fall with each success
 
 
 def with_defaults(

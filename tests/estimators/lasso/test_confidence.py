@@ -21,7 +21,7 @@ NOISE = 0.05
 
 def kappa_by_many_searches(features):
     """The definition, minimised by SciPy from several starts for every pair of groups."""
-    rows, models, dim = features.shape
+    _, models, dim = features.shape
     columns, random, least = features.flatten(1).numpy(), np.random.default_rng(0), math.inf
     for pair in itertools.combinations(range(models), 2):
         inside = np.isin(range(models), pair)

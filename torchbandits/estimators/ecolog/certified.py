@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from torchbandits.estimators.ecolog.logit import (
     Parabola,
@@ -13,45 +14,104 @@ from torchbandits.estimators.ecolog.logit import (
     touching_point,
 )
 from torchbandits.estimators.ecolog.rules import PlainRule, Sample
+from torchbandits.estimators.ecolog.tally import Tally
 from torchbandits.estimators.gaussian import Gaussian, Where
+
+REBUILD_GROWTH = 1.2  # of the number of updates, from one rebuild to the next
 
 
 class CertifiedRule(PlainRule):
-    """Replaces each loss by a parabola that is below it wherever θ* can still be."""
+    """Replaces each loss by a parabola that is below it wherever θ* can still be.
 
-    claims_coverage = True
+    Early parabolas are flat, since the set was wide then. Those of the first `memory` distinct
+    feature vectors are rebuilt on the narrower set, at growing intervals.
+    """
+
     precise = ("squared_radius",)
     squared_radius: Tensor
-    origin: Tensor | None
+    origin: Tensor
 
-    def __init__(self, belief: Gaussian, norm_bound: float, delta: float, centred: bool) -> None:
+    def __init__(self, belief: Gaussian, norm_bound: float, delta: float, memory: int) -> None:
         super().__init__()
         self.norm_bound = norm_bound
         start = norm_bound**2 / belief.prior_variance - 2 * math.log(delta)
         beta = belief.mean.new_full(belief.mean.shape[:-1], start, dtype=torch.float64)
         self.register_buffer("squared_radius", beta)
-        self.register_buffer("origin", None if centred else belief.mean.clone())
+        self.register_buffer("origin", belief.mean.clone())
+        # For each vector: its samples, their clicks, and the sum of their parabolas about 0.
+        self.tally = Tally(belief.mean, memory, sums=5) if memory else None
 
     def radius(self, where: Where) -> Tensor:
         return self.squared_radius[where].clamp_min(0).sqrt_()
 
     def advance(self, belief: Gaussian, sample: Sample) -> None:
-        along = sample.along
-        bound = self._minorant(sample).about(along.mean)
+        along, minorant = sample.along, self._minorant(sample)
+        bound = minorant.about(along.mean)
         step = -bound.gradient / (bound.curvature * along.variance).add_(1)
         least = torch.addcmul(bound.value, bound.gradient * step, along.variance, value=0.5)
         self.squared_radius[along.at] += sample.masked(2 * (sample.forecast_loss - least))
         belief.absorb(along, sample.masked(step), sample.masked(bound.curvature))
+        if self.tally is not None:
+            self.tally.add(sample.x, _record(minorant, sample.reward), sample.active)
+
+    def revise(self, belief: Gaussian, updates: int) -> None:
+        era = (int(math.log(count, REBUILD_GROWTH)) for count in (updates, updates + 1))
+        if self.tally is not None and len(set(era)) > 1:
+            self._rebuild(belief, self.tally)
 
     def _minorant(self, sample: Sample) -> Parabola:
         x, reward, along = sample.x, sample.reward, sample.along
         squared_width = self.squared_radius[along.at].to(x.dtype).clamp_min(0) * along.variance
-        width, reach = squared_width.sqrt(), self.norm_bound * torch.linalg.vector_norm(x, dim=-1)
-        middle = 0 if self.origin is None else torch.linalg.vecdot(self.origin[along.at], x)
-        low = (along.mean - width).clamp(middle - reach, middle + reach)
-        high = (along.mean + width).clamp(middle - reach, middle + reach)
+        low, high = self._logits(x, along.mean, squared_width, self.origin[along.at])
         step = implicit_step(along.mean, along.variance, reward)
         centre = torch.addcmul(along.mean, step, along.variance)
         point = touching_point(centre, squared_width / x.shape[-1], low, high)
         curvature = secant_curvature(point, low, high)
         return Parabola(point, log_loss(point, reward), point.sigmoid() - reward, curvature)
+
+    def _logits(
+        self, x: Tensor, mean: Tensor, squared_width: Tensor, origin: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The interval I that holds x·θ*."""
+        width, reach = squared_width.sqrt(), self.norm_bound * torch.linalg.vector_norm(x, dim=-1)
+        middle = torch.linalg.vecdot(origin, x)
+        least, most = middle - reach, middle + reach
+        return (mean - width).clamp(least, most), (mean + width).clamp(least, most)
+
+    def _rebuild(self, belief: Gaussian, tally: Tally) -> None:
+        """Swap the remembered parabolas for new ones, where that shrinks the set's volume."""
+        rows, factor, dim = tally.rows.double(), belief.factor.double(), belief.mean.shape[-1]
+        mean, whitened = (rows @ belief.mean.double().unsqueeze(-1)).squeeze(-1), rows @ factor.mT
+        squared_width = self.squared_radius.clamp_min(0).unsqueeze(-1) * whitened.square().sum(-1)
+        low, high = self._logits(rows, mean, squared_width, self.origin.double().unsqueeze(-2))
+        point = touching_point(mean, squared_width / dim, low, high)
+        count, clicks, old = tally.sums[..., 0], tally.sums[..., 1], tally.sums[..., 2:]
+        value, gradient = count * softplus(point) - clicks * point, count * point.sigmoid() - clicks
+        fresh = Parabola(point, value, gradient, count * secant_curvature(point, low, high))
+        zero = torch.zeros_like(point)
+        new = torch.stack(fresh.about(zero)[1:], -1)
+
+        # In the whitened coordinates u = F⁻ᵀ(θ − θ_t), the old set is the ball ‖u‖² ≤ β.
+        change = Parabola(zero, *(new - old).unbind(-1)).about(mean)
+        metric = whitened.mT @ (whitened * change.curvature.unsqueeze(-1))
+        metric.diagonal(dim1=-2, dim2=-1).add_(1)
+        root, failed = torch.linalg.cholesky_ex(metric)
+        pull = whitened.mT @ change.gradient.unsqueeze(-1)
+        pull = torch.linalg.solve_triangular(root, pull, upper=False)
+        factor = torch.linalg.solve_triangular(root, factor, upper=False)
+        beta = self.squared_radius - 2 * change.value.sum(-1) + pull.square().sum((-2, -1))
+        shrinkage = root.diagonal(dim1=-2, dim2=-1).log().mean(-1).mul(2).exp()
+        better = (failed == 0) & (beta > 0) & (beta < shrinkage * self.squared_radius)
+
+        self.squared_radius.copy_(beta.where(better, self.squared_radius))
+        better = better[..., None, None]
+        belief.mean.sub_((pull.mT @ factor).where(better, 0).squeeze(-2))
+        belief.factor.copy_(factor.where(better, belief.factor))
+        old.copy_(new.where(better, old))
+
+
+def _record(minorant: Parabola, reward: Tensor) -> Tensor:
+    """One sample's entry in the tally, `[..., 5]`."""
+    exact = Parabola(*(part.double() for part in minorant))
+    zero = torch.zeros_like(exact.point)
+    return torch.stack([zero + 1, zero + reward, *exact.about(zero)[1:]], -1)

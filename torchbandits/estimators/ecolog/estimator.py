@@ -8,13 +8,22 @@ from torch import Tensor
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
 from torchbandits.estimators.ecolog.certified import CertifiedRule
 from torchbandits.estimators.ecolog.logit import forecast_logit, log_loss
+from torchbandits.estimators.ecolog.paper import PaperRule
 from torchbandits.estimators.ecolog.rules import PlainRule, Sample
 from torchbandits.estimators.gaussian import Where
 from torchbandits.estimators.online import Forecast, OnlineEstimator
 
+MOST_MEMORY = 65_536
+
 
 class ECOLog(OnlineEstimator):
-    """Estimates θ* from rewards r ~ Bernoulli(μ(x·θ*)), given ‖θ*‖ ≤ `norm_bound`."""
+    """Estimates θ* from rewards r ~ Bernoulli(μ(x·θ*)), given ‖θ*‖ ≤ `norm_bound`.
+
+    With `radius="certified"`, all intervals hold at all rounds with probability 1 − `delta`.
+    `"paper"` is ada-OFU-ECOLog's step and radius, and `"none"` the talk's plain step. In the
+    shared form, `memory` distinct feature vectors are kept, to tighten the certified set with.
+    `options` are `OnlineEstimator`'s.
+    """
 
     def __init__(
         self,
@@ -22,19 +31,28 @@ class ECOLog(OnlineEstimator):
         norm_bound: float,
         delta: float = 0.05,
         radius: str = "certified",
+        memory: int = 64,
         **options: Any,
     ) -> None:
         require_count("dim", dim)
         require_positive("norm_bound", norm_bound)
         require_between("delta", delta, 1e-300, 1)
-        require_choice("radius", radius, ("certified", "none"))
-        super().__init__(dim, norm_bound**2 / dim, **options)
+        require_choice("radius", radius, ("certified", "paper", "none"))
+        require_count("memory", memory, least=0, most=MOST_MEMORY)
+        prior_variance = 1 / norm_bound if radius == "paper" else norm_bound**2 / dim
+        super().__init__(dim, prior_variance, **options)
         self.norm_bound = norm_bound
         self.certified = radius == "certified" and self.discount == 1
-        centred = options.get("prior_mean") is None
         self.rule = PlainRule()
         if self.certified:
-            self.rule = CertifiedRule(self.belief, norm_bound, delta / (self.arms or 1), centred)
+            memory, delta = (0, delta / self.arms) if self.arms else (memory, delta)
+            self.rule = CertifiedRule(self.belief, norm_bound, delta, memory)
+        elif radius == "paper":
+            if self.arms or self.discount < 1:
+                raise ValueError(
+                    "radius=paper needs features for each arm and discount=1; use radius=certified"
+                )
+            self.rule = PaperRule(self.belief, norm_bound, delta, memory)
 
     def radius(self, where: Where = ()) -> Tensor | float:
         radius = self.rule.radius(where)
@@ -50,6 +68,13 @@ class ECOLog(OnlineEstimator):
         offset = (theta - self.belief.mean).unsqueeze(-1)
         whitened = torch.linalg.solve_ex(self.belief.factor.mT, offset).result
         return whitened.norm(dim=(-2, -1)) <= self.rule.radius(())
+
+    def learn(
+        self, x: Tensor, reward: Tensor, arm: Tensor | None = None, active: Tensor | None = None
+    ) -> Forecast:
+        forecast = super().learn(x, reward, arm, active)
+        self.rule.revise(self.belief, self.updates)
+        return forecast
 
     def step(
         self, x: Tensor, reward: Tensor, arm: Tensor | None, active: Tensor | None

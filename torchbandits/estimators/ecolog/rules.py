@@ -1,6 +1,6 @@
 """How a reward moves ECOLog's belief, and how wide a set that leaves."""
 
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,8 +27,6 @@ class Sample(NamedTuple):
 
 class PlainRule(Stateful):
     """The talk's step. W is then a Laplace approximation, which certifies nothing."""
-
-    claims_coverage: ClassVar[bool] = False
 
     def advance(self, belief: Gaussian, sample: Sample) -> None:
         along = sample.along

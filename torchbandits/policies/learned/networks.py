@@ -31,7 +31,7 @@ class RewardNetworks(nn.Module):
         self.width = hidden + problem.arms
 
     def features(self, x: Tensor) -> Tensor:
-        """The last layer, and the predictions: `[runs, batch, inputs]` -> `[runs, batch, width]`."""
+        """The last layer and the predictions: `[runs, batch, inputs]` -> `[runs, batch, width]`."""
         hidden, scores = self._evaluate(x)
         if self.binary:
             scores = scores.softmax(-1) if self.exclusive else scores.sigmoid()

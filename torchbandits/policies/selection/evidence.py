@@ -47,6 +47,7 @@ class Evidence(Selector):
             guessed = problem.noise is None and isinstance(self.agents.estimator, Ridge)
             noise = "unknown" if guessed else "known"
         self.rule, self.noise, self.discount, self.negligible = rule, noise, discount, negligible
+        self.bonus: float | None = getattr(self.agents.exploration, "bonus", None)
         self.register_buffer("losses", self.per_agent(0.0))
         self.register_buffer("counted", torch.zeros((), dtype=torch.float64, device="cpu"))
 
@@ -71,7 +72,8 @@ class Evidence(Selector):
             return self.agents.average(self.agents.plays, offer, self.leading_weights())
         moments = self.agents.average(self._moments, offer, self.leading_weights())
         mean, mean_square, bonus_square = moments.chunk(3, -1)
-        spread = (mean_square - mean.square()).clamp_min_(0) * self._disagreement_bonus() ** 2
+        bonus = 1.0 if self.bonus is None else self.bonus
+        spread = (mean_square - mean.square()).clamp_min_(0) * bonus**2
         return share_best(mean + (spread + bonus_square).sqrt(), offer)
 
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
@@ -84,11 +86,5 @@ class Evidence(Selector):
     def _moments(self, offer: Offer, where: Where) -> Tensor:
         estimator, x = self.agents.estimator, self.agents.features(offer, where)
         mean = estimator.belief.predict(x, where)
-        bonus = self._bonus() if self._bonus() is not None else estimator.radius(where)
+        bonus = estimator.radius(where) if self.bonus is None else self.bonus
         return torch.cat([mean, mean.square(), estimator.belief.variance(x, where) * bonus**2], -1)
-
-    def _bonus(self):
-        return self.agents.exploration.bonus
-
-    def _disagreement_bonus(self) -> float:
-        return 1.0 if self._bonus() is None else self._bonus()

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from torchbandits.estimators.lasso import OnlineGroupLasso
+from torchbandits.estimators.lasso import OnlineGroupLasso, confidence_figures
 from torchbandits.policies.defaults import is_logistic
 from torchbandits.policies.selection.schedules import Decay, Schedule, TheoremPenalty, filled
 from torchbandits.problem import Offer, Problem
@@ -45,4 +45,7 @@ class RewardModel(nn.Module):
         return self.lasso.predict(offer.columns)
 
     def diagnostics(self) -> dict[str, Tensor]:
-        return {"lasso/support": (self.lasso.norms > 0).sum(-1), "lasso/gap": self.lasso.gap}
+        figures = {"support": (self.lasso.norms > 0).sum(-1), "gap": self.lasso.gap}
+        if self.problem.noise is not None:
+            figures |= confidence_figures(self.lasso, self.problem.noise)
+        return {f"lasso/{name}": values for name, values in figures.items()}

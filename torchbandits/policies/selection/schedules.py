@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from torchbandits.checks import require_between, require_positive
+from torchbandits.estimators.lasso import theorem_penalty
 from torchbandits.problem import Problem
 
 CLICK_NOISE = 0.5  # a reward on [0, 1] is sub-Gaussian with this σ
@@ -60,10 +61,3 @@ def filled(schedule: Schedule | None, default: Decay) -> Schedule:
     if not callable(schedule):
         raise ValueError(f"{schedule!r} is not a schedule; set the schedule's scale and power")
     return schedule
-
-
-def theorem_penalty(t: int, noise: float, models: int, dim: int, delta: float) -> float:
-    import math
-
-    z = math.log(2 * models / delta) + (math.log(math.log(dim)) if dim > math.e else 0)
-    return 2 * noise * math.sqrt((1 + (12 * z + 5 * math.sqrt(dim * z)) / math.sqrt(2)) / t)

@@ -1,0 +1,58 @@
+"""A bounded memory of samples: sums for each distinct feature vector."""
+
+import torch
+from torch import Tensor
+
+from torchbandits.state import Stateful
+
+
+class Tally(Stateful):
+    """Keeps the first `slots` distinct vectors of each belief, at O(slots + dim) a sample.
+
+    One more slot takes whatever is not kept, so that adding never branches.
+    """
+
+    precise = ("_sums",)
+    probe: Tensor
+    keys: Tensor  # x·probe, which finds a row without comparing every entry; infinite if free
+    used: Tensor
+    _rows: Tensor
+    _sums: Tensor
+
+    def __init__(self, like: Tensor, slots: int, sums: int) -> None:
+        """`like` is `[..., dim]`."""
+        super().__init__()
+        *batch, dim = like.shape
+        self.slots = slots
+        probe = torch.arange(2, dim + 2, device=like.device).to(like).sqrt()
+        self.register_buffer("probe", probe.expand_as(like).clone(), persistent=False)
+        self.register_buffer("keys", like.new_full((*batch, slots + 1), torch.inf))
+        self.register_buffer("used", like.new_zeros(*batch, 1, dtype=torch.long))
+        self.register_buffer("_rows", like.new_zeros(*batch, slots + 1, dim))
+        self.register_buffer("_sums", like.new_zeros(*batch, slots + 1, sums, dtype=torch.float64))
+
+    @property
+    def rows(self) -> Tensor:
+        """`[..., slots, dim]`, with zeros in the free slots."""
+        return self._rows[..., :-1, :]
+
+    @property
+    def sums(self) -> Tensor:
+        """`[..., slots, sums]`; a view, which may be written to."""
+        return self._sums[..., :-1, :]
+
+    def add(self, x: Tensor, values: Tensor, active: Tensor | None) -> None:
+        """`x` is `[..., dim]`, and `values` is `[..., sums]`."""
+        x = x.expand_as(self.probe).unsqueeze(-2)
+        key = torch.linalg.vecdot(x, self.probe.unsqueeze(-2))
+        distance, nearest = (self.keys[..., :-1] - key).abs_().min(-1, keepdim=True)
+        known = (self._rows.gather(-2, nearest.unsqueeze(-1).expand_as(x)) == x).all(-1)
+        known &= distance.isfinite()
+        slot = nearest.where(known, self.used)
+        if active is not None:
+            slot = slot.where(active.unsqueeze(-1), self.slots)
+        self.used.add_(slot == self.used).clamp_max_(self.slots)
+        self.keys.scatter_(-1, slot, key)
+        slot, values = slot.unsqueeze(-1), values.unsqueeze(-2)
+        self._rows.scatter_(-2, slot.expand_as(x), x)
+        self._sums.scatter_add_(-2, slot.expand_as(values), values)
