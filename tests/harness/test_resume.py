@@ -81,7 +81,7 @@ def test_changed_data_is_refused(shell):
 
 def test_only_a_finished_job_is_replaced(shell):
     stopped_job(shell)
-    assert "resume=job" in shell.refusal(*shell.small, "hydra.run.dir=job")
+    assert "go on with resume=" in shell.refusal(*shell.small, "hydra.run.dir=job")
     shell.run("resume=job")
     assert shell.job("job", "policy=naive")["policy"] == "naive"
 

@@ -21,6 +21,7 @@ from torchbandits.harness.records import (
     SUMMARY,
     Job,
     job_title,
+    read_json,
     write_json,
 )
 from torchbandits.harness.resuming import require_replaceable, resumed, with_inputs
@@ -28,21 +29,15 @@ from torchbandits.harness.resuming import require_replaceable, resumed, with_inp
 CONFIG_NAME = "config"
 
 
-class JobFailed(ValueError):
-    """One job of a sweep failed. Its launcher goes on with the others."""
-
-
 def main() -> None:
     with one_line_errors("torchbandits"):
         try:
             run_with_hydra(task, CONFIG_NAME)
-        except JobFailed as failure:
-            _report_sweep()
-            raise ValueError(f"not every job finished; the first to fail was {failure}") from None
         except (KeyboardInterrupt, SystemExit):
             _say_how_to_resume()
             raise
-        _report_sweep()
+        if Destination.is_sweep and Destination.folder is not None:
+            _end_sweep(Destination.folder)
 
 
 def task(config: DictConfig) -> None:
@@ -54,10 +49,9 @@ def task(config: DictConfig) -> None:
         return
     try:
         _run_in_sweep(config, folder)
-    except Exception as error:
-        overrides = task_overrides(hydra)
-        write_json(folder / FAILURE, {"overrides": overrides, "error": describe(error)})
-        raise JobFailed(f"{job_title(overrides)}: {describe(error)}") from error
+    except Exception as error:  # the launcher goes on with the other jobs
+        failure = {"overrides": task_overrides(hydra), "error": describe(error)}
+        write_json(folder / FAILURE, failure)
 
 
 def _run_alone(config: DictConfig, folder: Path) -> None:
@@ -111,12 +105,17 @@ def _asked_job(config: DictConfig) -> Job:
     return Job(resolved, choices, task_overrides(hydra))
 
 
-def _report_sweep() -> None:
-    folder = Destination.folder
-    if Destination.is_sweep and folder is not None and any(folder.glob(f"*/{SUMMARY}")):
+def _end_sweep(folder: Path) -> None:
+    """Report on the jobs that finished, and fail if any did not."""
+    if any(folder.glob(f"*/{SUMMARY}")):
         from torchbandits.harness.report import write_report
 
         print("", write_report(folder, folder), _tensorboard_command(folder), sep="\n")
+    if failures := sorted(folder.glob(f"*/{FAILURE}"), key=lambda path: path.stat().st_mtime):
+        first = read_json(failures[0], ("overrides", "error"))
+        Destination.remove_if_unused()
+        cause = f"{job_title(first['overrides'])}: {first['error']}"
+        raise ValueError(f"not every job finished; the first to fail was {cause}")
 
 
 def _say_how_to_resume() -> None:

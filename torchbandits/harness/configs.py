@@ -3,6 +3,7 @@
 import filecmp
 import sys
 from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 
 import hydra
@@ -15,6 +16,10 @@ from omegaconf import DictConfig
 from torchbandits.harness.folders import Destination, register_resolvers
 
 _USERS_CONFIGS = Path("conf")
+
+
+class _TaskError(BaseException):
+    """Carries an error past Hydra, which would print a line of its own for an `Exception`."""
 
 
 def config_path() -> str:
@@ -33,12 +38,25 @@ def run_with_hydra(task: Callable[[DictConfig], object], config_name: str) -> No
     register_resolvers()
     Destination.forget()
     try:
-        hydra.main(config_path(), config_name, version_base="1.3")(task)()
-    except BaseException:
+        hydra.main(config_path(), config_name, version_base="1.3")(_past_hydra(task))()
+    except BaseException as error:
         Destination.remove_if_unused()
+        if isinstance(error, _TaskError):
+            raise error.args[0] from error.args[0].__cause__
         raise
     finally:
         sys.argv = arguments
+
+
+def _past_hydra(task: Callable[[DictConfig], object]) -> Callable[[DictConfig], None]:
+    @wraps(task)
+    def carried(config: DictConfig) -> None:
+        try:
+            task(config)
+        except Exception as error:
+            raise _TaskError(error) from None
+
+    return carried
 
 
 def admit_users_files() -> None:

@@ -52,10 +52,11 @@ def violation(features, targets, coef, penalties, loss="squared"):
     return distance.max() / penalties.max()
 
 
-def solve(features, targets, penalties, loss="squared", steps=1500):
+def solve(features, targets, penalties, loss="squared", steps=2500):
     """Accelerated proximal gradient steps with restarts."""
     features, targets, penalties = (np.asarray(each) for each in (features, targets, penalties))
     rate = len(targets) / np.linalg.norm(features.reshape(len(targets), -1), 2) ** 2
+    rate *= 1 if loss == "squared" else 4
     coef = ahead = np.zeros(features.shape[1:])
     age = 0
     for _ in range(steps):

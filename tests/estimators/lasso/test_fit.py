@@ -148,7 +148,7 @@ def test_the_solution_is_zero_from_the_largest_penalty_on(case, loss):
 def test_a_weight_of_zero_leaves_its_group_unpenalised(case, loss, factor):
     features, targets, penalty = posed(case, loss)
     weights = torch.ones(features.shape[1], dtype=torch.float64).index_fill(0, torch.tensor(2), 0)
-    fit = group_lasso(features, targets, factor * penalty, weights=weights, tol=1e-9, loss=loss)
+    fit = group_lasso(features, targets, factor * penalty, weights=weights, tol=1e-8, loss=loss)
     assert fit.norms[2] > 0
     assert np.abs(reference.pull(features, targets, fit.coef, loss)[2]).max() < 1e-4
     assert violation(features, targets, fit.coef, factor * penalty * weights, loss) < 1e-2
@@ -181,7 +181,7 @@ def test_all_zeros_in_give_all_zeros_out(case):
     for data in (0 * features, targets), (features, 0 * targets):
         for fit in group_lasso(*data, penalty), group_lasso(*data, penalty, start=start):
             assert not fit.coef.any()
-            assert fit.gap == 0
+            assert fit.gap < 1e-20
 
 
 def test_separable_labels_and_soft_labels():

@@ -64,6 +64,8 @@ def group_lasso(
             energies = groups.lengths(torch.linalg.vector_norm(design.columns, dim=1)).square()
             fixed = fixed_eta(thresholds, energies.double())
         end = solve(design, flat, Goal(thresholds, tol * unit, max_steps, fixed), begin, loss)
+    if not end.gap.isfinite().all():  # checked only now, which saves a pass over the data
+        require_finite("features", features)
     gap = relative_gap(end.gap, unit, tol).to(features.dtype).view(batch)
     return LassoFit(end.coef.to(features.dtype, copy=True).view(*batch, models, dim), gap)
 
@@ -94,6 +96,8 @@ def _check_data(features: Tensor, targets: Tensor, loss: str) -> None:
 
 def _checked_start(start: LassoFit | Tensor, shape: tuple[int, ...]) -> Tensor:
     coef = start.coef if isinstance(start, LassoFit) else start
+    if not isinstance(coef, Tensor):
+        raise ValueError("start must be an earlier fit, or a tensor")
     if coef.shape != shape:
         raise ValueError(f"start has shape {list(coef.shape)}, not {list(shape)}")
     require_finite("start", coef)

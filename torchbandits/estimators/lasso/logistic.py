@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from torchbandits.estimators.ecolog.logit import slope
 from torchbandits.estimators.lasso.design import Design
 from torchbandits.estimators.lasso.task import Goal, Solution
 
@@ -32,11 +33,15 @@ def solve_logistic(design: Design, targets: Tensor, goal: Goal, start: Solution)
             break
         inner = goal._replace(tolerance=(INNER_SHARE * gap).maximum(goal.tolerance / 10))
         full, full_scores, residual = _newton_step(design, targets, inner, now, scores)
+        moved = ((full_scores - scores).square() * slope(scores)).sum(1)
         step = _step_length(targets, goal, now.norms, scores, full.norms, full_scores) * unsolved
         coef = now.coef.lerp(full.coef, step.view(-1, *[1] * (full.coef.ndim - 1)))
         now = Solution(coef, now.norms.lerp(full.norms, step[:, None]), gap)
         scores = scores.lerp(full_scores, step[:, None])
-        gap = _gap(design, targets, goal, now.norms, scores, residual).where(unsolved, gap)
+        fresh = _gap(design, targets, goal, now.norms, scores, residual)
+        if goal.fixed is not None:  # nor once its dual point is clamped; Newton's decrement does
+            fresh = fresh.maximum(moved)
+        gap = fresh.where(unsolved, gap)
     return Solution(now.coef, now.norms, gap)
 
 

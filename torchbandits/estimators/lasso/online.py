@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchbandits.checks import require_count
+from torchbandits.checks import require_count, require_finite
 from torchbandits.estimators.lasso.design import Design
 from torchbandits.estimators.lasso.solve import (
     MAX_STEPS,
@@ -127,6 +127,9 @@ class OnlineGroupLasso(Stateful):
             if weights is not None and (thresholds == 0).any():
                 fixed = fixed_eta(thresholds, self._energies())
             end, unit = self._solve(thresholds, fixed, start)
+        if not end.gap.isfinite().all():
+            require_finite("the history of features", self.history.columns)
+            require_finite("the history of rewards", self.history.rewards)
         self.gap.copy_(relative_gap(end.gap, unit, self.tol))
         self.coef.copy_(end.coef)
         self.norms.copy_(end.norms)
