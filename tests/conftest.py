@@ -1,5 +1,6 @@
 import os
 
+import pytest
 import torch
 from hypothesis import settings
 
@@ -9,3 +10,8 @@ torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_embedding_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TORCHBANDITS_CACHE", str(tmp_path_factory.mktemp("cache")))

@@ -1,0 +1,108 @@
+import csv
+import gzip
+import io
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from torchbandits import limits
+from torchbandits.data.tables import read_table
+from torchbandits.environments import Table
+from torchbandits.features import linear_maps
+
+CLEAN = "size,colour,region\n1.5,red,NA\n2.25,blue,EU\n,red,EU\n-4,blue,NA\n10,red,None\n"
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def environment(tmp_path, content, **options):
+    path = tmp_path / "rows.data"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return Table(path, **{"label": "region", "features": linear_maps()} | options)
+
+
+def assert_like_clean(tmp_path, content, **options):
+    clean, found = environment(tmp_path, CLEAN), environment(tmp_path, content, **options)
+    assert found.arms == clean.arms == ("EU", "NA", "None")
+    assert found.labels.equal(clean.labels)
+    assert found.columns.equal(clean.columns)
+
+
+SAVED_AS = {
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaces": CLEAN.replace("\n,", "\n?,").replace(",", "   "),
+    "a byte-order mark": "\ufeff" + CLEAN,
+    "Windows line ends": CLEAN.replace("\n", "\r\n"),
+    "padded cells": CLEAN.replace(",", " , "),
+    "empty rows": "\n" + CLEAN.replace("EU\n", "EU\n\n,,\n"),
+    "quoted line breaks": CLEAN.replace("red", '"red,\nor so"'),
+    "capitals": CLEAN.replace("region", "Region"),
+    "a last separator": CLEAN.replace("\n", ",\n"),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
+    "Parquet": pd.read_csv(io.StringIO(CLEAN), keep_default_na=False, na_values="").to_parquet(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_file_as_people_save_it_gives_the_clean_result(tmp_path, form):
+    assert_like_clean(tmp_path, SAVED_AS[form])
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "remedy"),
+    [
+        (EUROPEAN, "env.decimal", {"decimal": ","}),
+        ("Sales of May\n\n" + CLEAN, "env.skip_rows=2", {"skip_rows": 2}),
+        ("Sales of May,,\n" + CLEAN, "env.skip_rows=1", {"skip_rows": 1}),
+        (CLEAN.partition("\n")[2], "env.header=false", {"header": False, "label": 2}),
+        (CLEAN.replace("red", "röd").encode("cp1252"), "env.encoding", {"encoding": "cp1252"}),
+        (CLEAN.encode("utf-16"), "env.encoding", {"encoding": "utf-16"}),
+    ],
+)
+def test_an_ambiguous_file_names_the_key_that_mends_it(tmp_path, content, message, remedy):
+    with pytest.raises(ValueError, match=message):
+        environment(tmp_path, content)
+    assert_like_clean(tmp_path, content, **remedy)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("size,colour,region\n", "no rows"),
+        (CLEAN + "1,red,EU,extra\n", "row 7 has more than 3 cells"),
+        (CLEAN + "1,red,\n", "row 7 has nothing in the column 'region'"),
+        (CLEAN + "l0,red,EU\n", "row 7 of the column 'size'"),
+        (CLEAN + "inf,red,EU\n", "'size' holds infinity"),
+        (CLEAN.replace("colour", "size"), "two columns are named 'size'"),
+        (SAVED_AS["gzip"][:-12], "damaged gzip"),
+        (SAVED_AS["Parquet"][:-12], "not a readable Parquet"),
+    ],
+)
+def test_a_faulty_file_is_refused_with_its_cause(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        environment(tmp_path, content)
+
+
+@pytest.mark.parametrize("form", ["tabs", "gzip", "Parquet"])
+@pytest.mark.parametrize("limit", ["MAX_ROWS", "MAX_COLUMNS", "MAX_CELLS", "MAX_TABLE_CHARACTERS"])
+def test_a_file_past_a_limit_is_refused_before_it_is_parsed(tmp_path, monkeypatch, form, limit):
+    monkeypatch.setattr(limits, limit, 2)
+    for parser in "read_csv", "read_parquet":
+        monkeypatch.setattr(pd, parser, lambda *_, **__: pytest.fail("it was parsed"))
+    with pytest.raises(ValueError, match="limit"):
+        environment(tmp_path, SAVED_AS[form])
+
+
+words = st.text('ab ,;\t"\n=ü', min_size=1, max_size=8).map(lambda text: f"w{text}w")
+numbers = st.floats(allow_nan=False, allow_infinity=False)
+
+
+@given(st.lists(st.tuples(words, numbers, words), min_size=1, max_size=12), st.sampled_from(",;\t"))
+def test_whatever_a_csv_writer_saves_is_read_back(tmp_path_factory, rows, separator):
+    path = tmp_path_factory.mktemp("tables") / "rows.csv"
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter=separator).writerows([("first", "value", "last"), *rows])
+    assert list(read_table(path).itertuples(index=False, name=None)) == rows

@@ -1,0 +1,44 @@
+"""The parts of a job's output that only some policies and environments have."""
+
+from pathlib import Path
+
+import numpy as np
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+LOGISTIC = ["env=logistic", "policy=ofu_ecolog", "runs=4", "device=cpu"]
+
+
+def test_a_logistic_job_reports_coverage_kappa_and_its_ellipse_and_resumes(shell):
+    assert shell.run(*LOGISTIC, "horizon=40", "hydra.run.dir=whole").code == 0
+    summary, tags = shell.summary("whole"), EventAccumulator("whole").Reload().Tags()
+    assert summary["covered"] == 1
+    assert summary["facts"]["kappa"] > 4
+    assert "state/confidence/ellipse" in tags["images"]
+    names = "estimation_error", "interval_width", "share_covered"
+    assert {f"state/confidence/{name}" for name in names} <= set(tags["scalars"])
+    assert shell.run(*LOGISTIC, "horizon=25", "hydra.run.dir=parts").code == 0
+    assert shell.run("resume=parts", "horizon=40").code == 0
+    assert shell.summary("parts")["regret"] == summary["regret"]
+
+
+def test_regret_is_also_against_the_best_map_when_none_is_true(shell, without_pictures):
+    assert "hindsight_regret" not in shell.job("specified", "policy=evidence")
+    summary = shell.job("misspecified", "policy=evidence", "env.true_terms=4")
+    best_overall = min(summary["single_map_regret"].values())
+    assert len(summary["single_map_regret"]) == summary["maps"]
+    assert summary["hindsight_regret_mean"] >= summary["regret_mean"] - best_overall - 1e-9
+
+
+def test_the_lassos_radius_is_infinite_where_maps_share_columns(shell, without_pictures):
+    shell.job("job")
+    assert np.isinf(np.load(Path("job/curves.npz"))["lasso/radius_bound"]).all()
+
+
+def test_a_learned_map_joins_the_fixed_ones(shell, without_pictures):
+    table = ["env=table", "env.path=rows.csv", "env.label=side", "features=learned", "runs=2"]
+    assert "policy=evidence" in shell.refusal(*table, "policy=alexp")
+    early = "features.learned.first_refresh=16"
+    assert shell.run(*table, early, "policy=evidence", "hydra.run.dir=job").code == 0
+    summary = shell.summary("job")
+    assert summary["models"][-1] == "learned"
+    assert len(summary["q"]) == 11
