@@ -1,0 +1,112 @@
+"""Other contextual bandits behind one interface: `choose(x)`, then `learn(x, arm, reward)`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+
+
+class Peer(Protocol):
+    def choose(self, x: np.ndarray) -> int: ...
+
+    def learn(self, x: np.ndarray, arm: int, reward: float) -> None: ...
+
+
+MakePeer = Callable[[int, int, int], Peer]  # from arms, inputs and a seed
+
+
+class LinUCB:
+    """One ridge model for each arm, with rank-one updates of its inverse."""
+
+    def __init__(self, arms: int, inputs: int, seed: int, alpha: float, penalty: float) -> None:
+        self.alpha, self.random = alpha, np.random.default_rng(seed)
+        self.inverses = np.tile(np.eye(inputs, dtype=np.float32) / penalty, (arms, 1, 1))
+        self.thetas = np.zeros((arms, inputs), dtype=np.float32)
+
+    def choose(self, x: np.ndarray) -> int:
+        self.directions = (self.inverses.reshape(-1, len(x)) @ x).reshape(self.thetas.shape)
+        scores = self.thetas @ x + self.alpha * np.sqrt(np.maximum(self.directions @ x, 0))
+        return int(self.random.choice(np.flatnonzero(scores == scores.max())))
+
+    def learn(self, x: np.ndarray, arm: int, reward: float) -> None:
+        gain = self.directions[arm] / (1 + self.directions[arm] @ x)
+        self.thetas[arm] += gain * (reward - self.thetas[arm] @ x)
+        self.inverses[arm] -= np.outer(gain, self.directions[arm])
+
+
+class VowpalWabbit:
+    """The context is formatted once a decision, since that is most of the cost."""
+
+    def __init__(self, arms: int, inputs: int, seed: int, flags: str) -> None:
+        from vowpalwabbit import Workspace
+
+        self.random, self.per_arm_lines = np.random.default_rng(seed), "adf" in flags
+        flags = flags.replace("ARMS", str(arms))
+        self.workspace = Workspace(f"{flags} --quiet --random_seed {seed} -b 20")
+        self.actions = [f"|a {arm}" for arm in range(arms)]
+
+    def choose(self, x: np.ndarray) -> int:
+        self.line = "|s " + " ".join(f"{i}:{v:.5g}" for i, v in enumerate(x.tolist()) if v)
+        example = [f"shared {self.line}", *self.actions] if self.per_arm_lines else self.line
+        self.chances = np.cumsum(self.workspace.predict(example))
+        return int(self.chances.searchsorted(self.random.random() * self.chances[-1]))
+
+    def learn(self, x: np.ndarray, arm: int, reward: float) -> None:
+        chance = self.chances[arm] - (self.chances[arm - 1] if arm else 0)
+        if not self.per_arm_lines:
+            self.workspace.learn(f"{arm + 1}:{-reward}:{chance} {self.line}")
+            return
+        actions = self.actions.copy()
+        actions[arm] = f"0:{-reward}:{chance} {actions[arm]}"
+        self.workspace.learn([f"shared {self.line}", *actions])
+
+
+class MABWiser:
+    def __init__(self, arms: int, inputs: int, seed: int, alpha: float, penalty: float) -> None:
+        from mabwiser.mab import MAB, LearningPolicy
+
+        policy = LearningPolicy.LinUCB(alpha=alpha, l2_lambda=penalty)
+        self.bandit = MAB(list(range(arms)), policy, seed=seed)
+        # It predicts only after a fit. Rows of zeros teach it nothing.
+        self.bandit.fit(np.arange(arms), np.zeros(arms), np.zeros((arms, inputs)))
+
+    def choose(self, x: np.ndarray) -> int:
+        return int(self.bandit.predict(x[None]))
+
+    def learn(self, x: np.ndarray, arm: int, reward: float) -> None:
+        self.bandit.partial_fit(np.array([arm]), np.array([reward]), x[None])
+
+
+class BayesianBandits:
+    def __init__(self, arms: int, inputs: int, seed: int) -> None:
+        from bayesianbandits import Arm, ContextualAgent, NormalRegressor, ThompsonSampling
+
+        models = [Arm(arm, learner=NormalRegressor(alpha=1.0, beta=1.0)) for arm in range(arms)]
+        self.agent = ContextualAgent(models, ThompsonSampling(), random_seed=seed)
+
+    def choose(self, x: np.ndarray) -> int:
+        return self.agent.pull(x[None])[0]
+
+    def learn(self, x: np.ndarray, arm: int, reward: float) -> None:
+        self.agent.update(x[None], np.array([reward]))
+
+
+def linucb_settings(peer: type) -> dict[str, MakePeer]:
+    return {
+        f"α {alpha}, λ {penalty}": partial(peer, alpha=alpha, penalty=penalty)
+        for penalty in (0.1, 1.0)
+        for alpha in (0.1, 0.3, 1.0)
+    }
+
+
+VOWPAL_SETTINGS: dict[str, MakePeer] = {
+    name: partial(VowpalWabbit, flags=flags)
+    for name, flags in {
+        "ε 0.02": "--cb_explore ARMS --epsilon 0.02",
+        "cover 3": "--cb_explore ARMS --cover 3 --nounif",
+        "ε 0.02, adf": "--cb_explore_adf -q sa --epsilon 0.02",
+        "squarecb 100": "--cb_explore_adf -q sa --squarecb --gamma_scale 100",
+        "squarecb 1000": "--cb_explore_adf -q sa --squarecb --gamma_scale 1000",
+    }.items()
+}

@@ -1,0 +1,105 @@
+"""Mistakes on real data: this project's one setting beside each peer's best of several."""
+
+import argparse
+from collections.abc import Mapping
+
+import numpy as np
+import real_data
+import timing
+import torch
+from bandit_peers import VOWPAL_SETTINGS, LinUCB, MABWiser, MakePeer, Peer, linucb_settings
+from regret import cell, regrets
+
+from torchbandits import Bandit
+from torchbandits.environments import Labelled
+from torchbandits.policies.selection import Evidence
+
+SLOW_MABWISER = 200  # past this many inputs it gets LinUCB's best setting: it is that algorithm
+
+
+def peer_inputs(environment: Labelled) -> dict[str, np.ndarray]:
+    """The ways to show the rows to a peer, each `[runs, horizon, inputs]`, with an intercept."""
+    if environment.inputs is None:
+        forms = {"embedded": environment.columns[environment.slots]}
+    else:
+        raw = environment.inputs.float()
+        spread = raw.std(0).clamp_min(1e-6)
+        standard = (raw - raw.mean(0)) / spread / raw.shape[1] ** 0.5
+        unit = (raw - raw.amin(0)) / (raw.amax(0) - raw.amin(0)).clamp_min(1e-6)
+        forms = {"0 to 1": unit[environment.order], "standardised": standard[environment.order]}
+    padded = {name: torch.nn.functional.pad(x, (0, 1), value=1.0) for name, x in forms.items()}
+    return {name: x.numpy() for name, x in padded.items()}
+
+
+def mistakes(peer: Peer, rows: np.ndarray, labels: list[int]) -> int:
+    wrong = 0
+    for x, label in zip(rows, labels, strict=True):
+        arm = peer.choose(x)
+        peer.learn(x, arm, float(arm == label))
+        wrong += arm != label
+    return wrong
+
+
+def best_of(settings: Mapping[str, MakePeer], environment: Labelled) -> tuple[str, str]:
+    """The figure and the name of the setting that does best on the first run."""
+    labels, inputs = environment.labels[environment.order].tolist(), peer_inputs(environment)
+
+    def play(setting: str, form: str, run: int) -> int:
+        rows = inputs[form][run]
+        peer = settings[setting](len(environment.arms), rows.shape[1], run)
+        return mistakes(peer, rows, labels[run])
+
+    first = {(setting, form): play(setting, form, 0) for setting in settings for form in inputs}
+    best = min(first, key=first.__getitem__)
+    counts = [first[best], *(play(*best, run) for run in range(1, len(labels)))]
+    return cell(torch.tensor(counts).double()), best[0]
+
+
+def peer_cells(environment: Labelled) -> list[str]:
+    linucb, setting = best_of(linucb_settings(LinUCB), environment)
+    settings = linucb_settings(MABWiser)
+    if next(iter(peer_inputs(environment).values())).shape[-1] > SLOW_MABWISER:
+        settings = {setting: settings[setting]}
+    return [best_of(VOWPAL_SETTINGS, environment)[0], best_of(settings, environment)[0], linucb]
+
+
+def through_bandit(environment: Labelled, device: torch.device) -> str:
+    """The same rows, one at a time, through `Bandit` with its defaults."""
+    contexts = environment.contexts.texts or environment.inputs
+    counts = []
+    for run, order in enumerate(environment.order.tolist()):
+        bandit = Bandit(environment.arms, reward="binary", seed=run, device=device)
+        wrong = 0
+        for row in order:
+            decision = bandit.choose(contexts[row])
+            right = decision.arm == environment.arms[environment.labels[row]]
+            bandit.learn(decision.id, float(right))
+            wrong += not right
+        counts.append(wrong)
+    return cell(torch.tensor(counts).double())
+
+
+def row(name: str, arguments: argparse.Namespace) -> list[str]:
+    make = real_data.available(arguments.data)[name]
+    options = dict(runs=arguments.runs, seed=arguments.seed)
+    ours = cell(regrets(Evidence, make(**options), arguments.device))
+    bandit = through_bandit(make(**options), arguments.device)
+    return [name, ours, bandit, *([] if arguments.no_peers else peer_cells(make(**options)))]
+
+
+def main() -> None:
+    options = timing.parser(__doc__)
+    real_data.add_data_option(options)
+    options.add_argument("--seed", type=int, default=0)
+    options.add_argument("--runs", type=int, default=3)
+    options.add_argument("--only", nargs="+", choices=["digits", *real_data.FILES])
+    options.add_argument("--no-peers", action="store_true")
+    arguments = timing.parse(options)
+    header = ["Data", "`evidence`", "`Bandit`", "Vowpal Wabbit", "MABWiser", "NumPy LinUCB"]
+    print(timing.markdown_table(header[:3] if arguments.no_peers else header, []))
+    for name in arguments.only or real_data.available(arguments.data):
+        print(timing.markdown_row(row(name, arguments)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""Regret of the selectors and their baselines among Legendre maps."""
+
+import argparse
+from functools import partial
+
+import timing
+import torch
+from regret import MakePolicy, best_cell, cell, regrets
+
+from torchbandits.environments import Legendre
+from torchbandits.policies import UCB, Oracle, SingleAgent
+from torchbandits.policies.selection import (
+    ALEXP,
+    Corral,
+    Decay,
+    Evidence,
+    ExploreThenCommit,
+    ExploreThenSelect,
+    TheoremPenalty,
+)
+
+PROBLEMS = {
+    "S1": dict(degree=10, terms=2, runs=200),
+    "S2": dict(degree=10, terms=3, runs=200),
+    "S3": dict(degree=10, terms=8, runs=200),
+    "S4": dict(degree=40, terms=3, runs=30),
+}
+VARIANTS = {
+    "degree 6": dict(degree=6, terms=2, runs=200),
+    "degree 20": dict(degree=20, terms=2, runs=200),
+    "noise 0.1": dict(degree=10, terms=2, runs=200, noise=0.1),
+    "rewards × 1,000": dict(degree=10, terms=2, runs=200, scale=1000.0),
+}
+CLICKS = dict(degree=10, terms=2, runs=50, reward="bernoulli", horizon=2000, grid=100)
+
+DEFAULTS: dict[str, MakePolicy] = {
+    "oracle": Oracle,
+    "evidence": Evidence,
+    "evidence rule=mixture": partial(Evidence, rule="mixture"),
+    "alexp": ALEXP,
+    "alexp_paper": partial(
+        ALEXP,
+        uniform_rate=Decay(0.01, 0.25),
+        learning_rate=Decay(10, 0.5),
+        penalty=TheoremPenalty(0.036),
+        refit_growth=1,
+        optimism=0,
+    ),
+}
+BASELINES: dict[str, dict[str, MakePolicy]] = {
+    "naive": {f"β {b}": partial(SingleAgent, exploration=UCB(b)) for b in (1, 2, 3, 4, 6)},
+    "etc": {f"{n} rounds": partial(ExploreThenCommit, explore=n) for n in (5, 8, 12, 20)},
+    "ets": {f"{n} rounds": partial(ExploreThenSelect, explore=n) for n in (5, 8, 12, 20)},
+    "corral": {f"rate {rate}": partial(Corral, rate=rate) for rate in (0.1, 10)},
+}
+
+
+def table(problems: dict[str, dict], policies: list[str], arguments: argparse.Namespace) -> str:
+    def figure(policy: str, options: dict) -> str:
+        environment = partial(Legendre, seed=arguments.seed, **options)
+        if policy in BASELINES:
+            return best_cell(BASELINES[policy], environment, arguments.device)
+        values = regrets(DEFAULTS[policy], environment(), arguments.device)
+        median = f", median {values.median():.1f}" if policy.startswith("alexp") else ""
+        return cell(values) + median
+
+    rows = [
+        [f"`{name}`", *(figure(name, each) for each in problems.values())] for name in policies
+    ]
+    return timing.markdown_table(["Policy", *problems], rows) + "\n"
+
+
+def click_table(seed: int, device: torch.device) -> str:
+    environment = partial(Legendre, seed=seed, **CLICKS)
+    selectors = ("oracle", "evidence", "alexp")
+    cells = [cell(regrets(DEFAULTS[name], environment(), device)) for name in selectors]
+    settings = {f"β {b}": partial(SingleAgent, exploration=UCB(b)) for b in (0.5, 1, 2, 3)}
+    cells.append(best_cell(settings, environment, device))
+    header = ["Rewards", *(f"`{name}`" for name in (*selectors, "naive"))]
+    return timing.markdown_table(header, [["clicks", *cells]])
+
+
+def main() -> None:
+    options = timing.parser(__doc__)
+    options.add_argument("--seed", type=int, default=0)
+    arguments = timing.parse(options)
+    print(table(PROBLEMS, [*DEFAULTS, *BASELINES], arguments), flush=True)
+    print(table(VARIANTS, ["oracle", "evidence", "alexp", "naive"], arguments), flush=True)
+    print(click_table(arguments.seed, arguments.device))
+
+
+if __name__ == "__main__":
+    main()

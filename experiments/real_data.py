@@ -1,0 +1,28 @@
+"""The real data sets of the benchmarks, as environments."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torchbandits.environments import Digits, Labelled, Table
+
+FILES = {
+    "mushroom": ("mushroom.data", dict(label=0, header=False)),
+    "shuttle": ("shuttle.data", dict(label=9, header=False)),
+    "letter": ("letter.data", dict(label=0, header=False)),
+    "BANKING77": ("banking77/train.csv", dict(label="category", text="text")),
+}
+
+
+def add_data_option(options: argparse.ArgumentParser) -> None:
+    files = ", ".join(file for file, _ in FILES.values())
+    options.add_argument("--data", type=Path, help=f"a folder with {files}; else digits alone")
+
+
+def available(folder: Path | None) -> dict[str, partial[Labelled]]:
+    """For each data set, a function from `Labelled`'s options to its environment."""
+    sets: dict[str, Any] = {"digits": partial(Digits)}
+    if folder is not None:
+        sets |= {name: partial(Table, folder / file, **keys) for name, (file, keys) in FILES.items()}
+    return sets
