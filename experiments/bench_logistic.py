@@ -61,7 +61,10 @@ def baseline_table(arguments: argparse.Namespace) -> str:
     make = partial(
         PROBLEMS["L1"], runs=BASELINE_RUNS, horizon=BASELINE_HORIZON, seed=arguments.seed
     )
-    ours = {"ofu_ecolog": ofu_ecolog, "ofu_ecolog radius=paper": partial(ofu_ecolog, radius="paper")}
+    ours = {
+        "ofu_ecolog": ofu_ecolog,
+        "ofu_ecolog radius=paper": partial(ofu_ecolog, radius="paper"),
+    }
     rows = []
     for name, policy in (ours | BASELINES).items():
         shrunk = {f"× {scale}": partial(policy, scale=scale) for scale in SCALES}
@@ -77,7 +80,10 @@ def drift_table(arguments: argparse.Namespace) -> str:
     rows = [
         [
             f"`{policy.__name__}`",
-            *(cell(regrets(partial(policy, discount=d), make(), arguments.device)) for d in discounts),
+            *(
+                cell(regrets(partial(policy, discount=d), make(), arguments.device))
+                for d in discounts
+            ),
         ]
         for policy in (ofu_ecolog, ts_ecolog)
     ]

@@ -64,9 +64,7 @@ def table(problems: dict[str, dict], policies: list[str], arguments: argparse.Na
         median = f", median {values.median():.1f}" if policy.startswith("alexp") else ""
         return cell(values) + median
 
-    rows = [
-        [f"`{name}`", *(figure(name, each) for each in problems.values())] for name in policies
-    ]
+    rows = [[f"`{name}`", *(figure(name, each) for each in problems.values())] for name in policies]
     return timing.markdown_table(["Policy", *problems], rows) + "\n"
 
 

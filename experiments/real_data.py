@@ -24,5 +24,7 @@ def available(folder: Path | None) -> dict[str, partial[Labelled]]:
     """For each data set, a function from `Labelled`'s options to its environment."""
     sets: dict[str, Any] = {"digits": partial(Digits)}
     if folder is not None:
-        sets |= {name: partial(Table, folder / file, **keys) for name, (file, keys) in FILES.items()}
+        sets |= {
+            name: partial(Table, folder / file, **keys) for name, (file, keys) in FILES.items()
+        }
     return sets

@@ -1,0 +1,100 @@
+"""What selecting among maps is worth on real data: noise, encoders, descriptions, learned maps."""
+
+import argparse
+from functools import partial
+
+import real_data
+import timing
+from regret import cell, regrets
+
+from torchbandits.environments import Digits
+from torchbandits.evaluation import Hindsight
+from torchbandits.features import LearnedMap, noise_maps, random_maps, text_maps
+from torchbandits.harness.training import train
+from torchbandits.policies import SingleAgent
+from torchbandits.policies.learned import WithLearnedMaps
+from torchbandits.policies.selection import ALEXP, EqualWeights, Evidence
+
+ENCODERS = ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"]
+LEARNED_HORIZON = 20_000
+
+
+def with_noise(arguments: argparse.Namespace, **options: int) -> str:
+    policies = {"alexp": ALEXP, "evidence": Evidence, "equal": EqualWeights, "naive": SingleAgent}
+    families = {
+        "digits": lambda: {"random": random_maps()},
+        "with 10 maps of noise": lambda: {"random": random_maps(), "noise": noise_maps()},
+    }
+    rows = []
+    for name, features in families.items():
+        make = partial(Digits, **options)
+        played = (
+            regrets(p, make(features=features()), arguments.device) for p in policies.values()
+        )
+        rows.append([name, *map(cell, played)])
+    return timing.markdown_table(["Data", *(f"`{name}`" for name in policies)], rows)
+
+
+def encoders(arguments: argparse.Namespace, **options: int) -> str:
+    make = partial(real_data.available(arguments.data)["BANKING77"], **options)
+    rows = []
+    for described in (False, True):
+        features = {"text": text_maps(ENCODERS), "noise": noise_maps(2)}
+        environment = make(features=features, describe_arms=described)
+        hindsight = Hindsight(environment, None, None)
+        selected = regrets(Evidence, environment, arguments.device)
+        alone = hindsight.regrets(environment.problem.horizon, arguments.device).cpu()
+        best = int(alone.mean(0).argmin())
+        name = environment.problem.layout.names[best]
+        rows.append([described, cell(selected), f"{cell(alone[:, best])} (`{name}`)"])
+    return timing.markdown_table(["`describe_arms`", "`evidence`", "Best single map"], rows)
+
+
+def knowledge(arguments: argparse.Namespace, **options: int) -> str:
+    """What the user can tell the policy: that one arm is right, and what the arms mean."""
+    sets = real_data.available(arguments.data)
+    rows = [
+        [
+            name,
+            "`exclusive`",
+            cell(regrets(Evidence, make(exclusive=True, **options), arguments.device)),
+        ]
+        for name, make in sets.items()
+    ]
+    described = sets["BANKING77"](describe_arms=True, **options)
+    nearest = described.facts()["nearest_description_mistakes"]
+    rows.append(
+        ["BANKING77", "`describe_arms`", cell(regrets(Evidence, described, arguments.device))]
+    )
+    rows.append(["BANKING77", "nearest description, no learning", f"{nearest:,.0f}"])
+    return timing.markdown_table(["Data", "Told", "Mistakes"], rows)
+
+
+def learned(arguments: argparse.Namespace, **options: int) -> str:
+    make = partial(
+        real_data.available(arguments.data)["letter"], horizon=LEARNED_HORIZON, **options
+    )
+    competing = partial(WithLearnedMaps, maps={"learned": LearnedMap()}, train=train)
+    cells = [cell(regrets(policy, make(), arguments.device)) for policy in (Evidence, competing)]
+    return timing.markdown_table(["Data", "Fixed maps", "With a learned map"], [["letter", *cells]])
+
+
+def main() -> None:
+    tables = {table.__name__: table for table in (with_noise, encoders, knowledge, learned)}
+    options = timing.parser(__doc__)
+    real_data.add_data_option(options)
+    options.add_argument("--seed", type=int, default=0)
+    options.add_argument("--runs", type=int, default=3)
+    options.add_argument("--only", nargs="+", choices=tables, default=list(tables))
+    arguments = timing.parse(options)
+    for name in arguments.only:
+        if arguments.data is None and name != "with_noise":
+            print(f"{name}: skipped, since it needs --data\n")
+        else:
+            print(
+                tables[name](arguments, runs=arguments.runs, seed=arguments.seed), "\n", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()
