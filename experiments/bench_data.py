@@ -81,7 +81,7 @@ def through_bandit(environment: Labelled, device: torch.device) -> str:
 
 def row(name: str, arguments: argparse.Namespace) -> list[str]:
     make = real_data.available(arguments.data)[name]
-    options = dict(runs=arguments.runs, seed=arguments.seed)
+    options = {"runs": arguments.runs, "seed": arguments.seed}
     ours = cell(regrets(Evidence, make(**options), arguments.device))
     bandit = through_bandit(make(**options), arguments.device)
     return [name, ours, bandit, *([] if arguments.no_peers else peer_cells(make(**options)))]

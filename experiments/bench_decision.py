@@ -1,4 +1,4 @@
-"""One `choose` and `learn` of `Bandit` beside the peers, and its memory over a million decisions."""
+"""One decision of `Bandit` beside the peers, and its memory over a million decisions."""
 
 import argparse
 import itertools

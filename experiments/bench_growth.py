@@ -51,8 +51,10 @@ def whole_jobs(arguments: argparse.Namespace) -> str:
         added = timing.peak_megabytes(job, arguments.device)
         return timing.measure(job, 1, warmups=0, clock=arguments.clock).seconds, added
 
-    maps = [dict(degree=degree, terms=3, runs=30) for degree in (19, 40)]
-    horizons = [dict(degree=10, terms=2, runs=20, horizon=horizon) for horizon in (1000, 10_000)]
+    maps = [{"degree": degree, "terms": 3, "runs": 30} for degree in (19, 40)]
+    horizons = [
+        {"degree": 10, "terms": 2, "runs": 20, "horizon": horizon} for horizon in (1000, 10_000)
+    ]
     cases = {
         "`evidence`, 1,140 to 10,660 maps": (Evidence, maps),
         "`alexp`, 1,140 to 10,660 maps": (ALEXP, maps),

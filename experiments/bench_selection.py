@@ -20,18 +20,18 @@ from torchbandits.policies.selection import (
 )
 
 PROBLEMS = {
-    "S1": dict(degree=10, terms=2, runs=200),
-    "S2": dict(degree=10, terms=3, runs=200),
-    "S3": dict(degree=10, terms=8, runs=200),
-    "S4": dict(degree=40, terms=3, runs=30),
+    "S1": {"degree": 10, "terms": 2, "runs": 200},
+    "S2": {"degree": 10, "terms": 3, "runs": 200},
+    "S3": {"degree": 10, "terms": 8, "runs": 200},
+    "S4": {"degree": 40, "terms": 3, "runs": 30},
 }
 VARIANTS = {
-    "degree 6": dict(degree=6, terms=2, runs=200),
-    "degree 20": dict(degree=20, terms=2, runs=200),
-    "noise 0.1": dict(degree=10, terms=2, runs=200, noise=0.1),
-    "rewards × 1,000": dict(degree=10, terms=2, runs=200, scale=1000.0),
+    "degree 6": {"degree": 6, "terms": 2, "runs": 200},
+    "degree 20": {"degree": 20, "terms": 2, "runs": 200},
+    "noise 0.1": {"degree": 10, "terms": 2, "runs": 200, "noise": 0.1},
+    "rewards × 1,000": {"degree": 10, "terms": 2, "runs": 200, "scale": 1000.0},
 }
-CLICKS = dict(degree=10, terms=2, runs=50, reward="bernoulli", horizon=2000, grid=100)
+CLICKS = {"degree": 10, "terms": 2, "runs": 50, "reward": "bernoulli", "horizon": 2000, "grid": 100}
 
 DEFAULTS: dict[str, MakePolicy] = {
     "oracle": Oracle,

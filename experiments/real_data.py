@@ -8,10 +8,10 @@ from typing import Any
 from torchbandits.environments import Digits, Labelled, Table
 
 FILES = {
-    "mushroom": ("mushroom.data", dict(label=0, header=False)),
-    "shuttle": ("shuttle.data", dict(label=9, header=False)),
-    "letter": ("letter.data", dict(label=0, header=False)),
-    "BANKING77": ("banking77/train.csv", dict(label="category", text="text")),
+    "mushroom": ("mushroom.data", {"label": 0, "header": False}),
+    "shuttle": ("shuttle.data", {"label": 9, "header": False}),
+    "letter": ("letter.data", {"label": 0, "header": False}),
+    "BANKING77": ("banking77/train.csv", {"label": "category", "text": "text"}),
 }
 
 
