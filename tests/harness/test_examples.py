@@ -1,0 +1,68 @@
+"""The examples in the manual and in `examples/` run as written."""
+
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from torchbandits.harness import cli, rank, report
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+COMMANDS = {
+    "torchbandits": cli.main,
+    "torchbandits-report": report.main,
+    "torchbandits-rank": rank.main,
+}
+
+
+def blocks(page):
+    return BLOCK.findall(page.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
+def test_a_page_runs_from_top_to_bottom(page, shell, without_pictures):
+    for language, title, text in blocks(page):
+        if title:
+            Path(title).parent.mkdir(parents=True, exist_ok=True)
+            Path(title).write_text(text, encoding="utf-8")
+        elif language == "python":
+            exec(text, {})
+        else:
+            for program, *arguments in (shlex.split(line, True) for line in text.splitlines()):
+                if program == "python":
+                    runpy.run_path(*arguments)
+                elif program != "make":
+                    finished = shell.call(COMMANDS[program], *arguments)
+                    assert finished.code == 0, finished.err
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https:)(.+?)\)", page.read_text(encoding="utf-8")):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], link
+
+
+def printed_by(script, shell, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [script])
+    runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
+    return shell.capsys.readouterr().out
+
+
+def test_the_router_is_mostly_right_after_its_restart(shell, monkeypatch):
+    printed = printed_by("router.py", shell, monkeypatch)
+    assert int(re.search(r"after the restart: (\d+)%", printed)[1]) >= 75
+
+
+def test_a_users_own_checkpoint_wins(shell, monkeypatch):
+    printed = printed_by("own_checkpoint.py", shell, monkeypatch)
+    assert float(re.search(r"^trained: (.+)", printed, re.MULTILINE)[1]) > 0.9
