@@ -37,9 +37,10 @@ test-install: install
 	INSTALL_PYTHON=$(PYTHON) $(BIN)/pytest -m install tests/test_install.py
 
 # The peers have an environment of their own, since adelie needs an older NumPy.
-$(BENCH_INSTALLED): pyproject.toml constraints.txt
+$(BENCH_INSTALLED): pyproject.toml constraints.txt experiments/constraints.txt
 	test -x .venv-bench/bin/pip || $(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install --quiet $$(grep '^torch==' constraints.txt) \
+	grep -Ev '^(numpy|pandas)==' constraints.txt | cat - experiments/constraints.txt > .venv-bench/pins
+	.venv-bench/bin/pip install --quiet --constraint .venv-bench/pins \
 		--editable ".[digits,encoders,bench]"
 	touch $@
 
