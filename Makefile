@@ -39,7 +39,7 @@ test-install: install
 # The peers have an environment of their own, since adelie needs an older NumPy.
 $(BENCH_INSTALLED): pyproject.toml constraints.txt experiments/constraints.txt
 	test -x .venv-bench/bin/pip || $(PYTHON) -m venv .venv-bench
-	grep -Ev '^(numpy|pandas)==' constraints.txt | cat - experiments/constraints.txt > .venv-bench/pins
+	grep -Ev '^(numpy|pandas|pyarrow)==' constraints.txt | cat - experiments/constraints.txt > .venv-bench/pins
 	.venv-bench/bin/pip install --quiet --constraint .venv-bench/pins \
 		--editable ".[digits,encoders,bench]"
 	touch $@

@@ -1,6 +1,7 @@
 """Mistakes on real data: this project's one setting beside each peer's best of several."""
 
 import argparse
+import itertools
 from collections.abc import Mapping
 
 import numpy as np
@@ -14,7 +15,7 @@ from torchbandits import Bandit
 from torchbandits.environments import Labelled
 from torchbandits.policies.selection import Evidence
 
-SLOW_MABWISER = 200  # past this many inputs it gets LinUCB's best setting: it is that algorithm
+Choice = tuple[str, str]  # a setting, and a form of the inputs
 
 
 def peer_inputs(environment: Labelled) -> dict[str, np.ndarray]:
@@ -40,8 +41,10 @@ def mistakes(peer: Peer, rows: np.ndarray, labels: list[int]) -> int:
     return wrong
 
 
-def best_of(settings: Mapping[str, MakePeer], environment: Labelled) -> tuple[str, str]:
-    """The figure and the name of the setting that does best on the first run."""
+def best_of(
+    settings: Mapping[str, MakePeer], environment: Labelled, among: list[Choice] | None = None
+) -> tuple[str, list[Choice]]:
+    """The figure of the choice that does best on the first run, and all choices, best first."""
     labels, inputs = environment.labels[environment.order].tolist(), peer_inputs(environment)
 
     def play(setting: str, form: str, run: int) -> int:
@@ -49,18 +52,19 @@ def best_of(settings: Mapping[str, MakePeer], environment: Labelled) -> tuple[st
         peer = settings[setting](len(environment.arms), rows.shape[1], run)
         return mistakes(peer, rows, labels[run])
 
-    first = {(setting, form): play(setting, form, 0) for setting in settings for form in inputs}
-    best = min(first, key=first.__getitem__)
-    counts = [first[best], *(play(*best, run) for run in range(1, len(labels)))]
-    return cell(torch.tensor(counts).double()), best[0]
+    first = {choice: play(*choice, 0) for choice in among or itertools.product(settings, inputs)}
+    ranked = sorted(first, key=first.__getitem__)
+    counts = [first[ranked[0]], *(play(*ranked[0], run) for run in range(1, len(labels)))]
+    return cell(torch.tensor(counts).double()), ranked
 
 
 def peer_cells(environment: Labelled) -> list[str]:
-    linucb, setting = best_of(linucb_settings(LinUCB), environment)
-    settings = linucb_settings(MABWiser)
-    if next(iter(peer_inputs(environment).values())).shape[-1] > SLOW_MABWISER:
-        settings = {setting: settings[setting]}
-    return [best_of(VOWPAL_SETTINGS, environment)[0], best_of(settings, environment)[0], linucb]
+    """MABWiser's LinUCB is slow, so it gets the plain one's three best settings, and no text."""
+    linucb, ranked = best_of(linucb_settings(LinUCB), environment)
+    mabwiser = ""
+    if environment.inputs is not None:
+        mabwiser, _ = best_of(linucb_settings(MABWiser), environment, ranked[:3])
+    return [best_of(VOWPAL_SETTINGS, environment)[0], mabwiser, linucb]
 
 
 def through_bandit(environment: Labelled, device: torch.device) -> str:

@@ -2,7 +2,7 @@
 
 import argparse
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -10,7 +10,7 @@ import psutil
 import real_data
 import timing
 import torch
-from bandit_peers import VOWPAL_SETTINGS, BayesianBandits, MABWiser, Peer
+from bandit_peers import VOWPAL_SETTINGS, BayesianBandits, LinUCB, MABWiser, Peer
 from torch import nn
 
 from torchbandits import Bandit
@@ -18,7 +18,9 @@ from torchbandits.environments import Digits
 
 DECISIONS = 100  # for each timed call
 PEERS = {
-    "Vowpal Wabbit": VOWPAL_SETTINGS["ε 0.02"],
+    "Vowpal Wabbit, ε-greedy": VOWPAL_SETTINGS["ε 0.02"],
+    "Vowpal Wabbit, SquareCB": VOWPAL_SETTINGS["squarecb 1000"],
+    "NumPy LinUCB": partial(LinUCB, alpha=0.3, penalty=1.0),
     "MABWiser": partial(MABWiser, alpha=0.3, penalty=1.0),
     "bayesianbandits": BayesianBandits,
 }
@@ -41,26 +43,33 @@ def one_map(arms: int, device: torch.device) -> Bandit:
     return Bandit(list(range(arms)), {"plain": nn.Identity()}, "binary", device=device)
 
 
-def speed_row(
-    name: str, x: torch.Tensor, labels: torch.Tensor, arguments: argparse.Namespace
-) -> list[str]:
+def speed_column(x: torch.Tensor, labels: torch.Tensor, arguments: argparse.Namespace) -> list[str]:
     arms, pairs = int(labels.max()) + 1, list(zip(x.numpy(), labels.tolist(), strict=True))
-    works = [partial(our_decisions, one_map(arms, arguments.device), itertools.cycle(pairs))]
+
+    def seconds(work: Callable[[], None], warmups: int) -> float:
+        timed = timing.measure(work, arguments.repeats, warmups=warmups, clock=arguments.clock)
+        return timed.seconds / DECISIONS
+
+    # A decision gets dearer until the busiest arm has as many rewards as there are features.
+    work = partial(our_decisions, one_map(arms, arguments.device), itertools.cycle(pairs))
+    early, late = seconds(work, warmups=3), seconds(work, warmups=47 - arguments.repeats)
+    cells = [timing.duration(early), timing.duration(late)]
     for make in PEERS.values():
-        works.append(partial(peer_decisions, make(arms, x.shape[1], 0), itertools.cycle(pairs)))
-    measure = partial(timing.measure, repeats=arguments.repeats, warmups=3, clock=arguments.clock)
-    ours, *peers = (measure(work).seconds / DECISIONS for work in works)
-    return [name, *map(timing.duration, (ours, *peers)), f"{min(peers) / ours:.2f}×"]
+        peer = make(arms, x.shape[1], 0)
+        taken = seconds(partial(peer_decisions, peer, itertools.cycle(pairs)), warmups=1)
+        cells.append(f"{timing.duration(taken)} ({taken / early:.2f}×)")
+    return cells
 
 
 def speed(arguments: argparse.Namespace) -> str:
     digits = Digits()
-    rows = [speed_row("digits", digits.inputs, digits.labels, arguments)]
+    columns = {"digits": speed_column(digits.inputs, digits.labels, arguments)}
     if arguments.data is not None:
         banking = real_data.available(arguments.data)["BANKING77"]()
         embedded, labels = banking.columns[banking.slots[0]], banking.labels[banking.order[0]]
-        rows.append(speed_row("BANKING77, embedded", embedded, labels, arguments))
-    return timing.markdown_table(["Context", "`Bandit`", *PEERS, "Against the fastest"], rows)
+        columns["BANKING77, embedded"] = speed_column(embedded, labels, arguments)
+    names = ["`Bandit`, from decision 300", "`Bandit`, from decision 5,000", *PEERS]
+    return timing.markdown_table(["", *columns], zip(names, *columns.values(), strict=True))
 
 
 def memory(arguments: argparse.Namespace) -> str:

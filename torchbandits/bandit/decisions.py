@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchbandits.bandit.arms import Arm, Names
 from torchbandits.bandit.contexts import Context
-from torchbandits.bandit.estimates import estimate
+from torchbandits.bandit.estimates import consult
 from torchbandits.bandit.learner import Learner
 from torchbandits.bandit.pending import Pending
 from torchbandits.policies.base import draw
@@ -43,12 +43,11 @@ def decide(
     """Draw an arm for `context`, whose `columns` are `[1, arms or 1, columns]`."""
     policy, names, settings = learner.policy, learner.arms.names, learner.settings
     offer = learner.offer(columns, offered)
-    chances = policy.distribution(offer)
+    chances, (scores, lows, highs, certified, leader) = consult(policy, offer)
     if settings.floor:
         chances = chances.lerp(policy.uniform(offer), settings.floor)
     arm = names[int(draw(chances, random))]
     probabilities = dict(zip(names, chances.clamp_max(1).tolist()[0], strict=True))
-    scores, lows, highs, certified, leader = estimate(policy, offer)
     id = pending.issue(context, arm, probabilities[arm], offered)
     learner.keep(id, columns)
     return Decision(

@@ -9,6 +9,7 @@ from torchbandits.randomness import Randomness
 from torchbandits.state import Stateful
 
 Where = tuple[Any, ...]  # an index into the batch axes; () takes all
+Noted = list[tuple[Where, Tensor]]
 
 
 class Projection(NamedTuple):
@@ -30,6 +31,7 @@ class Gaussian(Stateful):
 
     mean: Tensor
     factor: Tensor
+    noted: Noted | None = None  # set a list, to collect what `spread` finds
 
     def __init__(self, prior_mean: Tensor, prior_variance: float) -> None:
         super().__init__()
@@ -56,6 +58,13 @@ class Gaussian(Stateful):
         # Many beliefs score the same arms, so it pays to form xxᵀ once for them all.
         products = (x.mT.unsqueeze(-2) * x.mT.unsqueeze(-3)).flatten(-3, -2).mT
         return _dot((factor.mT @ factor).flatten(-2), products).clamp_min_(0)
+
+    def spread(self, x: Tensor, where: Where = ()) -> Tensor:
+        """√(xᵀΣx), `[..., arms]`. Do not write to it, since it may be kept in `noted`."""
+        spread = self.variance(x, where).sqrt_()
+        if self.noted is not None:
+            self.noted.append((where, spread))
+        return spread
 
     def deviations(self, x: Tensor, draws: int, random: Randomness, where: Where = ()) -> Tensor:
         """x·(θ′ − θ) for θ′ ~ N(θ, Σ): `[..., arms, dim]` -> `[..., draws, arms]`."""

@@ -48,7 +48,7 @@ class PerArmGaussian(Gaussian):
         return squares
 
     def deviations(self, x: Tensor, draws: int, random: Randomness, where: Where = ()) -> Tensor:
-        spread = self.variance(x, where).sqrt_().unsqueeze(-2)  # arms are independent
+        spread = self.spread(x, where).unsqueeze(-2)  # arms are independent
         return spread * random.normal((*spread.shape[:-2], draws, spread.shape[-1]), spread)
 
     def locate(self, arm: Tensor | None) -> Where:

@@ -178,7 +178,7 @@ def _side_by_side(blocks: list[Tensor]) -> Tensor:
     """As `Layout.side_by_side` has it: unequal widths end in a column of zeros."""
     if len({block.shape[1] for block in blocks}) > 1:
         blocks.append(blocks[0].new_zeros(len(blocks[0]), 1))
-    return torch.cat(blocks, -1)
+    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, -1)
 
 
 def _blame(blocks: dict[str, Tensor], contexts: Contexts) -> None:

@@ -108,6 +108,8 @@ def _suited(x: Tensor, module: nn.Module) -> Tensor:
 def _in_batches(module: nn.Module, x: Any) -> Any:
     if isinstance(x, dict) or getattr(module, "batches_itself", False):
         return module(x)
+    if isinstance(x, Tensor) and x.shape[0] <= BATCH:
+        return _checked(module(x), x.shape[0], module)
     files = isinstance(x, list) and isinstance(x[0], PurePath)
     size = IMAGE_BATCH if files else BATCH
     outputs = []

@@ -87,7 +87,7 @@ class Pretrained(nn.Module, ABC):
     def _embed(self, items: dict[bytes, Any], cache: EmbeddingCache | None) -> dict[bytes, Tensor]:
         keys = sorted(items, key=lambda key: self.size(items[key]))
         title = f"Embedding with {Path(self.name).name}"
-        with tqdm(desc=title, total=len(keys), delay=1, leave=False) as progress:
+        with tqdm(desc=title, total=len(keys), delay=1, leave=False, disable=None) as progress:
 
             def compute(keys: Sequence[bytes]) -> Tensor:
                 vectors = []

@@ -59,6 +59,13 @@ class Agents(nn.Module):
         """All agents, in blocks whose scores fit the memory budget."""
         return tiles(*self.shape, self._tile_size(copied=0))
 
+    def sole_plays(self, offer: Offer) -> Tensor:
+        """With one map there is nothing to mix: its agent's distribution, `[runs, arms]`."""
+        if self.shape == (1, 1):
+            return self.plays(offer)[0]
+        parts = [self.plays(offer, where)[:, 0] for where in self.tiles()]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
     def average(self, statistic: Statistic, offer: Offer, weights: Tensor) -> Tensor:
         """Σ_j weights_j·statistic_j, `[runs, size]`. On a CPU, agents of weight 0 do no work."""
         total = None
@@ -77,9 +84,11 @@ class Agents(nn.Module):
         self, offer: Offer, arm: Tensor, reward: Tensor, active: Tensor | None = None
     ) -> Forecast:
         """Teach every agent, or those `active`. Returns their forecasts, `[runs, models]`."""
-        x, arm, reward = offer.played(arm)[:, offer.index], arm[:, None], reward[:, None]
         if not self.problem.per_arm:
-            return self.estimator.learn(x, reward, None, active)
+            x = offer.played(arm)[:, offer.index]
+            return self.estimator.learn(x, reward.unsqueeze(1), None, active)
+        x = offer.features.squeeze(2).expand(*self.shape, -1)
+        arm, reward = arm.unsqueeze(1), reward.unsqueeze(1)
         if not self.problem.exclusive:
             return self.estimator.learn(x, reward, arm, active)
         # Exactly one arm is right, so a right answer also says that the others were wrong.

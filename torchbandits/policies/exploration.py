@@ -44,10 +44,11 @@ class UCB:
     def __call__(
         self, estimator: OnlineEstimator, x: Tensor, where: Where, random: Randomness
     ) -> Tensor:
-        belief = estimator.belief
+        mean, spread = estimator.belief.predict(x, where), estimator.belief.spread(x, where)
         bonus = estimator.radius(where) if self.bonus is None else self.bonus
-        width = belief.variance(x, where).sqrt_().mul_(bonus)
-        return width.add_(belief.predict(x, where)).unsqueeze(-2)
+        if isinstance(bonus, Tensor):
+            return mean.addcmul_(spread, bonus).unsqueeze(-2)
+        return mean.add_(spread, alpha=bonus).unsqueeze(-2)
 
 
 @dataclass(frozen=True)

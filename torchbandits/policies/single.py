@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from torchbandits.policies.agents import Agents
@@ -58,9 +57,7 @@ class SingleAgent(Policy):
         return self._last_view[1]
 
     def distribution(self, offer: Offer) -> Tensor:
-        view = self.view(offer)
-        parts = [self.agents.plays(view, where)[:, 0] for where in self.agents.tiles()]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return self.agents.sole_plays(self.view(offer))
 
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         self.agents.learn(self.view(offer), arm, reward)

@@ -40,7 +40,8 @@ class Selector(Policy):
         self.agents.learn(offer, arm, reward)
 
     def update(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
-        self.unvisited.addcmul_(self.unvisited, self.weights(), value=-1)
+        if self.rounds == 0 or self.problem.layout.models > 1:
+            self.unvisited.addcmul_(self.unvisited, self.weights(), value=-1)
         super().update(offer, arm, reward)
 
     def diagnostics(self) -> dict[str, Tensor]:

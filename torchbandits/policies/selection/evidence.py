@@ -68,6 +68,8 @@ class Evidence(Selector):
         return weights.div_(weights.sum(-1, keepdim=True))
 
     def distribution(self, offer: Offer) -> Tensor:
+        if self.problem.layout.models == 1:
+            return self.agents.sole_plays(offer)
         if self.rule == "draw":
             return self.agents.average(self.agents.plays, offer, self.leading_weights())
         moments = self.agents.average(self._moments, offer, self.leading_weights())
