@@ -72,27 +72,20 @@ def whole_jobs(arguments: argparse.Namespace) -> str:
 
 
 def million_updates(arguments: argparse.Namespace) -> str:
-    """ECOLog in float32 and float64 on the same stream."""
+    """ECOLog in float32, on random unit vectors."""
     generator, runs, dim = torch.Generator().manual_seed(0), 20, 5
     truth = torch.full((dim,), 5 / dim**0.5)
-    dtypes = (torch.float32, torch.float64)
-    estimators = [ECOLog(dim, 6.0, batch_shape=(runs,), dtype=dtype) for dtype in dtypes]
-    for _ in range(1000):
-        xs = torch.randn(1000, runs, dim, generator=generator)
-        xs /= xs.norm(dim=-1, keepdim=True)
+    estimator, rows = ECOLog(dim, 6.0, batch_shape=(runs,), dtype=torch.float32), []
+    for thousands in range(1, 1001):
+        xs = torch.nn.functional.normalize(torch.randn(1000, runs, dim, generator=generator), dim=-1)
         clicks = torch.bernoulli((xs @ truth).sigmoid(), generator=generator)
-        for estimator, dtype in zip(estimators, dtypes, strict=True):
-            for x, click in zip(xs.to(dtype), clicks.to(dtype), strict=True):
+        with torch.inference_mode():
+            for x, click in zip(xs, clicks, strict=True):
                 estimator.learn(x, click)
-    rows = [
-        [
-            dtype,
-            f"{(each.theta - truth).norm(dim=-1).mean():.4f}",
-            f"{each.covers(truth.to(dtype)).double().mean():.0%}",
-        ]
-        for each, dtype in zip(estimators, dtypes, strict=True)
-    ]
-    return timing.markdown_table(["After a million updates", "‖θ − θ*‖", "Covered"], rows)
+        if thousands in (10, 100, 1000):
+            error, covered = (estimator.theta - truth).norm(dim=-1), estimator.covers(truth)
+            rows.append([f"{thousands:,},000", f"{error.mean():.3f}", f"{covered.float().mean():.0%}"])
+    return timing.markdown_table(["Updates", "‖θ − θ*‖", "Covered"], rows)
 
 
 def main() -> None:

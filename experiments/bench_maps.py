@@ -16,6 +16,7 @@ from torchbandits.policies.learned import WithLearnedMaps
 from torchbandits.policies.selection import ALEXP, EqualWeights, Evidence
 
 ENCODERS = ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"]
+EXCLUSIVE = ("digits", "mushroom", "shuttle")  # it updates every arm, which is slow with many
 LEARNED_HORIZON = 20_000
 
 
@@ -60,6 +61,7 @@ def knowledge(arguments: argparse.Namespace, **options: int) -> str:
             cell(regrets(Evidence, make(exclusive=True, **options), arguments.device)),
         ]
         for name, make in sets.items()
+        if name in EXCLUSIVE
     ]
     described = sets["BANKING77"](describe_arms=True, **options)
     nearest = described.facts()["nearest_description_mistakes"]

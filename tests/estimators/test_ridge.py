@@ -96,3 +96,15 @@ def test_forgetting_discounts_the_precision_and_keeps_the_prior():
 def test_a_prior_without_variance_is_refused():
     with pytest.raises(ValueError, match="prior_variance"):
         Ridge(3, prior_variance=0)
+
+
+def test_weighted_rewards_give_the_weighted_posterior_of_every_arm():
+    x, y = normal(30, 20), normal(30, 3, seed=1)
+    weights = normal(30, 3, seed=2).clamp(0, 1)
+    model = Ridge(20, 2.0, 0.5, arms=3, dtype=torch.float64)
+    for row, rewards, weight in zip(x, y, weights, strict=True):
+        model.learn(row, rewards, None, weight)
+    for arm in range(3):
+        mean, covariance = posterior(x, y[:, arm], 2.0, 0.5, weights[:, arm].numpy())
+        np.testing.assert_allclose(model.theta[arm], mean, atol=1e-9)
+        np.testing.assert_allclose(model.belief.covariance()[arm], covariance, atol=1e-9)

@@ -19,7 +19,8 @@ class Ridge(OnlineEstimator):
     """The posterior of θ ~ N(θ₀, p·I) given rewards x·θ + N(0, σ²).
 
     `prior_variance` is p and `noise` is σ; the other options are `OnlineEstimator`'s. `interval`
-    is the 95% credible interval under that model, and is not certified.
+    is the 95% credible interval under that model, and is not certified. In `learn`, `active` may
+    hold weights.
     """
 
     def __init__(
@@ -43,7 +44,8 @@ class Ridge(OnlineEstimator):
         error, variance = reward - along.mean, along.variance + self.noise**2
         step, curvature = error / variance, torch.full_like(variance, self.noise**-2)
         log_likelihood = (error * step + (2 * math.pi * variance).log()) / -2
-        if active is not None:
-            step, curvature = step * active, curvature * active
+        if active is not None:  # a weight w divides the noise's variance by w
+            step = error * active / (along.variance * active + self.noise**2)
+            curvature = curvature * active
         self.belief.absorb(along, step, curvature)
         return Forecast(error, log_likelihood)

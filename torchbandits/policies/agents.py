@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from torchbandits.estimators import Forecast
+from torchbandits.estimators import Forecast, Ridge
 from torchbandits.estimators.gaussian import Where
 from torchbandits.memory import require_memory
 from torchbandits.policies.base import mark_best
@@ -89,12 +89,13 @@ class Agents(nn.Module):
             return self.estimator.learn(x, reward.unsqueeze(1), None, active)
         x = offer.features.squeeze(2).expand(*self.shape, -1)
         arm, reward = arm.unsqueeze(1), reward.unsqueeze(1)
-        if not self.problem.exclusive:
+        if not (self.problem.exclusive and isinstance(self.estimator, Ridge)):
             return self.estimator.learn(x, reward, arm, active)
         # Exactly one arm is right, so a right answer also says that the others were wrong.
+        # Only zeros are found that way, which biases the others, so together they count as one.
         played = torch.arange(self.problem.arms, device=arm.device) == arm[..., None]
-        known = played | (reward[..., None] > 0)
-        known = known.expand(*self.shape, -1) if active is None else known & active[..., None]
+        known = torch.where(played, 1, reward[..., None] / max(self.problem.arms - 1, 1))
+        known = known.expand(*self.shape, -1) if active is None else known * active[..., None]
         forecast = self.estimator.learn(x, played * reward[..., None], None, known)
         return Forecast(*((part * played).sum(-1) for part in forecast))
 

@@ -59,7 +59,7 @@ def default_bonus(problem: Problem, estimator: OnlineEstimator) -> float | None:
         return 2.0
     if problem.prior_mean is not None:
         return 0.1
-    return 0.7 if problem.exclusive else 0.3  # there, all arms' variances fall with each success
+    return 0.5 if problem.exclusive else 0.3  # there, each success lowers all arms' variances
 
 
 def with_defaults(
