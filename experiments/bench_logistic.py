@@ -45,7 +45,7 @@ def regret_and_coverage(environment: Environment, device: torch.device) -> tuple
     for _ in range(environment.problem.horizon):
         playing.round()
         probe.observe()
-    return cell(playing.regret.cpu()), f"{probe.covered.double().mean():.1%}"
+    return cell(playing.regret.cpu()), f"{probe.covered:.1%}"
 
 
 def main_table(arguments: argparse.Namespace) -> str:
