@@ -77,14 +77,18 @@ def million_updates(arguments: argparse.Namespace) -> str:
     truth = torch.full((dim,), 5 / dim**0.5)
     estimator, rows = ECOLog(dim, 6.0, batch_shape=(runs,), dtype=torch.float32), []
     for thousands in range(1, 1001):
-        xs = torch.nn.functional.normalize(torch.randn(1000, runs, dim, generator=generator), dim=-1)
+        xs = torch.nn.functional.normalize(
+            torch.randn(1000, runs, dim, generator=generator), dim=-1
+        )
         clicks = torch.bernoulli((xs @ truth).sigmoid(), generator=generator)
         with torch.inference_mode():
             for x, click in zip(xs, clicks, strict=True):
                 estimator.learn(x, click)
         if thousands in (10, 100, 1000):
             error, covered = (estimator.theta - truth).norm(dim=-1), estimator.covers(truth)
-            rows.append([f"{thousands:,},000", f"{error.mean():.3f}", f"{covered.float().mean():.0%}"])
+            rows.append(
+                [f"{thousands:,},000", f"{error.mean():.3f}", f"{covered.float().mean():.0%}"]
+            )
     return timing.markdown_table(["Updates", "‖θ − θ*‖", "Covered"], rows)
 
 

@@ -4,7 +4,6 @@ import argparse
 from functools import partial
 
 import timing
-import torch
 from regret import MakePolicy, best_cell, cell, regrets
 
 from torchbandits.environments import Legendre
@@ -31,7 +30,12 @@ VARIANTS = {
     "noise 0.1": {"degree": 10, "terms": 2, "runs": 200, "noise": 0.1},
     "rewards × 1,000": {"degree": 10, "terms": 2, "runs": 200, "scale": 1000.0},
 }
-CLICKS = {"degree": 10, "terms": 2, "runs": 50, "reward": "bernoulli", "horizon": 2000, "grid": 100}
+_CLICKS = {"terms": 2, "runs": 50, "reward": "bernoulli", "horizon": 1000, "grid": 100}
+CLICKS = {
+    "55 maps, ‖θ*‖ = 1": _CLICKS | {"degree": 10},
+    "55 maps, ‖θ*‖ = 8": _CLICKS | {"degree": 10, "scale": 8.0},
+    "210 maps, ‖θ*‖ = 8": _CLICKS | {"degree": 20, "scale": 8.0},
+}
 
 DEFAULTS: dict[str, MakePolicy] = {
     "oracle": Oracle,
@@ -68,23 +72,19 @@ def table(problems: dict[str, dict], policies: list[str], arguments: argparse.Na
     return timing.markdown_table(["Policy", *problems], rows) + "\n"
 
 
-def click_table(seed: int, device: torch.device) -> str:
-    environment = partial(Legendre, seed=seed, **CLICKS)
-    selectors = ("oracle", "evidence", "alexp")
-    cells = [cell(regrets(DEFAULTS[name], environment(), device)) for name in selectors]
-    settings = {f"β {b}": partial(SingleAgent, exploration=UCB(b)) for b in (0.5, 1, 2, 3)}
-    cells.append(best_cell(settings, environment, device))
-    header = ["Rewards", *(f"`{name}`" for name in (*selectors, "naive"))]
-    return timing.markdown_table(header, [["clicks", *cells]])
-
-
 def main() -> None:
+    selectors = ["oracle", "evidence", "evidence rule=mixture", "alexp", "naive"]
+    tables = {
+        "main": (PROBLEMS, [*DEFAULTS, *BASELINES]),
+        "variants": (VARIANTS, ["oracle", "evidence", "alexp", "naive"]),
+        "clicks": (CLICKS, selectors),
+    }
     options = timing.parser(__doc__)
     options.add_argument("--seed", type=int, default=0)
+    options.add_argument("--only", nargs="+", choices=tables, default=list(tables))
     arguments = timing.parse(options)
-    print(table(PROBLEMS, [*DEFAULTS, *BASELINES], arguments), flush=True)
-    print(table(VARIANTS, ["oracle", "evidence", "alexp", "naive"], arguments), flush=True)
-    print(click_table(arguments.seed, arguments.device))
+    for name in arguments.only:
+        print(table(*tables[name], arguments), flush=True)
 
 
 if __name__ == "__main__":
