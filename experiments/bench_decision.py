@@ -86,10 +86,7 @@ def main() -> None:
     tables = {"speed": speed, "memory": memory}
     options = timing.parser(__doc__)
     real_data.add_data_option(options)
-    options.add_argument("--only", nargs="+", choices=tables, default=list(tables))
-    arguments = timing.parse(options)
-    for name in arguments.only:
-        print(tables[name](arguments) + "\n", flush=True)
+    timing.print_tables(options, tables)
 
 
 if __name__ == "__main__":

@@ -95,10 +95,7 @@ def million_updates(arguments: argparse.Namespace) -> str:
 def main() -> None:
     tables = {table.__name__: table for table in (late_rounds, whole_jobs, million_updates)}
     options = timing.parser(__doc__)
-    options.add_argument("--only", nargs="+", choices=tables, default=list(tables))
-    arguments = timing.parse(options)
-    for name in arguments.only:
-        print(tables[name](arguments) + "\n", flush=True)
+    timing.print_tables(options, tables)
 
 
 if __name__ == "__main__":

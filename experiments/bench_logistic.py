@@ -94,10 +94,7 @@ def main() -> None:
     tables = {"main": main_table, "baselines": baseline_table, "drift": drift_table}
     options = timing.parser(__doc__)
     options.add_argument("--seed", type=int, default=0)
-    options.add_argument("--only", nargs="+", choices=tables, default=list(tables))
-    arguments = timing.parse(options)
-    for name in arguments.only:
-        print(tables[name](arguments) + "\n", flush=True)
+    timing.print_tables(options, tables)
 
 
 if __name__ == "__main__":

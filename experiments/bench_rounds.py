@@ -1,7 +1,6 @@
 """Batched rounds beside NumPy, what `compile` gains, and how near the machine's limits they run."""
 
 import argparse
-from collections.abc import Callable
 from functools import partial
 
 import timing
@@ -9,9 +8,11 @@ import torch
 from regret import MakeEnvironment, MakePolicy, regrets, simulation
 
 from torchbandits.environments import Digits, Legendre, Logistic
-from torchbandits.policies import SingleAgent
+from torchbandits.evaluation import Simulation
+from torchbandits.policies import Policy, SingleAgent
 from torchbandits.policies.logistic import ofu_ecolog
 from torchbandits.policies.selection import ALEXP, Evidence
+from torchbandits.problem import Problem
 
 S1 = partial(Legendre, degree=10, terms=2)
 S4 = partial(Legendre, degree=40, terms=3)
@@ -20,62 +21,53 @@ L2 = partial(Logistic, dim=10, arms=100, norm=5)
 LOOPED_RUNS = 10  # NumPy plays these, and its time is scaled to all runs
 
 
+def compiled(policy: MakePolicy) -> MakePolicy:
+    def make(problem: Problem) -> Policy:
+        made = policy(problem)
+        made.compile_rounds()
+        return made
+
+    return make
+
+
 def beside_numpy(arguments: argparse.Namespace) -> str:
     import numpy_policies
 
+    measure = partial(timing.measure, repeats=arguments.repeats, clock=arguments.clock)
     legendre, logistic = S1(runs=100), L1(runs=1000)
     features = legendre.columns[0][:, legendre.index].transpose(0, 1).double().numpy().copy()
     means, like = legendre.means.double().numpy(), ALEXP(legendre.problem)
-    arms, truths = logistic.arms.double().numpy(), logistic.theta.double().expand(1000, 2).numpy()
-    bound, horizon = logistic.problem.norm_bound, logistic.problem.horizon
+    arms, truths = logistic.arms.double().numpy(), logistic.theta.double().numpy()
+    limits = logistic.problem.norm_bound, logistic.problem.horizon
+    runs = range(LOOPED_RUNS)
+    alexp = measure(lambda: [numpy_policies.alexp(features, means[r], like, r) for r in runs])
+    ecolog = measure(
+        lambda: [numpy_policies.ofu_ecolog(arms[r], truths[r], *limits, r) for r in runs]
+    )
 
-    def row(name: str, policy: MakePolicy, make: MakeEnvironment, loop: Callable) -> list[str]:
+    def row(name: str, policy: MakePolicy, make: MakeEnvironment, peer: timing.Timing) -> list[str]:
         def batched() -> torch.Tensor:
             return regrets(policy, make(), arguments.device)
 
-        measure = partial(timing.measure, repeats=arguments.repeats, clock=arguments.clock)
-        ours, peer = measure(batched), measure(lambda: list(map(loop, range(LOOPED_RUNS))))
+        added, ours = timing.peak_megabytes(batched, arguments.device), measure(batched, warmups=0)
         scaled = peer.seconds * len(ours.result) / LOOPED_RUNS
-        return [
-            name,
-            timing.duration(ours.seconds),
-            timing.duration(scaled),
-            f"{scaled / ours.seconds:.1f}×",
-            f"{ours.result.mean():.1f}, {sum(peer.result) / LOOPED_RUNS:.1f}",
-            f"{timing.peak_megabytes(batched, arguments.device):.0f} MB",
-        ]
+        times = map(timing.duration, (ours.seconds, scaled))
+        both = f"{ours.result.mean():.1f}, {sum(peer.result) / LOOPED_RUNS:.1f}"
+        return [name, *times, f"{scaled / ours.seconds:.1f}×", both, f"{added:.0f} MB"]
 
-    def compiled(problem):
-        policy = ofu_ecolog(problem)
-        policy.compile_rounds()
-        return policy
-
-    def alexp_run(run: int) -> float:
-        return numpy_policies.alexp(features, means[run], like, run)
-
-    def ecolog_run(run: int) -> float:
-        return numpy_policies.ofu_ecolog(arms[run], truths[run], bound, horizon, run)
-
+    plain, many = partial(ofu_ecolog, memory=0), partial(L1, runs=1000)
     rows = [
-        row("`alexp`, S1, 100 runs", ALEXP, partial(S1, runs=100), alexp_run),
-        row("`ofu_ecolog`, L1, 1,000 runs", ofu_ecolog, partial(L1, runs=1000), ecolog_run),
-        row("the same, compiled", compiled, partial(L1, runs=1000), ecolog_run),
+        row("`alexp`, S1, 100 runs", ALEXP, partial(S1, runs=100), alexp),
+        row("`ofu_ecolog memory=0`, L1, 1,000 runs", plain, many, ecolog),
+        row("the same, compiled", compiled(plain), many, ecolog),
+        row("`ofu_ecolog`, L1, 1,000 runs", ofu_ecolog, many, ecolog),
+        row("the same, compiled", compiled(ofu_ecolog), many, ecolog),
     ]
     header = ["Work", "Batched", "NumPy, looped", "Ratio", "Regret of each", "Memory added"]
     return timing.markdown_table(header, rows)
 
 
-def round_seconds(
-    policy: MakePolicy,
-    make: MakeEnvironment,
-    rounds: int,
-    arguments: argparse.Namespace,
-    compiled: bool = False,
-) -> float:
-    playing = simulation(policy, make(), arguments.device)
-    if compiled:
-        torch.compiler.reset()
-        playing.policy.compile_rounds()
+def round_seconds(playing: Simulation, rounds: int, arguments: argparse.Namespace) -> float:
     work = partial(playing.play, rounds)
     return timing.measure(work, arguments.repeats, clock=arguments.clock).seconds / rounds
 
@@ -88,8 +80,10 @@ def compiling(arguments: argparse.Namespace) -> str:
     }
     cases["`ucb`, S1, 100 runs"] = SingleAgent, partial(S1, runs=100, horizon=10_000)
     rows = []
-    for name, case in cases.items():
-        eager, fused = (round_seconds(*case, 200, arguments, flag) for flag in (False, True))
+    for name, (policy, make) in cases.items():
+        torch.compiler.reset()
+        games = (simulation(each, make(), arguments.device) for each in (policy, compiled(policy)))
+        eager, fused = (round_seconds(game, 200, arguments) for game in games)
         rows.append([name, timing.duration(eager), timing.duration(fused), f"{eager / fused:.1f}×"])
     return timing.markdown_table(["A round of", "Eager", "Compiled", "Gain"], rows)
 
@@ -100,17 +94,18 @@ def roofline(arguments: argparse.Namespace) -> str:
     flops = timing.matmul_gigaflops(torch.float32, arguments.device, clock=arguments.clock)
     cases = {
         "`alexp`, S1, 100 runs": (ALEXP, partial(S1, runs=100), 10),
-        "`alexp`, S4, 10 runs": (ALEXP, partial(S4, runs=10), 3),
+        "`alexp`, S4, 10 runs": (ALEXP, partial(S4, runs=10), 2),
         "`ofu_ecolog`, L2, 1,000 runs": (ofu_ecolog, partial(L2, runs=1000), 50),
-        "`evidence negligible=0`, digits": (partial(Evidence, negligible=0), Digits, 50),
+        "`evidence negligible=0`, digits": (partial(Evidence, negligible=0), Digits, 150),
     }
     rows = []
     for name, (policy, make, rounds) in cases.items():
-        problem, seconds = make().problem, round_seconds(policy, make, rounds, arguments)
-        agents, width = problem.runs * problem.layout.models, problem.layout.width
-        factors = agents * (problem.arms if problem.per_arm else 1) * width**2
-        operations = 2 * agents * problem.arms * width * (width + 2)
-        floor = max(4 * factors / bandwidth, operations / flops) / 1e9
+        playing = simulation(policy, make(), arguments.device)
+        playing.play(5 * rounds)
+        problem, factor = playing.policy.problem, playing.policy.agents.estimator.belief.factor
+        operations = 2 * factor.numel() * (1 if problem.per_arm else problem.arms)
+        floor = max(factor.nbytes / bandwidth, operations / flops) / 1e9
+        seconds = round_seconds(playing, rounds, arguments)
         rows.append(
             [name, timing.duration(seconds), timing.duration(floor), f"{floor / seconds:.0%}"]
         )
@@ -121,10 +116,7 @@ def roofline(arguments: argparse.Namespace) -> str:
 def main() -> None:
     tables = {table.__name__: table for table in (beside_numpy, compiling, roofline)}
     options = timing.parser(__doc__)
-    options.add_argument("--only", nargs="+", choices=tables, default=list(tables))
-    arguments = timing.parse(options)
-    for name in arguments.only:
-        print(tables[name](arguments) + "\n", flush=True)
+    timing.print_tables(options, tables)
 
 
 if __name__ == "__main__":

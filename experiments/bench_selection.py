@@ -69,7 +69,7 @@ def table(problems: dict[str, dict], policies: list[str], arguments: argparse.Na
         return cell(values) + median
 
     rows = [[f"`{name}`", *(figure(name, each) for each in problems.values())] for name in policies]
-    return timing.markdown_table(["Policy", *problems], rows) + "\n"
+    return timing.markdown_table(["Policy", *problems], rows)
 
 
 def main() -> None:
@@ -81,10 +81,7 @@ def main() -> None:
     }
     options = timing.parser(__doc__)
     options.add_argument("--seed", type=int, default=0)
-    options.add_argument("--only", nargs="+", choices=tables, default=list(tables))
-    arguments = timing.parse(options)
-    for name in arguments.only:
-        print(table(*tables[name], arguments), flush=True)
+    timing.print_tables(options, {name: partial(table, *each) for name, each in tables.items()})
 
 
 if __name__ == "__main__":

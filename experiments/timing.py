@@ -4,7 +4,7 @@ import argparse
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +43,16 @@ def parse(options: argparse.ArgumentParser) -> argparse.Namespace:
     torch.set_num_threads(arguments.threads)
     threadpool_limits(arguments.threads)
     return arguments
+
+
+def print_tables(
+    options: argparse.ArgumentParser, tables: Mapping[str, Callable[[argparse.Namespace], str]]
+) -> None:
+    """Print each table, or those that `--only` names, as soon as it is measured."""
+    options.add_argument("--only", nargs="+", choices=tables, default=list(tables))
+    arguments = parse(options)
+    for name in arguments.only:
+        print(tables[name](arguments) + "\n", flush=True)
 
 
 def measure(

@@ -108,3 +108,14 @@ def test_weighted_rewards_give_the_weighted_posterior_of_every_arm():
         mean, covariance = posterior(x, y[:, arm], 2.0, 0.5, weights[:, arm].numpy())
         np.testing.assert_allclose(model.theta[arm], mean, atol=1e-9)
         np.testing.assert_allclose(model.belief.covariance()[arm], covariance, atol=1e-9)
+
+
+def test_many_tiny_beliefs_match_the_dense_posterior():
+    x, y, query = normal(12, 400, 2), normal(12, 400, seed=1), normal(400, 5, 2, seed=2)
+    model = Ridge(2, 2.0, 0.3, batch_shape=(400,), dtype=torch.float64)
+    for row in zip(x, y, strict=True):
+        model.update(*row)
+    mean, covariance = posterior(x[:, -1], y[:, -1], 2.0, 0.3)
+    points = query[-1].numpy()
+    high = points @ mean + 1.96 * np.einsum("kd,de,ke->k", points, covariance, points) ** 0.5
+    np.testing.assert_allclose(model.interval(query)[1][-1], high, atol=1e-9)

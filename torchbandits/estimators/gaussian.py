@@ -1,5 +1,6 @@
 """A mean θ and a covariance Σ = W⁻¹ under rank-one updates: the state of ridge and of ECOLog."""
 
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from torchbandits.state import Stateful
 
 Where = tuple[Any, ...]  # an index into the batch axes; () takes all
 Noted = list[tuple[Where, Tensor]]
+
+TINY_DIM, MANY = 3, 512  # the most dimensions, and the fewest numbers, for `_unrolled_dot`
 
 
 class Projection(NamedTuple):
@@ -48,12 +51,17 @@ class Gaussian(Stateful):
 
     def predict(self, x: Tensor, where: Where = ()) -> Tensor:
         """x·θ: `[..., arms, dim]` -> `[..., arms]`."""
-        return _dot(self.mean[where], x)
+        mean = self.mean[where]
+        unshared = mean.shape[:-1] == x.shape[:-2]
+        return _unrolled_dot(mean, x) if unshared and _are_tiny(mean) else _dot(mean, x)
 
     def variance(self, x: Tensor, where: Where = ()) -> Tensor:
         """xᵀΣx: `[..., arms, dim]` -> `[..., arms]`."""
         factor = self.factor[where]
         if factor.shape[:-2].numel() < x.shape[:-2].numel() * x.shape[-1]:
+            if _are_tiny(factor):
+                squares = (_unrolled_dot(row, x).square_() for row in factor.unbind(-2))
+                return reduce(Tensor.add_, squares)
             return torch.einsum("...id,...kd->...ik", factor, x).square_().sum(-2)
         # Many beliefs score the same arms, so it pays to form xxᵀ once for them all.
         products = (x.mT.unsqueeze(-2) * x.mT.unsqueeze(-3)).flatten(-3, -2).mT
@@ -90,9 +98,13 @@ class Gaussian(Stateful):
 
 
 def project(mean: Tensor, factor: Tensor, x: Tensor, at: Where) -> Projection:
-    whitened = x.unsqueeze(-2) @ factor.mT
-    gain = (whitened @ factor).squeeze(-2)
-    whitened = whitened.squeeze(-2)
+    if _are_tiny(factor):
+        whitened = _unrolled_dot(x, factor)
+        gain = _unrolled_dot(whitened, factor.mT)
+    else:
+        whitened = x.unsqueeze(-2) @ factor.mT
+        gain = (whitened @ factor).squeeze(-2)
+        whitened = whitened.squeeze(-2)
     vecdot = torch.linalg.vecdot
     return Projection(vecdot(mean, x), vecdot(whitened, whitened), gain, whitened, factor, at)
 
@@ -108,3 +120,15 @@ def shrink(along: Projection, curvature: Tensor) -> None:
 def _dot(vector: Tensor, x: Tensor) -> Tensor:
     # Unlike matmul, einsum does not copy x along the axes where it is broadcast.
     return torch.einsum("...d,...kd->...k", vector, x)
+
+
+def _are_tiny(values: Tensor) -> bool:
+    return values.shape[-1] <= TINY_DIM and values.numel() >= MANY
+
+
+def _unrolled_dot(vector: Tensor, x: Tensor) -> Tensor:
+    """`_dot` by elementwise steps, which beat a batch of tiny products, and which compile fuses."""
+    total = vector[..., :1] * x[..., 0]
+    for axis in range(1, x.shape[-1]):
+        total.addcmul_(vector[..., axis, None], x[..., axis])
+    return total

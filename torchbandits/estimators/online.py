@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchbandits.checks import require_between, require_count, require_finite
+from torchbandits.compiling import compiled
 from torchbandits.estimators.gaussian import Gaussian, Where
 from torchbandits.estimators.per_arm import PerArmGaussian
 from torchbandits.state import Stateful
@@ -118,7 +119,7 @@ class OnlineEstimator(Stateful, ABC):
         """Run `step` through `torch.compile`, as one graph of fixed shapes."""
         if isinstance(self.belief, PerArmGaussian):
             self.belief.make_square()
-        self.step = torch.compile(self.step, fullgraph=True, dynamic=False)  # type: ignore[method-assign]
+        self.step = compiled(self.step)  # type: ignore[method-assign]
 
     def _check(self, x: Tensor, reward: Tensor, arm: Tensor | None) -> None:
         batch = self.batch_shape

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
+from torchbandits.compiling import compiled
 from torchbandits.estimators import Forecast, Ridge
 from torchbandits.estimators.gaussian import Where
 from torchbandits.memory import require_memory
 from torchbandits.policies.base import mark_best
 from torchbandits.policies.defaults import EstimatorFactory, default_estimator, with_defaults
-from torchbandits.policies.exploration import Exploration
+from torchbandits.policies.exploration import UCB, Exploration, Greedy
 from torchbandits.policies.tiles import agents_per_tile, tiles
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import Randomness
@@ -47,10 +48,19 @@ class Agents(nn.Module):
 
     def plays(self, offer: Offer, where: Where = ()) -> Tensor:
         """Each agent's distribution p_j over the arms, `[*agents, arms]`."""
-        scores = self.exploration(self.estimator, self.features(offer, where), where, self.random)
         available = offer.available
         if available is not None and where:
             available = available[where[0]]
+        return self._best_shares(self.features(offer, where), available, where)
+
+    def compile_rounds(self) -> None:
+        """Compile the update, and the scoring where it is the same work every round."""
+        self.estimator.compile_step()
+        if self._sole_tile and isinstance(self.exploration, UCB | Greedy):
+            self._best_shares = compiled(self._best_shares)  # type: ignore[method-assign]
+
+    def _best_shares(self, x: Tensor, available: Tensor | None, where: Where) -> Tensor:
+        scores = self.exploration(self.estimator, x, where, self.random)
         best = mark_best(scores, available)
         shares = best.div_(best.sum(-1, keepdim=True))
         return shares.squeeze(-2) if shares.shape[-2] == 1 else shares.mean(-2)
@@ -61,10 +71,15 @@ class Agents(nn.Module):
 
     def sole_plays(self, offer: Offer) -> Tensor:
         """With one map there is nothing to mix: its agent's distribution, `[runs, arms]`."""
-        if self.shape == (1, 1):
-            return self.plays(offer)[0]
-        parts = [self.plays(offer, where)[:, 0] for where in self.tiles()]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        if self._sole_tile:
+            return self.plays(offer).squeeze(1)
+        return torch.cat([self.plays(offer, where).squeeze(1) for where in self.tiles()])
+
+    @property
+    def _sole_tile(self) -> bool:
+        """Whether there is one map, and all its runs fit the memory budget."""
+        runs, models = self.shape
+        return models == 1 and (runs == 1 or runs <= self._tile_size(copied=0))
 
     def average(self, statistic: Statistic, offer: Offer, weights: Tensor) -> Tensor:
         """Σ_j weights_j·statistic_j, `[runs, size]`. On a CPU, agents of weight 0 do no work."""

@@ -63,7 +63,7 @@ class SingleAgent(Policy):
         self.agents.learn(self.view(offer), arm, reward)
 
     def compile_rounds(self) -> None:
-        self.agents.estimator.compile_step()
+        self.agents.compile_rounds()
 
 
 class Oracle(SingleAgent):

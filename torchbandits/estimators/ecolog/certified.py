@@ -30,6 +30,7 @@ class CertifiedRule(PlainRule):
     precise = ("squared_radius",)
     squared_radius: Tensor
     origin: Tensor
+    _entry: tuple[Tensor, Tensor, Tensor | None]  # from `advance`, for `revise`
 
     def __init__(self, belief: Gaussian, norm_bound: float, delta: float, memory: int) -> None:
         super().__init__()
@@ -52,11 +53,14 @@ class CertifiedRule(PlainRule):
         self.squared_radius[along.at] += sample.masked(2 * (sample.forecast_loss - least))
         belief.absorb(along, sample.masked(step), sample.masked(bound.curvature))
         if self.tally is not None:
-            self.tally.add(sample.x, _record(minorant, sample.reward), sample.active)
+            self._entry = sample.x, _record(minorant, sample.reward), sample.active
 
     def revise(self, belief: Gaussian, updates: int) -> None:
+        if self.tally is None:
+            return
+        self.tally.add(*self._entry)  # compiled, this would copy the whole tally
         era = (int(math.log(count, REBUILD_GROWTH)) for count in (updates, updates + 1))
-        if self.tally is not None and len(set(era)) > 1:
+        if len(set(era)) > 1:
             self._rebuild(belief, self.tally)
 
     def _minorant(self, sample: Sample) -> Parabola:

@@ -35,7 +35,7 @@ class PlainRule(Stateful):
         belief.absorb(along, sample.masked(step), sample.masked(curvature))
 
     def revise(self, belief: Gaussian, updates: int) -> None:
-        """Work that is due only after some updates, and is not compiled."""
+        """Work after a step that is not compiled."""
 
     def radius(self, where: Where) -> Tensor | float:
         """One for each belief."""

@@ -9,7 +9,7 @@ from torchbandits.state import Stateful
 class Tally(Stateful):
     """Keeps the first `slots` distinct vectors of each belief, at O(slots + dim) a sample.
 
-    One more slot takes whatever is not kept, so that adding never branches.
+    One more slot takes whatever is not kept, so that adding never branches on a GPU.
     """
 
     precise = ("_sums",)
@@ -33,19 +33,25 @@ class Tally(Stateful):
 
     @property
     def rows(self) -> Tensor:
-        """`[..., slots, dim]`, with zeros in the free slots."""
-        return self._rows[..., :-1, :]
+        """`[..., at most slots, dim]`, with zeros in the free slots."""
+        return self._rows[..., : self._in_use(), :]
 
     @property
     def sums(self) -> Tensor:
-        """`[..., slots, sums]`; a view, which may be written to."""
-        return self._sums[..., :-1, :]
+        """`[..., as many as rows, sums]`; a view, which may be written to."""
+        return self._sums[..., : self._in_use(), :]
+
+    def _in_use(self) -> int:
+        """Slots past this are free. Finding out would make a GPU wait, and a graph recompile."""
+        if not self.used.is_cpu or torch.compiler.is_compiling():
+            return self.slots
+        return max(int(self.used.max()), 1)
 
     def add(self, x: Tensor, values: Tensor, active: Tensor | None) -> None:
         """`x` is `[..., dim]`, and `values` is `[..., sums]`."""
         x = x.expand_as(self.probe).unsqueeze(-2)
         key = torch.linalg.vecdot(x, self.probe.unsqueeze(-2))
-        distance, nearest = (self.keys[..., :-1] - key).abs_().min(-1, keepdim=True)
+        distance, nearest = (self.keys[..., : self._in_use()] - key).abs_().min(-1, keepdim=True)
         known = (self._rows.gather(-2, nearest.unsqueeze(-1).expand_as(x)) == x).all(-1)
         known &= distance.isfinite()
         slot = nearest.where(known, self.used)

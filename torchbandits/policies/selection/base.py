@@ -48,7 +48,7 @@ class Selector(Policy):
         return {"agents/visited": (1 - self.unvisited).sum(-1)}
 
     def compile_rounds(self) -> None:
-        self.agents.estimator.compile_step()
+        self.agents.compile_rounds()
 
 
 class EqualWeights(Selector):
