@@ -5,7 +5,7 @@ from functools import partial
 
 import real_data
 import timing
-from regret import cell, regrets
+from regret import cell, regrets, simulation
 
 from torchbandits.environments import Digits
 from torchbandits.evaluation import Hindsight
@@ -17,7 +17,7 @@ from torchbandits.policies.selection import ALEXP, EqualWeights, Evidence
 
 ENCODERS = ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"]
 EXCLUSIVE = ("digits", "mushroom", "shuttle")  # it updates every arm, which is slow with many
-LEARNED_HORIZON = 20_000
+ENCODER_HORIZON, LEARNED_HORIZON = 2_000, 20_000
 
 
 def with_noise(arguments: argparse.Namespace, **options: int) -> str:
@@ -37,18 +37,18 @@ def with_noise(arguments: argparse.Namespace, **options: int) -> str:
 
 
 def encoders(arguments: argparse.Namespace, **options: int) -> str:
-    make = partial(real_data.available(arguments.data)["BANKING77"], **options)
-    rows = []
-    for described in (False, True):
-        features = {"text": text_maps(ENCODERS), "noise": noise_maps(2)}
-        environment = make(features=features, describe_arms=described)
-        hindsight = Hindsight(environment, None, None)
-        selected = regrets(Evidence, environment, arguments.device)
-        alone = hindsight.regrets(environment.problem.horizon, arguments.device).cpu()
-        best = int(alone.mean(0).argmin())
-        name = environment.problem.layout.names[best]
-        rows.append([described, cell(selected), f"{cell(alone[:, best])} (`{name}`)"])
-    return timing.markdown_table(["`describe_arms`", "`evidence`", "Best single map"], rows)
+    """Two encoders, their twins with described arms, and two maps of noise."""
+    features = {"text": text_maps(ENCODERS), "noise": noise_maps(2)}
+    environment = real_data.available(arguments.data)["BANKING77"](
+        features=features, describe_arms=True, horizon=ENCODER_HORIZON, **options
+    )
+    hindsight, names = Hindsight(environment), environment.problem.layout.names
+    playing = simulation(Evidence, environment, arguments.device)
+    rows = [["`evidence`", cell(playing.play(ENCODER_HORIZON).cpu()), ""]]
+    alone, weights = hindsight.regrets(ENCODER_HORIZON, arguments.device), playing.policy.weights()
+    for model, name in enumerate(names):
+        rows.append([f"`{name}`", cell(alone[:, model].cpu()), f"{weights[:, model].mean():.2f}"])
+    return timing.markdown_table(["Map", "Mistakes", "Final weight"], rows)
 
 
 def knowledge(arguments: argparse.Namespace, **options: int) -> str:

@@ -32,7 +32,7 @@ def page():
     assert shutil.which("chromium"), "this test needs chromium on the PATH"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        yield browser.new_page(viewport={"width": 1500, "height": 900})
+        yield browser.new_page(viewport={"width": 1300, "height": 1010}, device_scale_factor=2)
         browser.close()
 
 
@@ -43,8 +43,11 @@ def keep_picture(page, name):
 
 
 def test_a_sweep_shows_regret_and_weights(address, page):
-    page.goto(f"{address}?tagFilter=^(regret/mean|q/)#timeseries")
-    for tag in ("regret/mean", "q/entropy", "q/true_map"):
+    page.goto(f"{address}?tagFilter=(regret/mean|true_map|heatmap)&smoothing=0#timeseries")
+    page.get_by_role("button", name="Settings", exact=False).filter(
+        has_text="Settings"
+    ).last.click()
+    for tag in ("regret/mean", "q/true_map"):
         page.locator("scalar-card", has_text=tag).first.wait_for()
     for policy in POLICIES:
         page.locator("runs-selector").get_by_text(policy).first.wait_for()

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from torchbandits.harness.escape import for_figure
 
-HEATMAP_ROWS = 20
+HEATMAP_ROWS = 12  # more cannot be read on a card in TensorBoard
 LONGEST_LABEL = 32
 
 
@@ -28,7 +28,7 @@ def weights_heatmap(
         labels.append(f"the other {others:,}")
         rows = np.vstack([rows, (1 - rows.sum(0)).clip(min=0)])
 
-    figure = Figure(figsize=(7, 4.6), layout="constrained")
+    figure = Figure(figsize=(5.4, 3.5), layout="constrained")
     axes = figure.subplots()
     edges = np.r_[0, rounds], np.arange(len(rows) + 1) - 0.5
     mesh = axes.pcolormesh(*edges, rows, norm=PowerNorm(0.5, vmin=0, vmax=1), cmap="viridis")
