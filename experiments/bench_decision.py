@@ -17,6 +17,7 @@ from torchbandits import Bandit
 from torchbandits.environments import Digits
 
 DECISIONS = 100  # for each timed call
+BATCH = 1000
 PEERS = {
     "Vowpal Wabbit, ε-greedy": VOWPAL_SETTINGS["ε 0.02"],
     "Vowpal Wabbit, SquareCB": VOWPAL_SETTINGS["squarecb 1000"],
@@ -27,8 +28,8 @@ PEERS = {
 Rows = Iterator[tuple[np.ndarray, int]]
 
 
-def our_decisions(bandit: Bandit, rows: Rows, count: int = DECISIONS) -> None:
-    for x, label in itertools.islice(rows, count):
+def our_decisions(bandit: Bandit, rows: Rows) -> None:
+    for x, label in itertools.islice(rows, DECISIONS):
         decision = bandit.choose(x)
         bandit.learn(decision.id, float(decision.arm == label))
 
@@ -39,8 +40,10 @@ def peer_decisions(peer: Peer, rows: Rows) -> None:
         peer.learn(x, arm, float(arm == label))
 
 
-def one_map(arms: int, device: torch.device) -> Bandit:
-    return Bandit(list(range(arms)), {"plain": nn.Identity()}, "binary", device=device)
+def one_map(arms: int, device: torch.device, policy: str = "evidence") -> Bandit:
+    return Bandit(
+        list(range(arms)), {"plain": nn.Identity()}, "binary", policy=policy, device=device
+    )
 
 
 def speed_column(x: torch.Tensor, labels: torch.Tensor, arguments: argparse.Namespace) -> list[str]:
@@ -66,20 +69,28 @@ def speed(arguments: argparse.Namespace) -> str:
     columns = {"digits": speed_column(digits.inputs, digits.labels, arguments)}
     if arguments.data is not None:
         banking = real_data.available(arguments.data)["BANKING77"]()
-        embedded, labels = banking.columns[banking.slots[0]], banking.labels[banking.order[0]]
+        embedded, labels = banking.columns[banking.slots[0], :-1], banking.labels[banking.order[0]]
         columns["BANKING77, embedded"] = speed_column(embedded, labels, arguments)
     names = ["`Bandit`, from decision 300", "`Bandit`, from decision 5,000", *PEERS]
     return timing.markdown_table(["", *columns], zip(names, *columns.values(), strict=True))
 
 
 def memory(arguments: argparse.Namespace) -> str:
-    digits, bandit = Digits(), one_map(10, arguments.device)
-    rows = itertools.cycle(zip(digits.inputs.numpy(), digits.labels.tolist(), strict=True))
-    marks, sizes = (10_000, 100_000, 1_000_000), []
-    for done, mark in itertools.pairwise((0, *marks)):
-        our_decisions(bandit, rows, mark - done)
-        sizes.append(f"{psutil.Process().memory_info().rss / timing.MEGABYTE:.0f} MB")
-    return timing.markdown_table(["Decisions", *(f"{n:,}" for n in marks)], [["Resident", *sizes]])
+    """`uniform` has all of a decision's bookkeeping, and little else, so it gets far sooner."""
+    digits = Digits()
+    contexts, labels = digits.inputs[:BATCH].numpy(), digits.labels[:BATCH].tolist()
+    rows = []
+    for policy, most in ("evidence", 100_000), ("uniform", 1_000_000):
+        bandit, sizes = one_map(10, arguments.device, policy), []
+        for done in range(BATCH, most + 1, BATCH):
+            decisions = bandit.choose_batch(contexts)
+            rewards = [each.arm == label for each, label in zip(decisions, labels, strict=True)]
+            bandit.learn_batch([each.id for each in decisions], rewards)
+            if done in (most // 10, most):
+                resident = psutil.Process().memory_info().rss / timing.MEGABYTE
+                sizes.append(f"{resident:.0f} MB after {done:,}")
+        rows.append([f"`{policy}`", *sizes])
+    return timing.markdown_table(["Policy", "Resident memory", "Ten times later"], rows)
 
 
 def main() -> None:
