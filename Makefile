@@ -11,9 +11,11 @@ BENCHMARKS ?= $(wildcard experiments/bench_*.py)
 
 install: $(INSTALLED)
 
+# Python compiles the few modules that are imported sooner than pip compiles them all.
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[digits,encoders,sweeps,dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt \
+		--editable ".[digits,encoders,sweeps,dev]"
 	touch $@
 
 demo: install
