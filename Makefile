@@ -7,11 +7,13 @@ INSTALLED := .venv/.installed
 BENCH_INSTALLED := .venv-bench/.installed
 BENCHMARKS ?= $(wildcard experiments/bench_*.py)
 
-.PHONY: install demo lint test test-browser test-install bench
+# Python compiles the few modules that are imported sooner than pip compiles them all.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo lint pytest test test-browser test-install bench
 
 install: $(INSTALLED)
 
-# Python compiles the few modules that are imported sooner than pip compiles them all.
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt \
@@ -27,7 +29,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+test: install
+	$(MAKE) --jobs 2 --output-sync lint pytest
+
+pytest: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 # Needs Chromium on the PATH.

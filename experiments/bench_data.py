@@ -21,8 +21,7 @@ Choice = tuple[str, str]  # a setting, and a form of the inputs
 def peer_inputs(environment: Labelled) -> dict[str, np.ndarray]:
     """The ways to show the rows to a peer, each `[runs, horizon, inputs]`, with an intercept."""
     if environment.inputs is None:
-        embedded = environment.columns[environment.slots, :-1]  # less the map's own intercept
-        forms = {"embedded": torch.nn.functional.normalize(embedded, dim=-1)}
+        forms = {"embedded": environment.columns[environment.slots]}
     else:
         raw = environment.inputs.float()
         spread = raw.std(0).clamp_min(1e-6)

@@ -69,7 +69,7 @@ def speed(arguments: argparse.Namespace) -> str:
     columns = {"digits": speed_column(digits.inputs, digits.labels, arguments)}
     if arguments.data is not None:
         banking = real_data.available(arguments.data)["BANKING77"]()
-        embedded, labels = banking.columns[banking.slots[0], :-1], banking.labels[banking.order[0]]
+        embedded, labels = banking.columns[banking.slots[0]], banking.labels[banking.order[0]]
         columns["BANKING77, embedded"] = speed_column(embedded, labels, arguments)
     names = ["`Bandit`, from decision 300", "`Bandit`, from decision 5,000", *PEERS]
     return timing.markdown_table(["", *columns], zip(names, *columns.values(), strict=True))

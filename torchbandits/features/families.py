@@ -51,16 +51,15 @@ def noise_maps(count: int = 10, width: int = 256, seed: int = 0) -> Family:
 
 
 def text_maps(models: str | Sequence[str] = MINILM, seed: int = 0, **options: Any) -> Family:
-    """Each model's centred embedding, with an intercept. `options` are `TextEmbedding`'s.
+    """Each model's centred embedding. `options` are `TextEmbedding`'s.
 
     If rows have other columns too, these join each embedding, and compete by themselves.
     """
     columns = Chain(Rescale(), Project(JOINED_WIDTH - 1, seed), Intercept(), UnitLength())
     maps: Family = {}
     for name, model in _by_name(models).items():
-        text = Chain(TextEmbedding(model, **options), Centre(), UnitLength())
-        maps[name] = Chain(text, Intercept())
-        maps[f"{name}+columns"] = IfNumbers(Concatenate(text, columns))
+        maps[name] = text = Chain(TextEmbedding(model, **options), Centre())
+        maps[f"{name}+columns"] = IfNumbers(Concatenate(Chain(text, UnitLength()), columns))
     alone = random_maps(scales=(1, 2), depths=(2,), seed=seed)
     return maps | {f"columns.{name}": IfNumbers(module) for name, module in alone.items()}
 
