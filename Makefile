@@ -10,7 +10,7 @@ BENCHMARKS ?= $(wildcard experiments/bench_*.py)
 # Python compiles the few modules that are imported sooner than pip compiles them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint pytest test test-browser test-install bench
+.PHONY: install demo lint pytest test test-slow test-browser test-install bench
 
 install: $(INSTALLED)
 
@@ -34,6 +34,9 @@ test: install
 
 pytest: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+test-slow: install
+	$(BIN)/pytest -m slow
 
 # Needs Chromium on the PATH.
 test-browser: install

@@ -52,6 +52,7 @@ def test_forecasts_sum_to_the_marginal_likelihood():
     torch.testing.assert_close(total, marginal.log_prob(y))
 
 
+@pytest.mark.slow
 def test_float32_stays_positive_definite_over_100_000_updates_with_little_noise():
     x = (normal(100_000, 1) + 0.05 * normal(100_000, 4, seed=1)).float()
     y = x.sum(-1) + 0.01 * normal(100_000, seed=2).float()

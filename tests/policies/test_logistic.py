@@ -93,6 +93,7 @@ def test_forgetting_halves_the_regret_under_drift(estimator):
     assert regret(0.98) < regret(1.0) / 2
 
 
+@pytest.mark.slow
 def test_compiled_rounds_agree_with_eager_ones_and_compile_once():
     for kind, name in ("logistic", "ofu_ecolog"), ("legendre", "evidence"):
         eager, compiled = (simulation(kind, name, dtype=torch.float64) for _ in range(2))
