@@ -76,7 +76,7 @@ class OnlineEstimator(Stateful, ABC):
 
     def interval(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Bounds on the expected rewards: `[..., arms, dim]` -> two of `[..., arms]`."""
-        score, width = self.belief.predict(x), self.radius() * self.belief.variance(x).sqrt()
+        score, width = self.belief.predict(x), self.radius() * self.belief.spread(x)
         return self.link(score - width), self.link(score + width)
 
     def sample(self, draws: int = 1, generator: torch.Generator | None = None) -> Tensor:

@@ -98,7 +98,7 @@ class ALEXP(Selector):
         if self.joint is None:
             return estimates
         estimator, x = self.joint.agents.estimator, self.joint.view(offer).features
-        score, deviation = estimator.belief.predict(x), estimator.belief.variance(x).sqrt_()
+        score, deviation = estimator.belief.predict(x), estimator.belief.spread(x)
         bonus = estimator.link(score + self.optimism * deviation) - estimator.link(score)
         return estimates + bonus[:, 0]
 
