@@ -23,12 +23,22 @@ MODULES = [
     ".policies.logistic",
     ".policies.selection",
 ]
+# These modules have no `__all__`. Users' environments and policies call their classes' methods.
+PARTS = {
+    ".problem": ["Layout", "Offer", "Problem"],
+    ".randomness": ["Randomness", "seeded_generator"],
+}
 
 
 def arguments(value):
     if not callable(value) or (inspect.isclass(value) and issubclass(value, BaseException)):
         return []
     return [name for name in inspect.signature(value).parameters if name != "self"]
+
+
+def members(name, value):
+    found = inspect.getmembers(value)
+    return {f"{name}.{key}": arguments(item) for key, item in found if not key.startswith("_")}
 
 
 def keys(config, prefix=""):
@@ -45,9 +55,12 @@ def public_names():
     for suffix in MODULES:
         module = importlib.import_module(f"torchbandits{suffix}")
         names |= {f"{module.__name__}.{n}": arguments(getattr(module, n)) for n in module.__all__}
-    for name, method in inspect.getmembers(torchbandits.Bandit):
-        if not name.startswith("_"):
-            names[f"torchbandits.Bandit.{name}"] = arguments(method)
+    names |= members("torchbandits.Bandit", torchbandits.Bandit)
+    for suffix, parts in PARTS.items():
+        module = importlib.import_module(f"torchbandits{suffix}")
+        for part in parts:
+            name, value = f"{module.__name__}.{part}", getattr(module, part)
+            names |= {name: arguments(value)} | members(name, value)
     for path in sorted(CONF.rglob("*.yaml")):
         config = yaml.safe_load(path.read_text(encoding="utf-8")) or {}
         names[path.relative_to(CONF).as_posix()] = list(keys(config))
