@@ -1,4 +1,4 @@
-"""From a table to a checked `Log`."""
+"""From a table to the checked parts of a `Log`."""
 
 import json
 from collections.abc import Mapping
@@ -15,7 +15,6 @@ from torchbandits.checks import require_count
 from torchbandits.data import log_writer
 from torchbandits.data.encoding import encode_labels
 from torchbandits.data.leaks import is_identifier_name, why_left_out
-from torchbandits.data.logs import Log
 from torchbandits.data.numbers import NumberFormat
 from torchbandits.data.tables import find_column, read_table
 from torchbandits.limits import require_within
@@ -55,7 +54,8 @@ class LogReader:
         self.lists = {key: [self._find(key, n) for n in names] for key, names in wanted.items()}
         self._require_one_role_each()
 
-    def read(self) -> Log:
+    def read(self) -> dict[str, Any]:
+        """The fields of the `Log`, by name."""
         arm, arms = encode_labels(self.frame[self.roles["arm"]], f"{self.section}.arm")
         reward = self._numbers("reward", -LARGEST_REWARD, LARGEST_REWARD, "a finite number")
         propensity = available = None
@@ -67,9 +67,17 @@ class LogReader:
         contexts, left_out = self._contexts(arm, reward)
         text = self.roles.get("text")
         vectors = self.own and list(contexts) == [str(i) for i in range(contexts.shape[1])]
-        return Log(
-            tuple(arms), arm, reward, propensity, available, contexts, text, vectors, left_out
-        )
+        return {
+            "arms": tuple(arms),
+            "arm": arm,
+            "reward": reward,
+            "propensity": propensity,
+            "available": available,
+            "contexts": contexts,
+            "text": text,
+            "vectors": vectors,
+            "left_out": left_out,
+        }
 
     def _table(self, source: Any, as_text: list[Any], options: Mapping[str, Any]) -> pd.DataFrame:
         if isinstance(source, str | Path):

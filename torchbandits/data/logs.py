@@ -131,4 +131,4 @@ def read_log(
     roles = {"arm": arm, "reward": reward, "propensity": propensity}
     roles |= {"text": text, "available": available}
     lists = {"context": context, "ignore": ignore, "categories": categories}
-    return LogReader(path, roles, lists, last_rows, section, table_options).read()
+    return Log(**LogReader(path, roles, lists, last_rows, section, table_options).read())
