@@ -1,6 +1,7 @@
 import json
 import logging
 import shutil
+import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,7 +84,10 @@ def shell(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
     handlers, level = logging.root.handlers.copy(), logging.root.level
+    # A process that a shell starts in the background ignores Ctrl-C, and so do its children.
+    on_sigint = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield Shell(monkeypatch, capsys)
+    signal.signal(signal.SIGINT, on_sigint)
     logging.root.handlers, logging.root.level = handlers, level
     sys.modules.pop("my_parts", None)
     tiles.set_budget(None)
@@ -92,5 +96,5 @@ def shell(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def without_pictures(monkeypatch):
     """Drawing takes longer than a small job's rounds."""
-    monkeypatch.setattr("torchbandits.harness.charts.Charts.write_pictures", lambda self: None)
-    monkeypatch.setattr("torchbandits.harness.figures.save_figures", lambda *_: [])
+    monkeypatch.setattr("torchbandits.harness.boards.charts.Charts.write_pictures", lambda _: None)
+    monkeypatch.setattr("torchbandits.harness.reports.figures.save_figures", lambda *_: [])

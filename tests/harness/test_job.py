@@ -18,7 +18,7 @@ TABLE = ["env=table", "env.path=rows.csv", "env.label=side", "policy=evidence", 
 
 @pytest.mark.parametrize("step_seconds", [0, 60])
 def test_logging_leaves_the_figures_of_the_bare_loop(shell, monkeypatch, step_seconds):
-    monkeypatch.setattr("torchbandits.harness.trainer.STEP_SECONDS", step_seconds)
+    monkeypatch.setattr("torchbandits.harness.jobs.trainer.STEP_SECONDS", step_seconds)
     summary = shell.job("job", "seed=4")
     environment = Legendre(degree=4, grid=20, runs=3, seed=4, horizon=12)
     simulation = Simulation(ALEXP(environment.problem), environment)

@@ -40,7 +40,7 @@ def test_policies_are_paired_within_each_problem(shell):
 
 
 def test_the_studies_figures_are_drawn(shell, monkeypatch):
-    monkeypatch.setattr("torchbandits.harness.charts.Charts.write_pictures", lambda self: None)
+    monkeypatch.setattr("torchbandits.harness.boards.charts.Charts.write_pictures", lambda _: None)
     sweep(shell, "policy=evidence", "env.degree=3,4")
     for name in ("regret", "cost", "weights", "visited", "scaling"):
         assert f"({name}.png)" in Path("sweep/report.md").read_text(encoding="utf-8")

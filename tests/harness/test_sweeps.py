@@ -65,7 +65,7 @@ def test_a_killed_sweep_skips_what_finished_and_resumes_the_rest(shell):
 
     Path("signals").write_text("SIGKILL")
     script = (
-        "from torchbandits.harness import cli, trainer;"
+        "from torchbandits.harness import cli; from torchbandits.harness.jobs import trainer;"
         "trainer.STEP_SECONDS, trainer.SHARE_FOR_CHECKPOINTS = 0, 1e9; cli.main()"
     )
     again = [*grid, "policy=uniform,evidence,naive", "resume=sweep"]

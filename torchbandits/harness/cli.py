@@ -10,11 +10,11 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from torchbandits.harness.configs import admit_users_files, run_with_hydra
+from torchbandits.harness.configs import run_with_hydra, use_working_folder
 from torchbandits.harness.errors import describe, one_line_errors
 from torchbandits.harness.folders import Destination, task_overrides
-from torchbandits.harness.imports import swift_imports
-from torchbandits.harness.records import (
+from torchbandits.harness.imports import fast_imports
+from torchbandits.harness.jobs.records import (
     CHECKPOINT,
     FAILURE,
     JOB,
@@ -24,7 +24,7 @@ from torchbandits.harness.records import (
     read_json,
     write_json,
 )
-from torchbandits.harness.resuming import require_replaceable, resumed, with_inputs
+from torchbandits.harness.jobs.resuming import require_replaceable, resumed, with_inputs
 
 CONFIG_NAME = "config"
 
@@ -63,7 +63,7 @@ def _run_alone(config: DictConfig, folder: Path) -> None:
         require_replaceable(folder)
     summary = _run(job, folder, source)
 
-    from torchbandits.harness.summary import details, headline
+    from torchbandits.harness.jobs.summary import details, headline
 
     print(f"{summary['policy']} on {summary['env']}: {headline(summary)}")
     print(*details(summary), _tensorboard_command(folder), sep="\n")
@@ -81,19 +81,19 @@ def _run_in_sweep(config: DictConfig, folder: Path) -> None:
             return
     summary = _run(job, folder, source)
 
-    from torchbandits.harness.summary import headline
+    from torchbandits.harness.jobs.summary import headline
 
     print(f"{name}: {headline(summary)}", flush=True)
 
 
 def _run(job: Job, folder: Path, source: Path | None) -> dict[str, Any]:
-    with swift_imports():
-        from torchbandits.harness.job import run_job
+    with fast_imports():
+        from torchbandits.harness.jobs.job import run_job
     return run_job(job if source else with_inputs(job), folder, source)
 
 
 def _asked_job(config: DictConfig) -> Job:
-    admit_users_files()
+    use_working_folder()
     hydra = HydraConfig.get()
     resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     resolved.pop("resume", None)
@@ -122,7 +122,7 @@ def _say_how_to_resume() -> None:
     folder = Destination.folder
     if folder is None or not folder.exists():
         return
-    resume = shlex.quote(f"resume={_nearby(folder)}")
+    resume = shlex.quote(f"resume={_shortened(folder)}")
     if Destination.is_sweep:
         print(f"torchbandits: stopped; to go on, add {resume} to this command", file=sys.stderr)
     elif (folder / CHECKPOINT).exists():
@@ -131,9 +131,9 @@ def _say_how_to_resume() -> None:
 
 def _tensorboard_command(folder: Path) -> str:
     beside = Path(sys.executable).with_name("tensorboard")
-    program = "tensorboard" if shutil.which("tensorboard") == str(beside) else _nearby(beside)
-    return f"To see the charts: {shlex.join([program, '--logdir', _nearby(folder)])}"
+    program = "tensorboard" if shutil.which("tensorboard") == str(beside) else _shortened(beside)
+    return f"To see the charts: {shlex.join([program, '--logdir', _shortened(folder)])}"
 
 
-def _nearby(path: Path) -> str:
+def _shortened(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -38,7 +38,7 @@ def run_with_hydra(task: Callable[[DictConfig], object], config_name: str) -> No
     register_resolvers()
     Destination.forget()
     try:
-        hydra.main(config_path(), config_name, version_base="1.3")(_past_hydra(task))()
+        hydra.main(config_path(), config_name, version_base="1.3")(_hiding_errors(task))()
     except BaseException as error:
         Destination.remove_if_unused()
         if isinstance(error, _TaskError):
@@ -48,19 +48,22 @@ def run_with_hydra(task: Callable[[DictConfig], object], config_name: str) -> No
         sys.argv = arguments
 
 
-def _past_hydra(task: Callable[[DictConfig], object]) -> Callable[[DictConfig], None]:
+def _hiding_errors(task: Callable[[DictConfig], object]) -> Callable[[DictConfig], None]:
     @wraps(task)
-    def carried(config: DictConfig) -> None:
+    def wrapped(config: DictConfig) -> None:
         try:
             task(config)
         except Exception as error:
             raise _TaskError(error) from None
 
-    return carried
+    return wrapped
 
 
-def admit_users_files() -> None:
-    """In a task: let `_target_` name modules of the working folder, and refuse hidden configs."""
+def use_working_folder() -> None:
+    """Let `_target_` name modules of the working folder. Call it inside a Hydra task.
+
+    A user's config with the name of a packaged one is refused, since Hydra would ignore it.
+    """
     runtime = HydraConfig.get().runtime
     if runtime.cwd not in sys.path:
         sys.path.append(runtime.cwd)

@@ -1,4 +1,4 @@
-"""Naming output folders, and taking away one that a refused command made."""
+"""Naming output folders, and removing one that was made for a command that then failed."""
 
 import shutil
 from contextlib import suppress
@@ -9,7 +9,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from torchbandits.harness.escape import for_folder
-from torchbandits.harness.records import FAILURE, SWEEP, job_title
+from torchbandits.harness.jobs.records import FAILURE, SWEEP, job_title
 
 
 class Destination(Callback):

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def swift_imports() -> Iterator[None]:
-    """Pause the garbage collector, which would scan the new modules again and again for nothing."""
+def fast_imports() -> Iterator[None]:
+    """Pause the garbage collector, which would scan the new modules many times and free nothing."""
     modules = len(sys.modules)
     gc.disable()
     try:

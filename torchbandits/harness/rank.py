@@ -6,9 +6,9 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from torchbandits.harness.configs import admit_users_files, run_with_hydra
+from torchbandits.harness.configs import run_with_hydra, use_working_folder
 from torchbandits.harness.errors import one_line_errors
-from torchbandits.harness.imports import swift_imports
+from torchbandits.harness.imports import fast_imports
 
 
 def main() -> None:
@@ -17,17 +17,17 @@ def main() -> None:
 
 
 def task(config: DictConfig) -> None:
-    admit_users_files()
+    use_working_folder()
     if OmegaConf.is_missing(config.log, "path"):
         raise ValueError("name the log, as in: torchbandits-rank log.path=decisions.csv")
     settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    with swift_imports():
+    with fast_imports():
         from torchbandits.checks import require_count
         from torchbandits.data.logs import read_log
         from torchbandits.evaluation.ranking import rank_maps
-        from torchbandits.harness.building import build_features, seed_modules
-        from torchbandits.harness.rank_report import RankReport
-        from torchbandits.harness.settings import pick_device
+        from torchbandits.harness.jobs.building import build_features, seed_modules
+        from torchbandits.harness.jobs.settings import pick_device
+        from torchbandits.harness.reports.rank_report import RankReport
 
     seed, confidence = settings["seed"], settings["confidence"]
     require_count("seed", seed, least=0, most=2**63 - 1)

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from torchbandits.files import replacing
-from torchbandits.harness.curves import standard_error
 from torchbandits.harness.errors import one_line_errors
 from torchbandits.harness.escape import for_csv, for_markdown
-from torchbandits.harness.records import FORMAT
-from torchbandits.harness.results import Problems, Result, read_jobs
+from torchbandits.harness.jobs.curves import standard_error
+from torchbandits.harness.jobs.records import FORMAT
+from torchbandits.harness.reports.results import Problems, Result, read_jobs
 
 WEIGHTS_ROUND = 20
 
@@ -22,7 +22,7 @@ EXAMPLES = """examples:
   torchbandits-report my_sweep --baseline oracle --output paper/figures
 """
 
-# The columns that people read: a heading, then the figures of a row that fill it.
+# The printed table: each column's heading, and the template of its cells.
 COLUMNS = {
     "problem": "{problem}",
     "policy": "{policy}",
@@ -81,7 +81,7 @@ def write_report(
     output = output or folder
     output.mkdir(parents=True, exist_ok=True)
 
-    from torchbandits.harness.figures import save_figures
+    from torchbandits.harness.reports.figures import save_figures
 
     figures = save_figures(problems, output, weights_round)
     _write_csv(output / "report.csv", rows, others)
@@ -109,7 +109,7 @@ def _rows(problems: Problems, baseline: str | None) -> list[Row]:
 
 
 def _paired_difference(result: Result, baseline: Result) -> Row:
-    """Run by run, which cancels the luck that both had with their problem."""
+    """Differences are taken run by run, since both jobs met the same problems and noise."""
     gaps = np.subtract(result.summary["regret"], baseline.summary["regret"])
     return {"difference_mean": gaps.mean(), "difference_stderr": standard_error(gaps)}
 

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from torchbandits.harness.trainer import plain_trainer, quiet_lightning
+from torchbandits.harness.jobs.trainer import plain_trainer, quiet_lightning
 
 WEIGHT_DECAY = 0.05
 

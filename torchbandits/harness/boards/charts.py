@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from torch.utils.tensorboard import summary
 
-from torchbandits.harness.curves import Arrays
+from torchbandits.harness.boards.events import EventFile
 from torchbandits.harness.escape import for_markdown, for_tag
-from torchbandits.harness.events import EventFile
-from torchbandits.harness.recorder import Recorder
-from torchbandits.harness.records import Job, flatten
+from torchbandits.harness.jobs.curves import Arrays
+from torchbandits.harness.jobs.recorder import Recorder
+from torchbandits.harness.jobs.records import Job, flatten
 
 NAMED_WEIGHTS = 5
 LISTED_WEIGHTS = 20
@@ -26,7 +26,7 @@ class Charts:
         self.recorder, self.events = recorder, EventFile(folder)
         self.environment = recorder.simulation.environment
         self.names = recorder.simulation.policy.problem.layout.names
-        self._written = 0  # samples
+        self._written = 0  # how many of the sampled rounds are in the event file
         self._write_hyperparameters(job)
         margin = ["Margin", ["regret/mean", "regret/p10", "regret/p90"]]
         layout = {"regret": {"Mean regret, and the middle 80% of runs": margin}}
@@ -48,20 +48,20 @@ class Charts:
     def write_pictures(self) -> None:
         rounds, values = self.recorder.sampled.until(self.recorder.played)
         if "q" in values:
-            from torchbandits.harness.pictures import weights_heatmap
+            from torchbandits.harness.boards.pictures import weights_heatmap
 
             weights, true_map = self._weights_to_show(values)
             figure = weights_heatmap(rounds, weights, self.names, true_map)
             self.events.add_figure("q/heatmap", figure, self.recorder.played)
         if self.recorder.probe is not None and (ellipse := self.recorder.probe.ellipse()):
-            from torchbandits.harness.pictures import confidence_ellipse
+            from torchbandits.harness.boards.pictures import confidence_ellipse
 
             figure = confidence_ellipse(*(part.numpy() for part in ellipse))
             self.events.add_figure("state/confidence/ellipse", figure, self.recorder.played)
         self.events.flush()
 
     def finish(self) -> None:
-        """Only now is it known which maps won, and so which deserve a chart of their own."""
+        """Write what is left, and a chart for each of the maps that ended with the most weight."""
         self.write_scalars()
         _, values = self.recorder.sampled.until(self.recorder.played)
         if "q" in values:
@@ -77,7 +77,10 @@ class Charts:
         self.write_pictures()
 
     def _weights_to_show(self, values: Arrays) -> tuple[np.ndarray, int | None]:
-        """A mean over runs says nothing where each run has a true map of its own."""
+        """The weights, `[samples, models]`, and the position of the true map if there is one.
+
+        They are the mean over runs, or the first run's where each run has its own true map.
+        """
         true_model = self.environment.true_model()
         if true_model is None:
             return values["q"], None
@@ -101,11 +104,12 @@ class Charts:
         }
         sizes = {"horizon": problem.horizon, "runs": problem.runs}
         values = job.choices | options | sizes | self.environment.facts()
-        # Without the first summary, TensorBoard takes its columns from all jobs, not from one.
+        # The experiment's summary is left out: it would fix the table's columns at this job's,
+        # and without it TensorBoard gathers them from all jobs.
         _experiment, start, _end = summary.hparams(values, {})
         self.events.add_summary(start)
 
 
 def _tag(name: str) -> str:
-    """TensorBoard opens its first two sections, by alphabet. They should be q and regret."""
+    """TensorBoard opens its first two sections by alphabet, so the others go under `state`."""
     return name if name.startswith(("q/", "regret/")) else f"state/{name}"

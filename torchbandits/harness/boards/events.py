@@ -11,7 +11,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from torchbandits.harness.records import EVENTS
+from torchbandits.harness.jobs.records import EVENTS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

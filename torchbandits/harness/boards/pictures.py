@@ -16,7 +16,7 @@ LONGEST_LABEL = 32
 def weights_heatmap(
     rounds: NDArray, weights: NDArray, names: Sequence[str], true_map: int | None
 ) -> Figure:
-    """q_t, `[rounds, models]`, for the maps that ever led most; one more row sums the others."""
+    """`weights` is `[rounds, models]`. Maps of high peak and final weight get a row each."""
     standing = weights.max(0) + weights[-1]
     if true_map is not None:
         standing[true_map] = np.inf

@@ -13,7 +13,7 @@ from torchbandits.environments import Environment
 from torchbandits.evaluation import Hindsight, Simulation, build_policy
 from torchbandits.features.learned import LearnedMap, split_learned
 from torchbandits.harness.errors import describe
-from torchbandits.harness.settings import DTYPES, Settings
+from torchbandits.harness.jobs.settings import DTYPES, Settings
 from torchbandits.policies import Policy
 from torchbandits.policies.learned import WithLearnedMaps
 from torchbandits.randomness import seeded_generator
@@ -36,7 +36,7 @@ def build_simulation(config: dict[str, Any]) -> Simulation:
 
 
 def build_hindsight(config: dict[str, Any], environment: Environment) -> Hindsight | None:
-    """Unless the config says, only simulations with no true map get one: on data it is slow."""
+    """What plays each map alone. By default only simulations with no true map do: it is slow."""
     wanted = Settings.of(config).hindsight
     if wanted is None:
         wanted = environment.true_model() is None and not environment.problem.per_arm
@@ -98,7 +98,10 @@ def _built(key: str, node: object) -> Any:
 
 
 def _factory(key: str, node: object) -> partial[Any]:
-    """`node`'s target with its options bound here, since Hydra would resolve `${x}` again."""
+    """The `_target_` of `node` with its options bound.
+
+    Hydra's `instantiate` is not given the options: it would read `${x}` in users' text as a key.
+    """
     if not (isinstance(node, Mapping) and "_target_" in node):
         raise ValueError(f"{key} must be a config with a _target_, not {node!r}")
     try:

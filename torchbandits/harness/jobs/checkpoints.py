@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 
 from torchbandits.files import replacing
-from torchbandits.harness.recorder import Recorder
-from torchbandits.harness.records import FORMAT, require_format
+from torchbandits.harness.jobs.recorder import Recorder
+from torchbandits.harness.jobs.records import FORMAT, require_format
 
 
 def save_checkpoint(path: Path, recorder: Recorder) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from torchbandits.files import replacing
-from torchbandits.harness.records import FORMAT, require_format
+from torchbandits.harness.jobs.records import FORMAT, require_format
 
 Arrays = dict[str, NDArray]
 
@@ -16,8 +16,8 @@ Arrays = dict[str, NDArray]
 def spaced_rounds(horizon: int, points: int) -> NDArray[np.int64]:
     """Every round if `points` allows, else every 2nd, 4th, …, with powers of two and the last.
 
-    A longer horizon keeps, among the old rounds, none that the shorter one dropped. So a job that
-    is made longer ends with the curves of one that was long from the start.
+    A longer horizon asks for no early round that a shorter one left out. So a job that is resumed
+    with a longer horizon ends with the same curves as one that was long from the start.
     """
     stride = 1 << ((horizon - 1) // points).bit_length()
     powers = 1 << np.arange(horizon.bit_length())

@@ -9,9 +9,9 @@ _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class Interrupts:
-    """Notes signals inside its block, and on leaving hands them to the handlers they were for.
+    """Records the signals that arrive inside a `with` block, and raises them again after it.
 
-    Those end the command, or requeue a Slurm job, or ignore the signal.
+    Their usual handlers then end the command or requeue a Slurm job. Ignored signals stay ignored.
     """
 
     def __enter__(self) -> Self:
@@ -23,7 +23,7 @@ class Interrupts:
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
-        if kind is None or issubclass(kind, SystemExit):  # an error has more to say
+        if kind is None or issubclass(kind, SystemExit):  # a signal must not hide an error
             for number in dict.fromkeys(self._received):
                 signal.raise_signal(number)
 

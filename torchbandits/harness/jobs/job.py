@@ -9,29 +9,29 @@ import torch
 from filelock import FileLock, Timeout
 
 from torchbandits.evaluation import Hindsight
-from torchbandits.harness.building import build_hindsight, build_simulation
-from torchbandits.harness.checkpoints import load_checkpoint, save_checkpoint
-from torchbandits.harness.curves import save_curves
-from torchbandits.harness.imports import swift_imports
-from torchbandits.harness.recorder import Recorder
-from torchbandits.harness.records import CHECKPOINT, CURVES, FAILURE, SUMMARY, Job, write_json
-from torchbandits.harness.settings import Settings, pick_device
-from torchbandits.harness.summary import hindsight_figures, summarise
+from torchbandits.harness.imports import fast_imports
+from torchbandits.harness.jobs.building import build_hindsight, build_simulation
+from torchbandits.harness.jobs.checkpoints import load_checkpoint, save_checkpoint
+from torchbandits.harness.jobs.curves import save_curves
+from torchbandits.harness.jobs.recorder import Recorder
+from torchbandits.harness.jobs.records import CHECKPOINT, CURVES, FAILURE, SUMMARY, Job, write_json
+from torchbandits.harness.jobs.settings import Settings, pick_device
+from torchbandits.harness.jobs.summary import hindsight_figures, summarise
 from torchbandits.policies import tiles
 
-COMPILING_ROUNDS = 2  # played before the clock starts
+COMPILING_ROUNDS = 2  # torch.compile works during these, so they are left out of the timing
 
 
 def run_job(job: Job, folder: Path, source: Path | None = None) -> dict[str, Any]:
     """Play `job`, from the checkpoint in `source` if that has one, and return its summary.
 
-    Whatever can be refused is refused before a file is touched.
+    The config and the checkpoint are checked before any file is changed.
     """
     settings = Settings.of(job.config)
     recorder, hindsight = _prepare(job, settings, source)
-    with swift_imports():  # Lightning takes seconds to load, so refusals come first
-        from torchbandits.harness.charts import Charts
-        from torchbandits.harness.trainer import play_to_horizon
+    with fast_imports():  # Lightning takes seconds to load, so bad input is refused before it
+        from torchbandits.harness.boards.charts import Charts
+        from torchbandits.harness.jobs.trainer import play_to_horizon
     with _sole_use(folder):
         _clear(folder, keep_checkpoint=source is not None and source.samefile(folder))
         job.save(folder)

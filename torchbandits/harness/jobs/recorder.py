@@ -1,4 +1,4 @@
-"""Playing rounds while keeping their figures, which leave the device once a batch of rounds."""
+"""Playing rounds and keeping their figures, which are copied off the device in batches."""
 
 import time
 from collections import defaultdict
@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from torchbandits.evaluation import Simulation
 from torchbandits.evaluation.coverage import coverage_probe
-from torchbandits.harness.curves import Arrays, Series, standard_error
+from torchbandits.harness.jobs.curves import Arrays, Series, standard_error
 
-EXACT_ROUNDS = 131_072  # of mean regret; longer horizons keep every 2nd round, or 4th, …
-REGRET_NUMBERS = 2**20  # of each run's regret, in all
+EXACT_ROUNDS = 131_072  # mean regret is kept for every round up to this horizon, then thinned
+REGRET_NUMBERS = 2**20  # about how many numbers are kept of the separate runs' regret
 QUANTILES = {"regret/p10": 0.1, "regret/median": 0.5, "regret/p90": 0.9}
 
 Samples = dict[str, dict[int, Tensor]]  # by name, then by round
@@ -42,7 +42,7 @@ class Recorder:
         return self.played >= self.horizon
 
     def start_clock(self) -> None:
-        """From now on all time counts as the loop's, that between calls of `play` too."""
+        """From now on `seconds` counts all time, also the time between calls of `play`."""
         self._origin = time.perf_counter() - self.seconds
 
     @torch.no_grad()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from torchbandits.harness.records import (
+from torchbandits.harness.jobs.records import (
     CHECKPOINT,
     JOB,
     SUMMARY,

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from torchbandits.evaluation import Hindsight
-from torchbandits.harness.curves import standard_error
-from torchbandits.harness.recorder import Recorder
-from torchbandits.harness.records import Job
+from torchbandits.harness.jobs.curves import standard_error
+from torchbandits.harness.jobs.recorder import Recorder
+from torchbandits.harness.jobs.records import Job
 
 SHOWN_MAPS = 3
 

@@ -1,4 +1,4 @@
-"""A job's rounds under Lightning. A step plays many, since it costs more than a round does."""
+"""A job's rounds under Lightning. Each step plays many, as a step costs more than a round."""
 
 import itertools
 import logging
@@ -15,10 +15,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from tqdm import tqdm
 
-from torchbandits.harness.charts import Charts
-from torchbandits.harness.checkpoints import save_checkpoint
-from torchbandits.harness.interrupts import Interrupts
-from torchbandits.harness.recorder import Recorder
+from torchbandits.harness.boards.charts import Charts
+from torchbandits.harness.jobs.checkpoints import save_checkpoint
+from torchbandits.harness.jobs.interrupts import Interrupts
+from torchbandits.harness.jobs.recorder import Recorder
 
 STEP_SECONDS = 0.5
 SHARE_FOR_CHECKPOINTS = SHARE_FOR_PICTURES = 0.01  # of the loop's time, at most
@@ -114,7 +114,7 @@ def plain_trainer(device: torch.device, callbacks: list[Callback]) -> Trainer:
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
-    """Its notes on hardware, optimisers and data loaders do not apply to these rounds."""
+    """Silence Lightning's advice on hardware, optimisers and data loaders, which does not apply."""
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     with warnings.catch_warnings():

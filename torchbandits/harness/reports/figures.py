@@ -14,9 +14,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from torchbandits.files import replacing
+from torchbandits.harness.boards.pictures import short_label
 from torchbandits.harness.escape import for_figure
-from torchbandits.harness.pictures import short_label
-from torchbandits.harness.results import Problems, Result
+from torchbandits.harness.reports.results import Problems, Result
 
 MOST_PANELS = 24
 PANELS_ACROSS = 3
@@ -115,7 +115,7 @@ def _visited(jobs: dict[str, Result], styles: Styles, axes: Axes) -> None:
 
 
 def _weights(result: Result, wanted_round: int, axes: Axes) -> None:
-    """Where each run has a true map of its own, the first run stands for them all."""
+    """A bar for each map: the mean over runs, or the first run if each has its own true map."""
     rounds, true_model = result.curves["sample_rounds"], result.summary.get("true_model")
     row = np.abs(rounds - wanted_round).argmin()
     weights = result.curves["q_first_run" if true_model else "q"][row]
@@ -131,7 +131,7 @@ def _weights(result: Result, wanted_round: int, axes: Axes) -> None:
 
 
 def _scaling_panels(problems: Problems, styles: Styles) -> dict[str, Panel]:
-    """Only where the number of maps tells the problems apart."""
+    """Regret against the number of maps, if each problem has a different number of them."""
     sizes = {result.summary["maps"] for jobs in problems.values() for result in jobs.values()}
     return {"": partial(_scaling, problems, styles)} if 1 < len(sizes) == len(problems) else {}
 

@@ -11,8 +11,8 @@ from torchbandits.evaluation.off_policy import Estimate
 from torchbandits.evaluation.ranking import MapScore, Ranking
 from torchbandits.files import replacing
 from torchbandits.harness.escape import for_csv, for_markdown
-from torchbandits.harness.rank_figure import ranking_figure
-from torchbandits.harness.records import FORMAT, write_json
+from torchbandits.harness.jobs.records import FORMAT, write_json
+from torchbandits.harness.reports.rank_figure import ranking_figure
 
 NAMES_SHOWN = 6
 LINE_WIDTH = 100
@@ -158,5 +158,5 @@ def _wrapped(line: str) -> str:
 
 
 def _printable(text: str) -> str:
-    """A name must not move the terminal's cursor."""
+    """Replace control characters, with which a name could move the terminal's cursor."""
     return "".join(character if character.isprintable() else " " for character in text)

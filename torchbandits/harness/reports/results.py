@@ -11,9 +11,9 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from torchbandits.harness.curves import Arrays, load_curves
 from torchbandits.harness.errors import describe
-from torchbandits.harness.records import (
+from torchbandits.harness.jobs.curves import Arrays, load_curves
+from torchbandits.harness.jobs.records import (
     CURVES,
     FAILURE,
     JOB,
