@@ -17,6 +17,12 @@ class Stateful(nn.Module):
     counters: ClassVar[tuple[str, ...]] = ()
     precise: ClassVar[tuple[str, ...]] = ()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.counters:  # a module's own checks would take longer than a kernel
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self.counters:

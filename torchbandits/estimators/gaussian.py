@@ -1,18 +1,19 @@
 """A mean θ and a covariance Σ = W⁻¹ under rank-one updates: the state of ridge and of ECOLog."""
 
-from functools import reduce
+import math
 from typing import Any, NamedTuple
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
+from torchbandits import kernels
+from torchbandits.estimators.fused import MOST_AXES, MOST_SHARED_DIM, BeliefViews
 from torchbandits.randomness import Randomness
 from torchbandits.state import Stateful
 
 Where = tuple[Any, ...]  # an index into the batch axes; () takes all
 Noted = list[tuple[Where, Tensor]]
-
-TINY_DIM, MANY = 3, 512  # the most dimensions, and the fewest numbers, for `_unrolled_dot`
 
 
 class Projection(NamedTuple):
@@ -39,6 +40,7 @@ class Gaussian(Stateful):
     def __init__(self, prior_mean: Tensor, prior_variance: float) -> None:
         super().__init__()
         self.prior_variance = prior_variance
+        self._views = kernels.KeptViews(BeliefViews)
         self.register_buffer("mean", prior_mean.clone(memory_format=torch.contiguous_format))
         self.register_buffer("factor", self._first_factor())
 
@@ -51,28 +53,64 @@ class Gaussian(Stateful):
 
     def predict(self, x: Tensor, where: Where = ()) -> Tensor:
         """x·θ: `[..., arms, dim]` -> `[..., arms]`."""
-        mean = self.mean[where]
-        unshared = mean.shape[:-1] == x.shape[:-2]
-        return _unrolled_dot(mean, x) if unshared and _are_tiny(mean) else _dot(mean, x)
+        if self._scores_fused(x):
+            return torch.from_numpy(self.score_arrays(x.numpy(), where, spreads=False)[0])
+        return self._predict(x, where)
 
     def variance(self, x: Tensor, where: Where = ()) -> Tensor:
         """xᵀΣx: `[..., arms, dim]` -> `[..., arms]`."""
+        if self._scores_fused(x):
+            return torch.from_numpy(self.score_arrays(x.numpy(), where)[1] ** 2)
+        return self._variance(x, where)
+
+    def spread(self, x: Tensor, where: Where = ()) -> Tensor:
+        """√(xᵀΣx), `[..., arms]`. Do not write to it, since it may be kept in `noted`."""
+        if self._scores_fused(x):
+            spread = torch.from_numpy(self.score_arrays(x.numpy(), where)[1])
+        else:
+            spread = self._variance(x, where).sqrt_()
+        if self.noted is not None:
+            self.noted.append((where, spread))
+        return spread
+
+    def score(self, x: Tensor, where: Where = ()) -> tuple[Tensor, Tensor]:
+        """`predict` and `spread` in one pass."""
+        if self._scores_fused(x):
+            both = self.score_arrays(x.numpy(), where)
+            return torch.from_numpy(both[0]), torch.from_numpy(both[1])
+        return self._predict(x, where), self._variance(x, where).sqrt_()
+
+    def fuses(self, *inputs: Tensor | None) -> bool:
+        """Whether the kernels work on this belief and these tensors."""
+        return (
+            kernels.applies(self._buffers["mean"], *inputs) and len(self.views().batch) <= MOST_AXES
+        )
+
+    def views(self) -> BeliefViews:
+        buffers: Any = self._buffers
+        return self._views(*buffers.values())
+
+    def score_arrays(self, x: ndarray, where: Where = (), spreads: bool = True) -> ndarray:
+        """`score` on arrays, where `fuses()` holds: `[..., arms, dim]` -> `[2, ..., arms]`."""
+        views = self.views()
+        return views.score(x, views.picks(where), float(self.prior_variance), spreads)
+
+    def _scores_fused(self, x: Tensor) -> bool:
+        return self.fuses(x) and 2 <= x.ndim <= MOST_AXES + 2 and self._suits_kernel(x)
+
+    def _suits_kernel(self, x: Tensor) -> bool:
+        return x.shape[-1] <= MOST_SHARED_DIM
+
+    def _predict(self, x: Tensor, where: Where) -> Tensor:
+        return _dot(self.mean[where], x)
+
+    def _variance(self, x: Tensor, where: Where) -> Tensor:
         factor = self.factor[where]
         if factor.shape[:-2].numel() < x.shape[:-2].numel() * x.shape[-1]:
-            if _are_tiny(factor):
-                squares = (_unrolled_dot(row, x).square_() for row in factor.unbind(-2))
-                return reduce(Tensor.add_, squares)
             return torch.einsum("...id,...kd->...ik", factor, x).square_().sum(-2)
         # Many beliefs score the same arms, so it pays to form xxᵀ once for them all.
         products = (x.mT.unsqueeze(-2) * x.mT.unsqueeze(-3)).flatten(-3, -2).mT
         return _dot((factor.mT @ factor).flatten(-2), products).clamp_min_(0)
-
-    def spread(self, x: Tensor, where: Where = ()) -> Tensor:
-        """√(xᵀΣx), `[..., arms]`. Do not write to it, since it may be kept in `noted`."""
-        spread = self.variance(x, where).sqrt_()
-        if self.noted is not None:
-            self.noted.append((where, spread))
-        return spread
 
     def deviations(self, x: Tensor, draws: int, random: Randomness, where: Where = ()) -> Tensor:
         """x·(θ′ − θ) for θ′ ~ N(θ, Σ): `[..., arms, dim]` -> `[..., draws, arms]`."""
@@ -89,6 +127,16 @@ class Gaussian(Stateful):
         self.mean.addcmul_(along.gain, step.unsqueeze(-1))
         shrink(along, curvature)
 
+    def room(self) -> float:
+        """How many more updates fit for certain, before the buffers may have to change shape."""
+        return math.inf
+
+    def make_room(self) -> None:
+        """Change the buffers so that `room` is above 0."""
+
+    def fill(self, updates: int) -> None:
+        """Take `updates` from `room`."""
+
     def forget(self, discount: float) -> None:
         """Multiply W − W₀ by `discount`, in O(dim³)."""
         blend = (self.factor @ self.factor.mT) * ((1 - discount) / self.prior_variance)
@@ -98,13 +146,8 @@ class Gaussian(Stateful):
 
 
 def project(mean: Tensor, factor: Tensor, x: Tensor, at: Where) -> Projection:
-    if _are_tiny(factor):
-        whitened = _unrolled_dot(x, factor)
-        gain = _unrolled_dot(whitened, factor.mT)
-    else:
-        whitened = x.unsqueeze(-2) @ factor.mT
-        gain = (whitened @ factor).squeeze(-2)
-        whitened = whitened.squeeze(-2)
+    whitened = x.unsqueeze(-2) @ factor.mT
+    gain, whitened = (whitened @ factor).squeeze(-2), whitened.squeeze(-2)
     vecdot = torch.linalg.vecdot
     return Projection(vecdot(mean, x), vecdot(whitened, whitened), gain, whitened, factor, at)
 
@@ -120,15 +163,3 @@ def shrink(along: Projection, curvature: Tensor) -> None:
 def _dot(vector: Tensor, x: Tensor) -> Tensor:
     # Unlike matmul, einsum does not copy x along the axes where it is broadcast.
     return torch.einsum("...d,...kd->...k", vector, x)
-
-
-def _are_tiny(values: Tensor) -> bool:
-    return values.shape[-1] <= TINY_DIM and values.numel() >= MANY
-
-
-def _unrolled_dot(vector: Tensor, x: Tensor) -> Tensor:
-    """`_dot` by elementwise steps, which beat a batch of tiny products, and which compile fuses."""
-    total = vector[..., :1] * x[..., 0]
-    for axis in range(1, x.shape[-1]):
-        total.addcmul_(vector[..., axis, None], x[..., axis])
-    return total

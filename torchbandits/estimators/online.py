@@ -1,13 +1,17 @@
 """What ridge and ECOLog share: a Gaussian belief, checked updates and forgetting."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from torchbandits.checks import require_between, require_count, require_finite
 from torchbandits.compiling import compiled
+from torchbandits.estimators.fused import Block
 from torchbandits.estimators.gaussian import Gaussian, Where
 from torchbandits.estimators.per_arm import PerArmGaussian
 from torchbandits.state import Stateful
@@ -76,7 +80,8 @@ class OnlineEstimator(Stateful, ABC):
 
     def interval(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Bounds on the expected rewards: `[..., arms, dim]` -> two of `[..., arms]`."""
-        score, width = self.belief.predict(x), self.radius() * self.belief.spread(x)
+        score, spread = self.belief.score(x)
+        width = self.radius() * spread
         return self.link(score - width), self.link(score + width)
 
     def sample(self, draws: int = 1, generator: torch.Generator | None = None) -> Tensor:
@@ -97,17 +102,89 @@ class OnlineEstimator(Stateful, ABC):
     def learn(
         self, x: Tensor, reward: Tensor, arm: Tensor | None = None, active: Tensor | None = None
     ) -> Forecast:
-        """`update` without the checks, which wait for the device. Shapes may broadcast.
+        """`update` without the checks that would wait for a GPU. Shapes may broadcast.
 
         Estimators where the boolean `active` is False stay as they are. In the per-arm form
         with no `arm`, `reward` and `active` are `[..., arms]`, and every arm learns.
         """
         forecast = self.step(x, reward, arm, active)
-        self.updates += 1
+        self._count(1)
+        return forecast
+
+    def learn_block(
+        self, x: Tensor, reward: Tensor, arm: Tensor | None = None, active: Tensor | None = None
+    ) -> Forecast:
+        """`learn` for each row in turn, with the same bits. All have a first axis of rows."""
+        parts = x, reward, arm, active
+        if not len(x) or any(part is not None and len(part) != len(x) for part in parts):
+            raise ValueError("x, reward, arm and active need the same number of rows, at least 1")
+        if self.fuses(*parts):
+            arrays: list[Any] = [part if part is None else part.numpy() for part in parts]
+            return Forecast(*torch.from_numpy(self.learn_arrays(Block(*arrays))))
+        rows: Any = ([part if part is None else part[at] for part in parts] for at in range(len(x)))
+        return Forecast(*map(torch.stack, zip(*(self.learn(*row) for row in rows), strict=True)))
+
+    def fuses(self, *inputs: Tensor | None) -> bool:
+        """Whether `learn_arrays` does just what `learn` does with these tensors."""
+        return False
+
+    def learn_arrays(self, block: Block) -> ndarray:
+        """`learn_block` without tensors, where `fuses()` holds. Returns `[2, rows, ...]`."""
+        rows, done, forecasts = len(block.x), 0, []
+        if rows > 1:  # a bad row is refused before any is learned
+            self._run_kernel(block, check_only=True)
+        while done < rows:
+            stop = rows if rows == 1 else done + self._stretch(rows - done)
+            forecasts.append(
+                self._step_arrays(block if stop - done == rows else block.rows(done, stop))
+            )
+            self._count(stop - done)
+            done = stop
+        return forecasts[0] if len(forecasts) == 1 else np.concatenate(forecasts, 1)
+
+    def _kernel(self) -> tuple[Callable[..., int], tuple[Any, ...]]:
+        """The fused `step`, and the arguments that follow the belief, samples and forecasts."""
+        raise NotImplementedError
+
+    def _run_kernel(self, block: Block, check_only: bool = False) -> ndarray:
+        (kernel, constants), belief = self._kernel(), self.belief
+        prior = float(belief.prior_variance)
+        return belief.views().learn(kernel, block, prior, *constants, check_only=check_only)
+
+    def _step_arrays(self, block: Block) -> ndarray:
+        belief = self.belief
+        if not belief.room():
+            self._run_kernel(block, check_only=True)
+            belief.make_room()
+        forecasts = self._run_kernel(block)
+        belief.fill(len(block.x))
+        return forecasts
+
+    def _step_fused(self, *parts: Tensor | None) -> Forecast:
+        forecasts = self._step_arrays(Block.of_one(*parts))
+        return Forecast(
+            torch.from_numpy(forecasts[0, 0, ...]), torch.from_numpy(forecasts[1, 0, ...])
+        )
+
+    def _stretch(self, rows: int) -> int:
+        """How many of `rows` can be learned before other work falls due; at least 1."""
+        if self.discount < 1:
+            rows = min(rows, self.dim - self.updates % self.dim)
+        if not self.belief.room():
+            self.belief.make_room()
+        return int(min(rows, self.belief.room()))
+
+    def _count(self, updates: int) -> None:
+        """Count steps that were taken, and do the work that is then due."""
+        self.updates += updates
         # Forgetting costs O(dim³), so it is gathered up and done once in `dim` rewards.
         if self.discount < 1 and self.updates % self.dim == 0:
             self.belief.forget(max(self.discount**self.dim, 1e-6))
-        return forecast
+
+    def _steps_as(self, kind: type["OnlineEstimator"]) -> bool:
+        """Whether no subclass, and no compiling, has replaced the way that `kind` learns."""
+        mine = type(self)
+        return mine.step is kind.step and mine.learn is kind.learn and "step" not in vars(self)
 
     @abstractmethod
     def step(

@@ -1,5 +1,7 @@
 """One Gaussian belief for each arm, all over the same features of the context."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,6 @@ from torchbandits.estimators.gaussian import Gaussian, Projection, Where, projec
 from torchbandits.randomness import Randomness
 
 RANK_STEP = 16  # rows added to the low-rank factor at a time
-LARGE = 16_384  # numbers in one run's factors, from which visiting them beats copying them
 
 
 class PerArmGaussian(Gaussian):
@@ -30,16 +31,20 @@ class PerArmGaussian(Gaussian):
 
     @property
     def low_rank(self) -> bool:
-        return self.factor.shape[-2] < self.factor.shape[-1]
+        rank, dim = self.factor.shape[-2:]
+        return rank < dim
 
     def covariance(self) -> Tensor:
         gram = super().covariance()
         return self._prior_minus(gram) if self.low_rank else gram
 
-    def predict(self, x: Tensor, where: Where = ()) -> Tensor:
+    def _suits_kernel(self, x: Tensor) -> bool:
+        return x.shape[-2] == 1
+
+    def _predict(self, x: Tensor, where: Where) -> Tensor:
         return (x @ self.mean[where].mT).squeeze(-2)
 
-    def variance(self, x: Tensor, where: Where = ()) -> Tensor:
+    def _variance(self, x: Tensor, where: Where) -> Tensor:
         factor = self.factor[where]
         whitened = (x @ factor.flatten(-3, -2).mT).squeeze(-2).unflatten(-1, factor.shape[-3:-1])
         squares = torch.linalg.vecdot(whitened, whitened)
@@ -56,22 +61,17 @@ class PerArmGaussian(Gaussian):
         batch = self.mean.shape[:-2]
         if arm is None:
             return ()
-        if arm.numel() == 1 and arm.is_cpu and not torch.compiler.is_compiling():
-            return (*[slice(None)] * len(batch), int(arm))  # a view, where the rest is a copy
         axes = [torch.arange(size, device=arm.device) for size in batch]
         grid = torch.meshgrid(*axes, indexing="ij") if axes else ()
         return (*grid, arm.expand(batch))
 
     def project(self, x: Tensor, arm: Tensor | None = None) -> Projection:
         """`x` is `[..., dim]`. With no `arm` the result has a last batch axis of all arms."""
-        if self.low_rank and self.spare_rows == 0:
-            self._make_room()
+        if not self.room():
+            self.make_room()
         at = self.locate(arm)
         x = x.unsqueeze(-2) if arm is None else x
-        if self._visits_runs(arm):
-            along = self._project_runs(x, at)
-        else:
-            along = project(self.mean[at], self.factor[at], x, at)
+        along = project(self.mean[at], self.factor[at], x, at)
         if not self.low_rank:
             return along
         gain = self.prior_variance * x - along.gain
@@ -79,18 +79,29 @@ class PerArmGaussian(Gaussian):
 
     def absorb(self, along: Projection, step: Tensor, curvature: Tensor) -> None:
         at = along.at
-        if _copies(at):
-            self.mean[at] = torch.addcmul(self.mean[at], along.gain, step.unsqueeze(-1))
-        else:
-            self.mean[at].addcmul_(along.gain, step.unsqueeze(-1))
+        self.mean[at] = torch.addcmul(self.mean[at], along.gain, step.unsqueeze(-1))
         if self.low_rank:
             self._append_rows(along, curvature)
-        elif _copies(at) and along.factor is self.factor:
-            self._shrink_runs(along, curvature)
-        else:
-            shrink(along, curvature)
-            if _copies(at):
-                self.factor[at] = along.factor
+            return
+        shrink(along, curvature)
+        if at:  # indexing by arm made a copy
+            self.factor[at] = along.factor
+
+    def room(self) -> float:
+        return self.spare_rows if self.low_rank else math.inf
+
+    def make_room(self) -> None:
+        used, (rank, dim) = int(self.pulls.max()), self.factor.shape[-2:]
+        if rank - used < RANK_STEP // 4:
+            if rank + RANK_STEP >= dim:
+                self.make_square()
+                return
+            self.factor = torch.nn.functional.pad(self.factor, (0, 0, 0, RANK_STEP))
+        self.spare_rows = self.factor.shape[-2] - used
+
+    def fill(self, updates: int) -> None:
+        if self.low_rank:
+            self.spare_rows -= updates
 
     def make_square(self) -> None:
         """Leave the low-rank form for good."""
@@ -114,45 +125,17 @@ class PerArmGaussian(Gaussian):
         self.make_square()
         super().forget(discount)
 
-    def _visits_runs(self, arm: Tensor | None) -> bool:
-        """Whether to work on each run's factors where they lie. A run has one `arm`."""
-        if arm is None or not arm.is_cpu or torch.compiler.is_compiling() or arm.numel() == 1:
-            return False
-        one_each = arm.ndim == self.mean.ndim - 2 and len(arm) == arm.numel() == len(self.mean)
-        return one_each and self.factor[0, ..., 0, :, :].numel() >= LARGE
-
-    def _run_factors(self, at: Where) -> list[Tensor]:
-        arms = at[-1].reshape(len(self.mean), -1)[:, 0].tolist()
-        return [self.factor[run, ..., arm, :, :] for run, arm in enumerate(arms)]
-
-    def _project_runs(self, x: Tensor, at: Where) -> Projection:
-        """The result's `factor` is the whole of this belief's."""
-        mean = self.mean[at]
-        x, gain = x.expand_as(mean), torch.empty_like(mean)
-        whitened = mean.new_empty(*mean.shape[:-1], self.factor.shape[-2])
-        for run, factor in enumerate(self._run_factors(at)):
-            whitened[run] = row = (factor @ x[run].unsqueeze(-1)).squeeze(-1)
-            gain[run] = (row.unsqueeze(-2) @ factor).squeeze(-2)
-        dot = torch.linalg.vecdot
-        return Projection(dot(mean, x), dot(whitened, whitened), gain, whitened, self.factor, at)
-
-    def _shrink_runs(self, along: Projection, curvature: Tensor) -> None:
-        curvature = curvature.expand_as(along.variance)
-        for run, factor in enumerate(self._run_factors(along.at)):
-            mean, variance, gain, whitened = (part[run] for part in along[:4])
-            shrink(Projection(mean, variance, gain, whitened, factor, ()), curvature[run])
-
     def _append_rows(self, along: Projection, curvature: Tensor) -> None:
         row = along.gain * (curvature / (1 + curvature * along.variance)).sqrt_().unsqueeze(-1)
         pulls = self.pulls[along.at]
-        if _copies(along.at):
+        if along.at:
             self.factor[(*along.at, pulls)] = row
             self.pulls[along.at] = pulls + (curvature > 0)
         else:
             row = row.unsqueeze(-2)
             along.factor.scatter_(-2, pulls[..., None, None].expand_as(row), row)
             pulls.add_(curvature > 0)
-        self.spare_rows -= 1
+        self.fill(1)
 
     def _root(self, covariance: Tensor) -> Tensor:
         """An F with FᵀF = `covariance`, which rounding may have left slightly indefinite."""
@@ -163,20 +146,6 @@ class PerArmGaussian(Gaussian):
         floor = self.prior_variance * torch.finfo(self.mean.dtype).eps
         return (vectors * values.clamp_min(floor).sqrt().unsqueeze(-2)).mT
 
-    def _make_room(self) -> None:
-        used, (rank, dim) = int(self.pulls.max()), self.factor.shape[-2:]
-        if rank - used < RANK_STEP // 4:
-            if rank + RANK_STEP >= dim:
-                self.make_square()
-                return
-            self.factor = torch.nn.functional.pad(self.factor, (0, 0, 0, RANK_STEP))
-        self.spare_rows = self.factor.shape[-2] - used
-
     def _prior_minus(self, gram: Tensor) -> Tensor:
         gram.neg_().diagonal(dim1=-2, dim2=-1).add_(self.prior_variance)
         return gram
-
-
-def _copies(at: Where) -> bool:
-    """Whether indexing by `at` gives a copy, and not a view."""
-    return bool(at) and isinstance(at[-1], Tensor)

@@ -1,11 +1,13 @@
 """Bayesian ridge regression, one reward at a time."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchbandits import kernels
 from torchbandits.checks import require_positive
 from torchbandits.estimators.gaussian import Where
 from torchbandits.estimators.online import Forecast, OnlineEstimator
@@ -40,6 +42,8 @@ class Ridge(OnlineEstimator):
     def step(
         self, x: Tensor, reward: Tensor, arm: Tensor | None, active: Tensor | None
     ) -> Forecast:
+        if self.belief.fuses(x, reward, arm, active):
+            return self._step_fused(x, reward, arm, active)
         along = self.belief.project(x, arm)
         error, variance = reward - along.mean, along.variance + self.noise**2
         step, curvature = error / variance, torch.full_like(variance, self.noise**-2)
@@ -49,3 +53,9 @@ class Ridge(OnlineEstimator):
             curvature = curvature * active
         self.belief.absorb(along, step, curvature)
         return Forecast(error, log_likelihood)
+
+    def fuses(self, *inputs: Tensor | None) -> bool:
+        return self.belief.fuses(*inputs) and self._steps_as(Ridge)
+
+    def _kernel(self) -> tuple[Callable[..., int], tuple[Any, ...]]:
+        return kernels.ridge.learn, (float(self.noise),)

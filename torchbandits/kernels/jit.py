@@ -22,17 +22,29 @@ OPTIONS: dict[str, Any] = {
 
 def kernel(function: Function) -> Function:
     """A function that Python calls. It is compiled once for each set of argument types."""
-    dispatcher: Any = numba.njit(nogil=True, **OPTIONS)(function)
-    dispatcher._cache = DiskCache(function)
-    return dispatcher
+    return _cached(function, nogil=True)
+
+
+def bare_kernel(function: Function) -> Function:
+    """A kernel that cannot allocate. It counts no references, and so its slices cost nothing."""
+    return _cached(function, nogil=True, _nrt=False)
 
 
 def helper(function: Function) -> Function:
-    """A function that only kernels call. It cannot allocate, and so its slices cost nothing."""
-    options: dict[str, Any] = OPTIONS | {
-        "_nrt": False,
-        "no_cpython_wrapper": True,
-        "forceinline": True,
-    }
-    dispatcher: Any = numba.njit(**options)(function)
+    """A function that only kernels call. It cannot allocate, or return an array."""
+    return _compiled(function, _nrt=False, no_cpython_wrapper=True, forceinline=True)
+
+
+def inlined(function: Function) -> Function:
+    """A short helper that may return a view. It is compiled again wherever it is called."""
+    return _compiled(function, inline="always")
+
+
+def _compiled(function: Function, **options: Any) -> Any:
+    return numba.njit(**OPTIONS, **options)(function)
+
+
+def _cached(function: Function, **options: Any) -> Any:
+    dispatcher = _compiled(function, **options)
+    dispatcher._cache = DiskCache(function)
     return dispatcher

@@ -5,32 +5,35 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from itertools import pairwise
+from typing import TypeVar
 
 import torch
+
+Result = TypeVar("Result")
 
 LEAST_WORK = 500_000  # arithmetic operations for each thread; waking one takes about as long
 
 
-def in_threads(kernel: Callable[..., object], count: int, work: int, *arguments: object) -> None:
+def in_threads(kernel: Callable[..., Result], count: int, work: int, *arguments: object) -> Result:
     """Call `kernel(start, stop, *arguments)` on ranges that cover `count` problems.
 
     `work` is a rough count of all the operations. No problem's result may depend on its range,
-    so that any number of threads gives the same bits.
+    so that any number of threads gives the same bits. Returns what the first range returns.
     """
     threads = (
         1 if work < 2 * LEAST_WORK else min(torch.get_num_threads(), count, work // LEAST_WORK)
     )
     if threads <= 1:
-        kernel(0, count, *arguments)
-        return
+        return kernel(0, count, *arguments)
     first, *others = pairwise(count * part // threads for part in range(threads + 1))
     futures = [_pool().submit(kernel, *bounds, *arguments) for bounds in others]
     try:
-        kernel(*first, *arguments)
+        result = kernel(*first, *arguments)
     finally:
         wait(futures)
     for future in futures:
         future.result()
+    return result
 
 
 @cache

@@ -28,7 +28,10 @@ class KeptViews(Generic[Views]):
     def __call__(self, *tensors: Tensor) -> Views:
         kept, addresses = self.kept, list(map(Tensor.data_ptr, tensors))
         if kept is None or addresses != kept[1] or not all(map(is_, tensors, kept[0])):
-            kept = self.kept = tensors, addresses, self.make(*tensors)
+            for tensor in tensors:
+                if not tensor.is_contiguous():
+                    tensor.data = tensor.contiguous()
+            kept = self.kept = tensors, list(map(Tensor.data_ptr, tensors)), self.make(*tensors)
         return kept[2]
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """The certified set {θ: ‖θ − θ_t‖²_W ≤ β}. `docs/certified-set.md` has the proof."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,9 @@ from torchbandits.estimators.ecolog.logit import (
 )
 from torchbandits.estimators.ecolog.rules import PlainRule, Sample
 from torchbandits.estimators.ecolog.tally import Tally
+from torchbandits.estimators.fused import BeliefViews
 from torchbandits.estimators.gaussian import Gaussian, Where
+from torchbandits.kernels import KeptViews
 
 REBUILD_GROWTH = 1.2  # of the number of updates, from one rebuild to the next
 
@@ -30,11 +33,12 @@ class CertifiedRule(PlainRule):
     precise = ("squared_radius",)
     squared_radius: Tensor
     origin: Tensor
-    _entry: tuple[Tensor, Tensor, Tensor | None]  # from `advance`, for `revise`
+    _entry: tuple[Tensor, Tensor, Tensor | None] | None = None  # from `advance`, for `revise`
 
     def __init__(self, belief: Gaussian, norm_bound: float, delta: float, memory: int) -> None:
         super().__init__()
         self.norm_bound = norm_bound
+        self._views = KeptViews(_as_arrays)
         start = norm_bound**2 / belief.prior_variance - 2 * math.log(delta)
         beta = belief.mean.new_full(belief.mean.shape[:-1], start, dtype=torch.float64)
         self.register_buffer("squared_radius", beta)
@@ -58,10 +62,28 @@ class CertifiedRule(PlainRule):
     def revise(self, belief: Gaussian, updates: int) -> None:
         if self.tally is None:
             return
-        self.tally.add(*self._entry)  # compiled, this would copy the whole tally
-        era = (int(math.log(count, REBUILD_GROWTH)) for count in (updates, updates + 1))
-        if len(set(era)) > 1:
+        if self._entry is not None:
+            self.tally.add(*self._entry)  # compiled, this would copy the whole tally
+            self._entry = None
+        if _rebuilds_at(updates):
             self._rebuild(belief, self.tally)
+
+    def stretch(self, updates: int, rows: int) -> int:
+        if self.tally is None:
+            return rows
+        return next((taken for taken in range(1, rows) if _rebuilds_at(updates + taken)), rows)
+
+    def arrays(self, belief: BeliefViews) -> tuple[Any, Any]:
+        buffers: Any = self._buffers
+        beta, origin = self._views(buffers["squared_radius"], buffers["origin"])
+        shaped = beta.reshape(belief.leading), origin.reshape(belief.mean.shape)
+        tally = self.tally
+        kept = (
+            super().arrays(belief)[1]
+            if tally is None
+            else tally.arrays(len(belief.mean), belief.dim)
+        )
+        return (*shaped, float(self.norm_bound)), kept
 
     def _minorant(self, sample: Sample) -> Parabola:
         x, reward, along = sample.x, sample.reward, sample.along
@@ -112,6 +134,14 @@ class CertifiedRule(PlainRule):
         belief.mean.sub_((pull.mT @ factor).where(better, 0).squeeze(-2))
         belief.factor.copy_(factor.where(better, belief.factor))
         old.copy_(new.where(better, old))
+
+
+def _rebuilds_at(updates: int) -> bool:
+    return int(math.log(updates, REBUILD_GROWTH)) != int(math.log(updates + 1, REBUILD_GROWTH))
+
+
+def _as_arrays(*tensors: Tensor) -> list[Any]:
+    return [tensor.numpy() for tensor in tensors]
 
 
 def _record(minorant: Parabola, reward: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """ECOLog: online logistic regression with no inner optimiser."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchbandits import kernels
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
 from torchbandits.estimators.ecolog.certified import CertifiedRule
 from torchbandits.estimators.ecolog.logit import forecast_logit, log_loss
@@ -69,22 +71,33 @@ class ECOLog(OnlineEstimator):
         whitened = torch.linalg.solve_ex(self.belief.factor.mT, offset).result
         return whitened.norm(dim=(-2, -1)) <= self.rule.radius(())
 
-    def learn(
-        self, x: Tensor, reward: Tensor, arm: Tensor | None = None, active: Tensor | None = None
-    ) -> Forecast:
-        forecast = super().learn(x, reward, arm, active)
-        self.rule.revise(self.belief, self.updates)
-        return forecast
-
     def step(
         self, x: Tensor, reward: Tensor, arm: Tensor | None, active: Tensor | None
     ) -> Forecast:
+        if self._has_kernel(x, reward, arm, active):
+            return self._step_fused(x, reward, arm, active)
         along = self.belief.project(x, arm)
         forecast = forecast_logit(along.mean, along.variance)
         loss = log_loss(forecast, reward)
         x = x.unsqueeze(-2) if self.arms and arm is None else x
         self.rule.advance(self.belief, Sample(x, reward, along, loss, active))
         return Forecast(reward - forecast.sigmoid(), -loss)
+
+    def fuses(self, *inputs: Tensor | None) -> bool:
+        return self._has_kernel(*inputs) and self._steps_as(ECOLog)
+
+    def _has_kernel(self, *inputs: Tensor | None) -> bool:
+        return self.belief.fuses(*inputs) and type(self.rule) in (PlainRule, CertifiedRule)
+
+    def _kernel(self) -> tuple[Callable[..., int], tuple[Any, ...]]:
+        return kernels.ecolog.learn, self.rule.arrays(self.belief.views())
+
+    def _stretch(self, rows: int) -> int:
+        return self.rule.stretch(self.updates, super()._stretch(rows))
+
+    def _count(self, updates: int) -> None:
+        super()._count(updates)
+        self.rule.revise(self.belief, self.updates)
 
     def _check(self, x: Tensor, reward: Tensor, arm: Tensor | None) -> None:
         super()._check(x, reward, arm)

@@ -1,11 +1,14 @@
 """How a reward moves ECOLog's belief, and how wide a set that leaves."""
 
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchbandits.estimators.ecolog.logit import implicit_step, slope
+from torchbandits.estimators.fused import BeliefViews
 from torchbandits.estimators.gaussian import Gaussian, Projection, Where
 from torchbandits.estimators.ridge import CREDIBLE_DEVIATIONS
 from torchbandits.state import Stateful
@@ -40,3 +43,18 @@ class PlainRule(Stateful):
     def radius(self, where: Where) -> Tensor | float:
         """One for each belief."""
         return CREDIBLE_DEVIATIONS
+
+    def stretch(self, updates: int, rows: int) -> int:
+        """How many of `rows` can follow `updates` before `revise` has work to do."""
+        return rows
+
+    def arrays(self, belief: BeliefViews) -> tuple[Any, Any]:
+        """The certificate and the tally, as `kernels.ecolog` takes them."""
+        return _empty_arrays(belief.dtype)
+
+
+@cache
+def _empty_arrays(dtype: np.dtype) -> tuple[Any, Any]:
+    matrix, cube = np.zeros((0, 0), dtype), np.zeros((0, 0, 0), dtype)
+    tally = matrix, matrix, np.zeros(0, np.int64), cube, np.zeros((0, 0, 0))
+    return (np.zeros((0, 0)), cube, 0.0), tally

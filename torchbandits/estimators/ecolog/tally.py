@@ -1,8 +1,12 @@
 """A bounded memory of samples: sums for each distinct feature vector."""
 
+from typing import Any
+
 import torch
+from numpy import ndarray
 from torch import Tensor
 
+from torchbandits.kernels import KeptViews
 from torchbandits.state import Stateful
 
 
@@ -24,6 +28,7 @@ class Tally(Stateful):
         super().__init__()
         *batch, dim = like.shape
         self.slots = slots
+        self._views = KeptViews(_as_arrays)
         probe = torch.arange(2, dim + 2, device=like.device).to(like).sqrt()
         self.register_buffer("probe", probe.expand_as(like).clone(), persistent=False)
         self.register_buffer("keys", like.new_full((*batch, slots + 1), torch.inf))
@@ -40,6 +45,14 @@ class Tally(Stateful):
     def sums(self) -> Tensor:
         """`[..., as many as rows, sums]`; a view, which may be written to."""
         return self._sums[..., : self._in_use(), :]
+
+    def arrays(self, beliefs: int, dim: int) -> tuple[ndarray, ...]:
+        """The probe, keys, slots used, rows and sums, each with one first axis of beliefs."""
+        buffers: Any = self._buffers
+        arrays = self._views(*buffers.values())
+        if arrays[0].shape != (beliefs, dim):
+            raise ValueError("the tally's shape does not fit its estimator's")
+        return arrays
 
     def _in_use(self) -> int:
         """Slots past this are free. Finding out would make a GPU wait, and a graph recompile."""
@@ -62,3 +75,16 @@ class Tally(Stateful):
         slot, values = slot.unsqueeze(-1), values.unsqueeze(-2)
         self._rows.scatter_(-2, slot.expand_as(x), x)
         self._sums.scatter_add_(-2, slot.expand_as(values), values)
+
+
+def _as_arrays(
+    probe: Tensor, keys: Tensor, used: Tensor, rows: Tensor, sums: Tensor
+) -> tuple[ndarray, ...]:
+    beliefs, slots, dim = used.numel(), keys.shape[-1], probe.shape[-1]
+    return (
+        probe.numpy().reshape(beliefs, dim),
+        keys.numpy().reshape(beliefs, slots),
+        used.numpy().reshape(beliefs),
+        rows.numpy().reshape(beliefs, slots, dim),
+        sums.numpy().reshape(beliefs, slots, 5),
+    )

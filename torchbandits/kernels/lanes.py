@@ -1,0 +1,198 @@
+"""Sixteen numbers that kernels compute on as one, with the usual operators.
+
+LLVM maps them to whatever vector registers the processor has. Its own vectoriser gives up on
+short rows, exponentials and searches for a maximum, which are most of a round's work. A plain
+number beside lanes stands for itself in every lane.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+LANES = 16
+INDEX = ir.IntType(32)
+
+intrinsic: Any = extending.intrinsic  # its type hints count the typing context as an argument
+
+
+class Lanes(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(f"Lanes({dtype})")
+
+
+@register_model(Lanes)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        element = manager.lookup(lanes.dtype).get_value_type()
+        super().__init__(manager, lanes, ir.VectorType(element, LANES))
+
+
+MASK = Lanes(types.boolean)
+
+
+def _repeat(builder: Any, value: Any) -> Any:
+    empty = ir.Constant(ir.VectorType(value.type, LANES), None)
+    first = builder.insert_element(empty, value, INDEX(0))
+    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(INDEX, LANES), None))
+
+
+def _call(builder: Any, name: str, result: Any, *values: Any, **options: Any) -> Any:
+    """Call one of LLVM's intrinsics. `{}` in its name stands for the type of the lanes."""
+    vector = next(t for t in (result, *(v.type for v in values)) if isinstance(t, ir.VectorType))
+    name = "llvm." + name.format(f"v{LANES}{vector.element.intrinsic_name}")
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, kind, name), values, **options
+    )
+
+
+def _define(function: Any, count: int, emit: Callable[..., Any], result: Any = None) -> Any:
+    """Give `function` a meaning on `count` operands, of which one or more are lanes."""
+
+    def common(kinds: Any) -> Any:
+        return next((kind for kind in kinds if isinstance(kind, Lanes) and kind != MASK), None)
+
+    def typer(*kinds: Any) -> Any:
+        lanes = common(kinds)
+        if lanes and all(k in (lanes, MASK) or isinstance(k, types.Number) for k in kinds):
+            return result(lanes) if result else lanes
+        return None
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        dtype = common(signature.args).dtype
+        operands = [
+            value
+            if isinstance(kind, Lanes)
+            else _repeat(builder, context.cast(builder, value, kind, dtype))
+            for kind, value in zip(signature.args, values, strict=True)
+        ]
+        return emit(builder, *operands)
+
+    # Numba reads the number of operands from the typer's signature.
+    typers: Any = [lambda a: typer(a), lambda a, b: typer(a, b), lambda a, b, c: typer(a, b, c)]
+    type_callable(function)(lambda context: typers[count - 1])
+    lower_builtin(function, Lanes, *[types.Any] * (count - 1))(lower)
+    if count == 2:
+        lower_builtin(function, types.Number, Lanes)(lower)
+    return function
+
+
+def _named(count: int, emit: Callable[..., Any], result: Any = None) -> Any:
+    def only_in_kernels(*operands: Any) -> Any:
+        raise TypeError("lanes exist only inside kernels")
+
+    return _define(only_in_kernels, count, emit, result)
+
+
+def _arithmetic(name: str) -> Callable[..., Any]:
+    # A product may fuse with a sum. Nothing is reordered, so every lane rounds alike.
+    return lambda builder, a, b: getattr(builder, name)(a, b, flags=("contract",))
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    return lambda builder, a, b: builder.fcmp_ordered(symbol, a, b)
+
+
+def _elementwise(name: str) -> Callable[..., Any]:
+    return lambda builder, a: _call(builder, name + ".{}", a.type, a, fastmath=("contract",))
+
+
+def _greater(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _folded(combine: Callable[..., Any]) -> Callable[..., Any]:
+    def emit(builder: Any, a: Any) -> Any:
+        while (half := a.type.count // 2) >= 1:
+            picks = (ir.VectorType(INDEX, half)(list(range(at, at + half))) for at in (0, half))
+            a = combine(builder, *(builder.shuffle_vector(a, a, pick) for pick in picks))
+        return builder.extract_element(a, INDEX(0))
+
+    return emit
+
+
+def _shifted(shift: str) -> Callable[..., Any]:
+    def emit(builder: Any, a: Any) -> Any:
+        whole = ir.VectorType(ir.IntType(64), LANES)
+        moved = getattr(builder, shift)(builder.bitcast(a, whole), whole([52] * LANES))
+        return builder.bitcast(moved, a.type) if shift == "shl" else builder.sitofp(moved, a.type)
+
+    return emit
+
+
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _define(getattr(operator, _name), 2, _arithmetic(_instruction))
+    _define(getattr(operator, "i" + _name), 2, _arithmetic(_instruction))
+for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items():
+    _define(getattr(operator, _name), 2, _comparison(_symbol), lambda lanes: MASK)
+_define(operator.neg, 1, lambda builder, a: builder.fneg(a))
+_define(abs, 1, _elementwise("fabs"))
+
+sqrt = _named(1, _elementwise("sqrt"))
+maximum = _named(2, _greater)  # the second, where either is NaN
+minimum = _named(2, lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
+where = _named(3, lambda builder, mask, a, b: builder.select(mask, a, b))
+total = _named(1, _folded(_arithmetic("fadd")), lambda lanes: lanes.dtype)
+largest = _named(1, _folded(_greater), lambda lanes: lanes.dtype)
+to_exponent = _named(1, _shifted("shl"))  # float64 with its lowest bits moved into the exponent
+exponent_field = _named(1, _shifted("lshr"))  # 1023 + ⌊log₂ x⌋, for float64 above 0
+
+
+@intrinsic
+def repeat(typing: Any, value: Any, like: Any) -> Any:
+    """`value` in every lane, with the dtype of the array or lanes `like`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _repeat(builder, context.cast(builder, values[0], value, like.dtype))
+
+    return Lanes(like.dtype)(value, like), emit
+
+
+@intrinsic
+def bits(typing: Any, mask: Any) -> Any:
+    """An integer whose bit i says whether a comparison holds in lane i."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.zext(builder.bitcast(values[0], ir.IntType(LANES)), ir.IntType(64))
+
+    return types.int64(mask), emit
+
+
+def _access(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any, Any]:
+    """The address, the alignment and the mask of the first `count` numbers from `start`."""
+    kind, (array, start, count) = signature.args[0], values[:3]
+    vector = context.get_value_type(Lanes(kind.dtype))
+    data = context.make_array(kind)(context, builder, array).data
+    address = builder.bitcast(builder.gep(data, [start]), vector.as_pointer())
+    places = ir.VectorType(INDEX, LANES)(list(range(LANES)))
+    mask = builder.icmp_signed("<", places, _repeat(builder, builder.trunc(count, INDEX)))
+    return address, INDEX(kind.dtype.bitwidth // 8), mask
+
+
+@intrinsic
+def load(typing: Any, array: Any, start: Any, count: Any) -> Any:
+    """`count` numbers from `start` of a contiguous array, read as flat. Other lanes hold 0."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = context.get_value_type(signature.return_type)
+        access = _access(context, builder, signature, values)
+        return _call(builder, "masked.load.{}.p0", vector, *access, ir.Constant(vector, None))
+
+    return Lanes(array.dtype)(array, types.intp, types.intp), emit
+
+
+@intrinsic
+def store(typing: Any, array: Any, start: Any, count: Any, lanes: Any) -> Any:
+    """Write the first `count` lanes where `load` reads them."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        access = _access(context, builder, signature, values)
+        _call(builder, "masked.store.{}.p0", ir.VoidType(), values[3], *access)
+
+    return types.void(array, types.intp, types.intp, Lanes(array.dtype)), emit

@@ -1,0 +1,106 @@
+"""`estimators.ecolog.logit` on lanes of float64, with the exponential and logarithm it needs."""
+
+import math
+from typing import Any
+
+from torchbandits.kernels.jit import helper
+from torchbandits.kernels.lanes import exponent_field, maximum, minimum, sqrt, to_exponent, where
+
+Lanes = Any
+
+NEWTON_STEPS = 3
+LEAST_REACH = 1 / 32
+LOG_2, ROOT_2 = math.log(2), math.sqrt(2)
+BIASED = 1.5 * 2**52 + 1023  # adding this rounds to a whole n, and leaves 1023 + n in the low bits
+EXP_SERIES = tuple(1 / math.factorial(power) for power in range(11, -1, -1))
+ATANH_SERIES = tuple(1 / power for power in range(17, 0, -2))
+
+
+@helper
+def exp(z: Lanes) -> Lanes:
+    """To a relative error of 1e-13, as are the others here."""
+    z = minimum(maximum(z, -700), 700)
+    rounded = z * (1 / LOG_2) + BIASED
+    rest = z - (rounded - BIASED) * LOG_2
+    series = rest * 0
+    for coefficient in EXP_SERIES:
+        series = series * rest + coefficient
+    return series * to_exponent(rounded)
+
+
+@helper
+def _twice_atanh(s: Lanes) -> Lanes:
+    """ln((1 + s)/(1 − s)), for |s| up to 0.172."""
+    square, series = s * s, s * 0
+    for coefficient in ATANH_SERIES:
+        series = series * square + coefficient
+    return 2 * s * series
+
+
+@helper
+def log(x: Lanes) -> Lanes:
+    power = exponent_field(x * ROOT_2) - 1023
+    rest = x * to_exponent(BIASED - power)
+    return power * LOG_2 + _twice_atanh((rest - 1) / (rest + 1))
+
+
+@helper
+def softplus_and_sigmoid(z: Lanes) -> tuple[Lanes, Lanes]:
+    small = exp(-abs(z))
+    halved = small > ROOT_2 - 1
+    ratio = where(halved, small - 1, small) / (small + where(halved, small * 0 + 3, 2))
+    log1p = _twice_atanh(ratio)
+    log1p = where(halved, log1p + LOG_2, log1p)
+    return maximum(z, 0) + log1p, where(z < 0, small, 1) / (1 + small)
+
+
+@helper
+def clamp(z: Lanes, low: Lanes, high: Lanes) -> Lanes:
+    return minimum(maximum(z, low), high)
+
+
+@helper
+def loss_and_gradient(logit: Lanes, reward: Lanes) -> tuple[Lanes, Lanes]:
+    """ℓ(z) and μ(z) − r, for rewards of 0 or 1."""
+    sign = 1 - 2 * reward
+    loss, miss = softplus_and_sigmoid(sign * logit)
+    return loss, sign * miss
+
+
+@helper
+def forecast_logit(mean: Lanes, variance: Lanes) -> Lanes:
+    return mean / sqrt(1 + variance * (math.pi / 8))
+
+
+@helper
+def implicit_step(mean: Lanes, variance: Lanes, reward: Lanes) -> Lanes:
+    sign = 1 - 2 * reward
+    mean, variance = mean * sign, maximum(variance, 1e-30)
+    bound = softplus_and_sigmoid(mean + log(variance))[0] / variance
+    size = maximum(minimum(softplus_and_sigmoid(mean)[1], bound), 1e-30)
+    log_size = log(size)
+    for _ in range(NEWTON_STEPS):
+        move = size * variance
+        height, rise = softplus_and_sigmoid(move - mean)
+        log_size -= (height + log_size) / (move * rise + 1)
+        size = exp(log_size)
+    return -sign * size
+
+
+@helper
+def touching_point(centre: Lanes, spread: Lanes, low: Lanes, high: Lanes) -> Lanes:
+    centre = clamp(centre, low, high)
+    shift = spread / maximum(where(centre > 0, high - centre, centre - low), LEAST_REACH)
+    return clamp(centre - clamp(centre, -shift, shift), low, high)
+
+
+@helper
+def secant_curvature(point: Lanes, low: Lanes, high: Lanes) -> Lanes:
+    left = -abs(point)
+    height, rise = softplus_and_sigmoid(left)
+    least = left * 0 + math.inf
+    for reach in (minimum(low - point, -LEAST_REACH), maximum(high - point, LEAST_REACH)):
+        mirrored = where(point > 0, -reach, reach)
+        gap = softplus_and_sigmoid(left + mirrored)[0] - height - mirrored * rise
+        least = minimum(least, gap / (reach * reach))
+    return maximum(2 * least, 0)
