@@ -10,12 +10,11 @@ Sixteen problems at a time are projected, then step together in lanes, then abso
 import math
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy import ndarray
 
 from torchbandits.kernels.gaussian import Belief, Samples, absorb, find_fault, locate, project, read
 from torchbandits.kernels.jit import helper, kernel
-from torchbandits.kernels.lanes import LANES, bits, load, maximum, sqrt, store
+from torchbandits.kernels.lanes import LANES, bits, load, lowest_bit, maximum, sqrt, store
 from torchbandits.kernels.logit import (
     clamp,
     forecast_logit,
@@ -158,7 +157,7 @@ def _slot(tally: Tally, at: int, x: ndarray) -> int:
         count = min(taken - first, LANES)
         near = bits(abs(load(keys[at], first, count) - key) <= rounding) & ((1 << count) - 1)
         while near:
-            slot = first + trailing_zeros(near)
+            slot = first + lowest_bit(near)
             same = True
             for axis in range(len(x)):
                 same &= rows[at, slot, axis] == x[axis]

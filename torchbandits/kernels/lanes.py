@@ -164,6 +164,16 @@ def bits(typing: Any, mask: Any) -> Any:
     return types.int64(mask), emit
 
 
+@intrinsic
+def lowest_bit(typing: Any, number: Any) -> Any:
+    """The first lane among `bits`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.cttz(values[0], cgutils.false_bit)
+
+    return types.int64(types.int64), emit
+
+
 def _access(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any, Any]:
     """The address, the alignment and the mask of the first `count` numbers from `start`."""
     kind, (array, start, count) = signature.args[0], values[:3]
