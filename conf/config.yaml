@@ -18,6 +18,13 @@ tile_megabytes: null    # scratch memory for scoring agents; null picks by devic
 threads: null           # torch's CPU threads; null leaves them as they are
 chart_points: 128       # about how many rounds are sampled for charts
 checkpoint_seconds: 10  # the least time between checkpoints
+edition: null           # of the defaults; null is the latest, and 1 is that of version 0.1.0
+preparation:            # steps around the maps, on data; false leaves one out (docs/features.md)
+  standardise_inputs: null
+  centre_outputs: null
+  intercept: null
+  unit_length: null
+  late_columns: null
 
 hydra:
   run:
@@ -39,5 +46,5 @@ hydra:
 
       $APP_CONFIG_GROUPS
       Top-level keys: horizon, runs, seed, device, dtype, compile, resume, hindsight,
-      tile_megabytes, threads, chart_points, checkpoint_seconds.
+      tile_megabytes, threads, chart_points, checkpoint_seconds, edition, preparation.
       Add `--cfg job` to a command to see all of its keys and values.

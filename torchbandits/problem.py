@@ -8,13 +8,15 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
+from torchbandits.editions import CURRENT_EDITION
+
 
 @dataclass(frozen=True, eq=False)
 class Layout:
     """Where each feature map φ_j lies among the columns that a bank computes.
 
-    `index` is `[models, width]`. Maps may share columns. A map narrower than the widest is
-    padded with -1, and the bank's last column is then all zeros.
+    `index` is `[models, width]`. Maps may share columns. The row of a map that is narrower than
+    the widest ends in -1s, and the bank's last column is then all zeros.
     """
 
     names: tuple[str, ...]
@@ -29,6 +31,15 @@ class Layout:
         index = (sizes.cumsum(0) - sizes)[:, None] + offsets
         padded = min(widths) < max(widths)
         return cls(tuple(names), index.where(offsets < sizes[:, None], -1), sum(widths) + padded)
+
+    def with_shared(self, count: int) -> "Layout":
+        """Every map gains the same `count` columns, which follow all those in use."""
+        if not count:
+            return self
+        offsets = torch.arange(self.width + count, device="cpu") - self.widths[:, None]
+        shared = (offsets + self.index.max() + 1).where(offsets < count, -1)
+        own = torch.nn.functional.pad(self.index, (0, count))
+        return Layout(self.names, own.where(offsets < 0, shared), self.columns + count)
 
     @property
     def models(self) -> int:
@@ -70,6 +81,7 @@ class Problem:
     exclusive: bool = False  # exactly one arm pays 1 in each round
     seed: int = 0
     dtype: torch.dtype = torch.float32
+    edition: int = CURRENT_EDITION  # of the defaults
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,3 +17,4 @@ learning_rate:  # η_t
   power: null
 refit_growth: null  # refit the lasso when the history has grown by this factor
 optimism: null      # standard deviations added to the lasso's estimates
+agents: null  # a list of AgentKind, for other agents than one on each map

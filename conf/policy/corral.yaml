@@ -6,3 +6,4 @@ defaults:
 
 _target_: torchbandits.policies.selection.Corral
 rate: 1.0
+agents: null  # a list of AgentKind, for other agents than one on each map

@@ -5,3 +5,4 @@ defaults:
   - _self_
 
 _target_: torchbandits.policies.selection.EqualWeights
+agents: null  # a list of AgentKind, for other agents than one on each map

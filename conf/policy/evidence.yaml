@@ -9,3 +9,4 @@ rule: draw          # or mixture
 noise: auto         # known or unknown
 discount: 1.0       # below 1, old evidence fades
 negligible: 1.0e-4  # agents below this share of the top weight do not score arms
+agents: null  # a list of AgentKind, for other agents than one on each map

@@ -5,8 +5,8 @@ import pytest
 from torch import nn
 
 from torchbandits import Bandit
-from torchbandits.bandit.catalogue import POLICIES
 from torchbandits.features import RandomReLU
+from torchbandits.policies.catalogue import POLICIES
 
 ARMS = ["a", "b", "c"]
 CONTEXTS = np.random.default_rng(0).normal(size=(600, 4))

@@ -16,13 +16,13 @@ FORMAT_1 = Path(__file__).with_name("format_1.safetensors")
 KILLED_WHILE_SAVING = """
 import os, signal, sys
 from torchbandits import Bandit
-from torchbandits.bandit import storage
+from torchbandits.bandit.storage import files
 
 def write_half(tensors, path, metadata):
     path.write_bytes(b"half")
     os.kill(os.getpid(), signal.SIGKILL)
 
-storage.save_file = write_half
+files.save_file = write_half
 Bandit(["x"]).save(sys.argv[1])
 """
 
@@ -77,8 +77,8 @@ def test_other_maps_are_refused_by_name(saved, features, message):
         (lambda path: path.write_bytes(path.read_bytes()[:-100]), "truncated"),
         (lambda path: torch.save({"code": print}, path), "not a saved bandit"),
         (
-            lambda path: save_file(load_file(FORMAT_1), path, {"torchbandits_bandit": "2"}),
-            "format 2",
+            lambda path: save_file(load_file(FORMAT_1), path, {"torchbandits_bandit": "3"}),
+            "format 3",
         ),
     ],
 )

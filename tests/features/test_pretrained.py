@@ -11,7 +11,7 @@ from transformers import AutoModel, AutoTokenizer
 from torchbandits import Bandit
 from torchbandits.environments import Images, Table
 from torchbandits.features import FeatureBank, ImageEmbedding, TextEmbedding, describe
-from torchbandits.features.cache import EmbeddingCache
+from torchbandits.features.encoders.cache import EmbeddingCache
 
 MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
 TEXTS = ["My card never came", "", "Why was I billed twice this month for the same thing?"]
@@ -94,7 +94,7 @@ def test_a_folder_of_images_is_embedded_and_a_broken_one_is_named(tmp_path):
     environment = Images(tmp_path / "pictures", features=features)
     columns, labels = environment.columns, environment.labels[environment.order[0]]
     nearest = (columns @ columns.T).fill_diagonal_(-1).argmax(-1)
-    assert columns.shape == (4, 384)
+    assert columns.shape == (4, 384 + 1)  # and the intercept
     assert labels[nearest].equal(labels)
     (tmp_path / "pictures/red/broken.png").write_bytes(b"not a picture")
     with pytest.raises(ValueError, match=r"broken\.png"):

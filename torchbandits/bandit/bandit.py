@@ -1,29 +1,39 @@
 """`Bandit`: choose an arm now, and learn its reward later."""
 
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 import torch
+from torch import Tensor
 
-from torchbandits.bandit.arms import Arm, Arms
-from torchbandits.bandit.candidates import Candidates
-from torchbandits.bandit.catalogue import PolicyFactory, policy_factory
-from torchbandits.bandit.contexts import snapshot, snapshots
 from torchbandits.bandit.decisions import Decision
-from torchbandits.bandit.desk import Desk
-from torchbandits.bandit.examples import examples_in
-from torchbandits.bandit.saving import load_desk, save_desk
+from torchbandits.bandit.features import Features
+from torchbandits.bandit.inputs.arms import Arm, Arms, Names
+from torchbandits.bandit.inputs.candidates import Candidates
+from torchbandits.bandit.inputs.contexts import Context, snapshot, snapshots
+from torchbandits.bandit.inputs.examples import Example, examples_in
+from torchbandits.bandit.live import LivePolicy
+from torchbandits.bandit.pending import Pending, Ticket
+from torchbandits.bandit.reporting import Reports
 from torchbandits.bandit.settings import Settings
+from torchbandits.bandit.storage.saving import State, load_state, save_state
+from torchbandits.editions import CURRENT_EDITION
+from torchbandits.features.bank import flatten
 from torchbandits.policies import Policy
+from torchbandits.policies.base import draw
+from torchbandits.policies.catalogue import PolicyFactory, policy_factory
+from torchbandits.policies.regimes import regime_for
+from torchbandits.randomness import Randomness
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def _in_turn(
+def _locked(
     method: Callable[Concatenate["Bandit", Arguments], Result],
 ) -> Callable[Concatenate["Bandit", Arguments], Result]:
     """One thread at a time, and without autograd's bookkeeping."""
@@ -71,14 +81,20 @@ class Bandit:
         tensorboard: str | Path | None = None,
         dtype: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
+        preparation: Mapping[str, bool | None] | None = None,
+        edition: int = CURRENT_EDITION,
     ) -> None:
+        if standardise is None:
+            standardise = regime_for(reward, noise, norm_bound).prepares_features
+        if callable(policy) and options:
+            raise ValueError("options are for a policy given by name; a factory sets its own")
         settings = Settings(
             reward=reward,
             policy=None if callable(policy) else policy,
             options=dict(options or {}),
             floor=floor,
             text=text,
-            standardise=norm_bound is None if standardise is None else standardise,
+            standardise=standardise,
             exclusive=exclusive,
             noise=noise,
             norm_bound=norm_bound,
@@ -89,105 +105,109 @@ class Bandit:
             memory=memory,
             seed=seed,
             dtype=str(dtype).removeprefix("torch."),
+            preparation=dict(preparation) if isinstance(preparation, Mapping) else preparation,
+            edition=edition,
         )
+        make = policy if callable(policy) else policy_factory(policy, settings.options)
+        all_arms, candidates = Arms.of(arms, descriptions, arm_features), Candidates.of(features)
+        live = LivePolicy(Features(settings, torch.device(device), all_arms, candidates), make)
         with torch.inference_mode():
-            desk = Desk(
-                settings,
-                policy_factory(settings, policy if callable(policy) else None),
-                Candidates.of(features),
-                Arms.of(arms, descriptions, arm_features),
-                torch.device(device),
-            )
-            desk.prepare(None if sample is None else snapshots(sample))
-        self._open(desk, log, tensorboard)
+            if sample is not None:
+                if not (contexts := snapshots(sample)):
+                    raise ValueError("sample must hold at least one context")
+                live.fit(contexts)
+            elif not callable(policy):  # bad options must fail now, and not at the first context
+                live.try_options()
+        self._open(State(live, Pending(settings), Randomness(seed, "arms"), 0), log, tensorboard)
 
-    def _open(self, desk: Desk, log: str | Path | None, tensorboard: str | Path | None) -> None:
-        desk.reports.open(log, tensorboard)
-        self._desk, self._lock = desk, threading.RLock()
+    def _open(self, state: State, log: str | Path | None, tensorboard: str | Path | None) -> None:
+        self._live, self._pending, self._random, rewards = state
+        self._settings, self._lock = self._live.settings, threading.RLock()
+        self._reports = Reports(rewards, log, tensorboard)
 
-    @_in_turn
+    @_locked
     def choose(self, context: Any = None, available: Iterable[Any] | None = None) -> Decision:
         """`available` holds the arms on offer, as names or as one flag for each arm."""
-        return self._desk.choose([snapshot(context)], [self._desk.arms.offered(available)])[0]
+        return self._choose([snapshot(context)], [self._live.arms.offered(available)])[0]
 
-    @_in_turn
+    @_locked
     def choose_batch(self, contexts: Any, available: Sequence[Any] | None = None) -> list[Decision]:
         """Run the maps once for all `contexts`. `available` has an entry for each."""
         contexts = snapshots(contexts)
         available = [None] * len(contexts) if available is None else available
         if len(available) != len(contexts):
             raise ValueError(f"available has {len(available)} entries for {len(contexts)} contexts")
-        offers = [self._desk.arms.offered(entry) for entry in available]
-        return self._desk.choose(contexts, offers) if contexts else []
+        offers = [self._live.arms.offered(entry) for entry in available]
+        return self._choose(contexts, offers) if contexts else []
 
-    @_in_turn
+    @_locked
     def learn(self, id: str, reward: float) -> None:
         """Reward a pending decision. An unknown, expired or rewarded id raises `UnknownError`."""
-        self._desk.learn([id], [reward])
+        self._learn([id], [reward])
 
-    @_in_turn
+    @_locked
     def learn_batch(self, ids: Iterable[str], rewards: Iterable[float]) -> None:
         ids, rewards = list(ids), list(rewards)
         if len(ids) != len(rewards):
             raise ValueError(f"there are {len(ids)} ids and {len(rewards)} rewards")
-        self._desk.learn(ids, rewards)
+        self._learn(ids, rewards)
 
-    @_in_turn
+    @_locked
     def warm_start(self, log: Any, **columns: Any) -> None:
         """Learn from any policy's decisions.
 
         `log` is a file or a DataFrame, for which `columns` are the arguments of `read_log`; or
         rows `(context, arm, reward)`, each of which may end in a propensity.
         """
-        if examples := examples_in(log, columns, self._desk.arms, self._desk.settings):
-            self._desk.warm_start(examples)
+        if examples := examples_in(log, columns, self._live.arms, self._settings):
+            self._live.warm_start(examples)
 
-    @_in_turn
+    @_locked
     def expire(self) -> int:
         """Expire the decisions that are overdue, as `choose` does, and return their number."""
-        return self._desk.expire()
+        return self._expire()
 
-    @_in_turn
+    @_locked
     def weights(self) -> dict[str, float]:
         """q_t by map. Default maps appear with the first context, whose kind selects them."""
-        return self._desk.weights()
+        return self._live.weights()
 
     @property
     def arms(self) -> list[Arm]:
-        return list(self._desk.arms.names)
+        return list(self._live.arms.names)
 
     @property
     def pending(self) -> int:
         """The number of decisions that wait for a reward."""
-        return len(self._desk.pending.tickets)
+        return len(self._pending.tickets)
 
     @property
     def policy(self) -> Policy | None:
-        """For reading. It is built at the first context, and again when arms or maps change."""
-        return None if self._desk.learner is None else self._desk.learner.policy
+        """For reading. It is built at the first context, and again when its features change."""
+        return self._live.policy
 
-    @_in_turn
+    @_locked
     def add_arm(self, arm: Arm, description: str | None = None, features: Any = None) -> None:
-        self._desk.change_arms(self._desk.arms.with_arm(arm, description, features))
+        self._live.change_arms(self._live.arms.with_arm(arm, description, features))
 
-    @_in_turn
+    @_locked
     def remove_arm(self, arm: Arm) -> None:
         """Its pending decisions can still be rewarded: they are logged, and teach nothing."""
-        self._desk.change_arms(self._desk.arms.without(arm))
+        self._live.change_arms(self._live.arms.without(arm))
 
-    @_in_turn
+    @_locked
     def add_map(self, name: str, module: Any) -> None:
         """Its agent learns the last `memory` rewards, and starts level with the leader."""
-        self._desk.add_map(name, module)
+        self._live.add_maps(flatten({name: module}))
 
-    @_in_turn
+    @_locked
     def remove_map(self, name: str) -> None:
-        self._desk.remove_map(name)
+        self._live.remove_map(name)
 
-    @_in_turn
+    @_locked
     def save(self, path: str | Path) -> None:
         """Write all state but the maps' own weights. `path` is replaced whole or not at all."""
-        save_desk(self._desk, path)
+        save_state(State(self._live, self._pending, self._random, self._reports.step), path)
 
     @classmethod
     def load(
@@ -202,18 +222,68 @@ class Bandit:
     ) -> Self:
         """Pass the user's own maps again, and the `policy` if a factory made it."""
         with torch.inference_mode():
-            desk = load_desk(path, features, policy, torch.device(device))
+            state = load_state(path, features, policy, torch.device(device))
         bandit = cls.__new__(cls)
-        bandit._open(desk, log, tensorboard)
+        bandit._open(state, log, tensorboard)
         return bandit
 
-    @_in_turn
+    @_locked
     def close(self) -> None:
         """Close the log and TensorBoard's file. The bandit goes on working without them."""
-        self._desk.reports.close(self._desk.weights())
+        self._reports.close(self._live.weights())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _choose(self, contexts: Sequence[Context], offers: Sequence[Names]) -> list[Decision]:
+        live = self._live
+        columns, version, decisions = live.observe(contexts), live.version, []
+        for position, (context, offered) in enumerate(zip(contexts, offers, strict=True)):
+            self._expire(room=1)
+            if live.version != version:  # an expired decision's reward has moved the statistics
+                columns, version = live.features.columns(contexts), live.version
+            row = columns if len(contexts) == 1 else columns[position, None].clone()
+            decisions.append(self._decide(context, row, offered))
+        return decisions
+
+    def _decide(self, context: Context, columns: Tensor, offered: Names) -> Decision:
+        answer, names = self._live.answer(columns, offered), self._live.arms.names
+        position = int(draw(answer.probabilities, self._random))
+        chances = answer.probabilities[0].clamp_max(1).tolist()
+        id = self._pending.issue(context, names[position], chances[position], offered)
+        self._pending.keep(id, columns, self._live.version)
+        return Decision.of(id, names[position], chances, answer, names)
+
+    def _learn(self, ids: Sequence[str], rewards: Sequence[Any]) -> None:
+        tickets = [self._pending.find(id) for id in ids]
+        if len(set(ids)) < len(ids):
+            raise ValueError("an id occurs twice among the rewards")
+        rewards = [self._settings.checked_reward(reward) for reward in rewards]
+        for id, ticket, reward in zip(ids, tickets, rewards, strict=True):
+            self._settle(id, ticket, reward)
+
+    def _expire(self, room: int = 0) -> int:
+        expired, reward = self._pending.overdue(room), self._settings.expired_reward
+        for id, ticket in expired:
+            try:
+                if reward is not None:
+                    self._settle(id, ticket, float(reward))
+            except ValueError as error:  # a newer map cannot read it; it must not block the rest
+                warnings.warn(f"the expired decision {id} was dropped: {error}", stacklevel=2)
+            self._pending.forget(id)
+        return len(expired)
+
+    def _settle(self, id: str, ticket: Ticket, reward: float) -> None:
+        """The reward of an arm that has been removed is logged, and teaches nothing."""
+        live, columns = self._live, None
+        if ticket.arm in live.arms.positions:
+            columns = self._pending.valid_columns(live.version).get(id)
+            columns = live.features.columns([ticket.context]) if columns is None else columns
+        self._reports.write(id, ticket, reward, live.features.context_columns)
+        self._pending.forget(id)
+        if columns is not None:
+            live.teach(Example(ticket.context, ticket.arm, reward), columns, ticket.offered)
+        self._reports.count(reward, live.weights)

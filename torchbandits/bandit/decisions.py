@@ -1,16 +1,10 @@
-"""Making one choice, and what a bandit says about it."""
+"""What a bandit says about one choice."""
 
 from dataclasses import dataclass, field
+from typing import Self
 
-from torch import Tensor
-
-from torchbandits.bandit.arms import Arm, Names
-from torchbandits.bandit.contexts import Context
-from torchbandits.bandit.estimates import consult
-from torchbandits.bandit.learner import Learner
-from torchbandits.bandit.pending import Pending
-from torchbandits.policies.base import draw
-from torchbandits.randomness import Randomness
+from torchbandits.bandit.inputs.arms import Arm, Names
+from torchbandits.policies import Answer
 
 
 @dataclass(frozen=True)
@@ -31,32 +25,19 @@ class Decision:
     certified: bool
     map: str | None
 
-
-def decide(
-    learner: Learner,
-    pending: Pending,
-    random: Randomness,
-    context: Context,
-    columns: Tensor,
-    offered: Names,
-) -> Decision:
-    """Draw an arm for `context`, whose `columns` are `[1, arms or 1, columns]`."""
-    policy, names, settings = learner.policy, learner.arms.names, learner.settings
-    offer = learner.offer(columns, offered)
-    chances, (scores, lows, highs, certified, leader) = consult(policy, offer)
-    if settings.floor:
-        chances = chances.lerp(policy.uniform(offer), settings.floor)
-    arm = names[int(draw(chances, random))]
-    probabilities = dict(zip(names, chances.clamp_max(1).tolist()[0], strict=True))
-    id = pending.issue(context, arm, probabilities[arm], offered)
-    learner.keep(id, columns)
-    return Decision(
-        id,
-        arm,
-        probabilities[arm],
-        probabilities,
-        dict(zip(names, scores, strict=False)),
-        dict(zip(names, zip(lows, highs, strict=True), strict=False)),
-        certified and not settings.standardise,
-        leader,
-    )
+    @classmethod
+    def of(cls, id: str, arm: Arm, chances: list[float], answer: Answer, names: Names) -> Self:
+        """From the first run of `answer`."""
+        probabilities = dict(zip(names, chances, strict=True))
+        parts = answer.scores, answer.lows, answer.highs
+        scores, lows, highs = ([] if part is None else part[0].tolist() for part in parts)
+        return cls(
+            id,
+            arm,
+            probabilities[arm],
+            probabilities,
+            dict(zip(names, scores, strict=False)),
+            dict(zip(names, zip(lows, highs, strict=True), strict=False)),
+            answer.certified,
+            None if answer.maps is None else answer.maps[0],
+        )

@@ -6,11 +6,14 @@ from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
-from torchbandits.bandit.arms import Arm, Names
-from torchbandits.bandit.contexts import Context, Packing
 from torchbandits.bandit.errors import UnknownError
+from torchbandits.bandit.inputs.arms import Arm, Names
+from torchbandits.bandit.inputs.contexts import Context, ContextCodec
 from torchbandits.bandit.settings import Settings
+
+KEPT, KEPT_BYTES = 4_096, 2**25  # limits on the columns that are kept
 
 
 class Ticket(NamedTuple):
@@ -24,12 +27,18 @@ class Ticket(NamedTuple):
 
 
 class Pending:
-    """Tickets by id, oldest first."""
+    """Tickets by id, oldest first.
+
+    The latest decisions' `columns` are kept, so that a reward that comes soon does not run the
+    maps again. They hold for one `version` of the features.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.tickets: OrderedDict[str, Ticket] = OrderedDict()
         self.issued = 0
+        self.columns: OrderedDict[str, Tensor] = OrderedDict()
+        self.version = 0
 
     def issue(self, context: Context, arm: Arm, propensity: float, offered: Names) -> str:
         """An id is a serial number and a checksum of the decision.
@@ -42,6 +51,21 @@ class Pending:
         self.tickets[id] = Ticket(context, arm, propensity, offered, time.time())
         self.issued += 1
         return id
+
+    def valid_columns(self, version: int) -> OrderedDict[str, Tensor]:
+        if version != self.version:
+            self.columns, self.version = OrderedDict(), version
+        return self.columns
+
+    def keep(self, id: str, columns: Tensor, version: int) -> None:
+        kept = self.valid_columns(version)
+        kept[id] = columns
+        if len(kept) > min(KEPT, KEPT_BYTES // columns.nbytes):
+            kept.popitem(last=False)
+
+    def forget(self, id: str) -> None:
+        self.tickets.pop(id, None)
+        self.columns.pop(id, None)
 
     def find(self, id: str) -> Ticket:
         ticket = self.tickets.get(id) if isinstance(id, str) else None
@@ -69,12 +93,12 @@ class Pending:
         limit = self.settings.expire_after
         return limit is not None and time.time() - ticket.time > limit
 
-    def record(self, packing: Packing) -> dict[str, Any]:
+    def record(self, codec: ContextCodec) -> dict[str, Any]:
         offers: dict[Names, int] = {}  # most tickets share one
         tickets = [
             [
                 id,
-                packing.pack(context),
+                codec.pack(context),
                 arm,
                 propensity,
                 offers.setdefault(offered, len(offers)),
@@ -84,11 +108,11 @@ class Pending:
         ]
         return {"issued": self.issued, "offers": list(offers), "tickets": tickets}
 
-    def restore(self, record: dict[str, Any], packing: Packing) -> None:
+    def restore(self, record: dict[str, Any], codec: ContextCodec) -> None:
         offers = [tuple(offered) for offered in record["offers"]]
         self.issued = record["issued"]
         self.tickets = OrderedDict(
-            (id, Ticket(packing.unpack(context), arm, propensity, offers[offer], at))
+            (id, Ticket(codec.unpack(context), arm, propensity, offers[offer], at))
             for id, context, arm, propensity, offer, at in record["tickets"]
         )
 

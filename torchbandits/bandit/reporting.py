@@ -13,15 +13,13 @@ CHARTED_MAPS = 16  # those of most weight
 
 
 class Reports:
-    """Writes nothing until it is opened."""
+    """`step` counts the rewards so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, step: int, log: str | Path | None, tensorboard: str | Path | None) -> None:
         self.log: LogWriter | None = None
         self.charts: Any = None
-        self.step = 0  # rewards so far
-        self.window: list[float] = []  # those since the last point of the charts
-
-    def open(self, log: str | Path | None, tensorboard: str | Path | None) -> None:
+        self.step = step
+        self.window: list[float] = []  # the rewards since the last point of the charts
         if log is not None:
             self.log = LogWriter(log)
         if tensorboard is not None:

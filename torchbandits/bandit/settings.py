@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any, Literal
 
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
+from torchbandits.editions import FIRST_EDITION
+from torchbandits.features.preparation import OUTPUT_STEPS, Preparation
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
 LARGEST_REWARD = 1e15  # its square is still finite in float32
@@ -35,6 +38,8 @@ class Settings:
     memory: int
     seed: int
     dtype: str
+    preparation: dict[str, bool | None] | None = None
+    edition: int = FIRST_EDITION  # a file of format 1 names none
 
     def __post_init__(self) -> None:
         require_choice("reward", self.reward, ("binary", "real"))
@@ -54,7 +59,18 @@ class Settings:
             raise ValueError('exclusive=True needs reward="binary"')
         if self.noise is not None and self.reward != "real":
             raise ValueError('noise is the spread of real rewards, and needs reward="real"')
+        Preparation.of(self.preparation, self.edition)
         self.record()
+
+    @cached_property
+    def steps(self) -> Preparation:
+        """`standardise` is the default of the steps that follow a map."""
+        defaults = dict.fromkeys(OUTPUT_STEPS, self.standardise)
+        return Preparation.of(self.preparation, self.edition, **defaults)
+
+    @property
+    def prepares_outputs(self) -> bool:
+        return any(getattr(self.steps, step) for step in OUTPUT_STEPS)
 
     def record(self) -> dict[str, Any]:
         """As JSON values."""

@@ -1,28 +1,11 @@
-"""A table's columns as tensors."""
-
-import warnings
+"""A column of classes or arms as a tensor."""
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from torchbandits.features.contexts import Contexts
-from torchbandits.features.rows import RowEncoder
-from torchbandits.limits import MAX_ARMS, MAX_CELLS, require_within
-
-
-def encode_frame(frame: pd.DataFrame, text: str | None = None) -> Contexts:
-    """Standardised numbers and one-hot categories, `[rows, inputs]`, and the column `text`."""
-    encoder = RowEncoder(text).fit(frame)
-    unused = ", ".join(repr(name) for name, slots in encoder.slots.items() if not slots)
-    if not encoder.width and text is None:
-        advice = f"; if {unused} is text, name it as the text column (env.text)" if unused else ""
-        raise ValueError(f"the table has no column of numbers or categories to learn from{advice}")
-    if unused:
-        warnings.warn(f"left out {unused}: nearly every row has a value of its own", stacklevel=2)
-    require_within(5 * MAX_CELLS, len(frame) * encoder.width, "the one-hot table", "cells")
-    return encoder(frame)
+from torchbandits.limits import MAX_ARMS, require_within
 
 
 def encode_labels(column: pd.Series, key: str) -> tuple[Tensor, list[str]]:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from torchbandits.features.contexts import is_row
+from torchbandits.features.inputs.contexts import is_row
 
 FORMAT = 1
 MARKER = "torchbandits_log"

@@ -8,20 +8,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from torchbandits.features import FeatureBank, linear_maps, with_defaults
-from torchbandits.features.contexts import Contexts
-from torchbandits.features.families import AUTO
-from torchbandits.memory import require_memory
+from torchbandits.editions import CURRENT_EDITION
+from torchbandits.features import linear_maps
+from torchbandits.features.inputs.contexts import Contexts
+from torchbandits.features.maps.families import AUTO
+from torchbandits.features.pipeline import Pipeline
+from torchbandits.features.preparation import Preparation, Switches
 from torchbandits.problem import Layout
-from torchbandits.randomness import seeded_generator
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Columns = str | int | Sequence[str | int]  # names, or positions from 0
-
-FIT_ROWS = 1_024  # the rows from which the maps take their means and spreads
-BLOCK_ROWS = 2_048  # rows evaluated at a time, which bounds the memory of hidden layers
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,14 +70,7 @@ class Log:
 
     def inputs(self) -> Contexts:
         """What feature maps are given: a table's columns encoded, and vectors as they are."""
-        from torchbandits.data.encoding import encode_frame
-
-        if self.contexts is None or not self.context_names:
-            return Contexts(torch.zeros(len(self), 1, device="cpu"))
-        if self.vectors:
-            numbers = torch.tensor(self.contexts.to_numpy(dtype="float64"), device="cpu")
-            return Contexts(numbers, names=self.contexts.index.tolist())
-        return encode_frame(self.contexts, self.text)
+        return Pipeline(linear_maps(), Preparation(), self.text).fit(self._batch())
 
     def features(
         self,
@@ -89,21 +80,26 @@ class Log:
         seed: int = 0,
         dtype: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
+        preparation: Switches = None,
+        edition: int = CURRENT_EDITION,
     ) -> tuple[Tensor, Layout]:
         """The columns of all `maps` at `rows`, `[rows, columns]`. None takes the default maps."""
-        inputs = self.inputs()
         if not self.context_names and maps in (None, {AUTO: AUTO}):
             maps = linear_maps()  # an intercept is all that there is to learn
-        bank = FeatureBank(with_defaults(maps, inputs.kind, seed), dtype=dtype).to(device)
-        shuffled = torch.randperm(len(self), generator=seeded_generator(seed, "fit"), device="cpu")
-        layout = bank.fit(inputs.take(shuffled[:FIT_ROWS])).layout
+        steps = Preparation.for_data_set(preparation, edition)
+        pipeline, inputs = Pipeline.for_data_set(
+            self._batch(), maps, steps, self.text, seed, dtype=dtype, device=device
+        )
         rows = torch.arange(len(self), device="cpu") if rows is None else rows
-        size = len(rows) * layout.columns * dtype.itemsize
-        require_memory(f"the features of {len(rows):,} rows of the log", size)
-        columns = torch.empty(len(rows), layout.columns, dtype=dtype, device=device)
-        for block, target in zip(rows.split(BLOCK_ROWS), columns.split(BLOCK_ROWS), strict=True):
-            target.copy_(bank(inputs.take(block)))
-        return columns, layout
+        return pipeline.evaluate(inputs, rows), pipeline.layout()[0]
+
+    def _batch(self) -> Any:
+        if self.contexts is None or not self.context_names:
+            return Contexts(torch.zeros(len(self), 1, device="cpu"))
+        if self.vectors:
+            numbers = torch.tensor(self.contexts.to_numpy(dtype="float64"), device="cpu")
+            return Contexts(numbers, names=self.contexts.index.tolist())
+        return self.contexts
 
 
 def read_log(

@@ -49,7 +49,7 @@ class Table(Labelled):
         features: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        from torchbandits.data.encoding import encode_frame, encode_labels  # these load pandas
+        from torchbandits.data.encoding import encode_labels  # these load pandas
         from torchbandits.data.tables import find_column, read_table
 
         categories, ignore = _listed(categories), _listed(ignore)
@@ -72,8 +72,8 @@ class Table(Labelled):
         if text in unused:
             raise ValueError(f"env.text={text} is also env.label or in env.ignore")
         labels, arms = encode_labels(frame[label], "env.label")
-        contexts = encode_frame(frame.drop(columns=list(unused)), text)
-        super().__init__(contexts, labels, arms, features=features, **options)
+        contexts = frame.drop(columns=list(unused))
+        super().__init__(contexts, labels, arms, features=features, text=text, **options)
 
 
 class Images(Labelled):

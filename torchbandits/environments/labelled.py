@@ -10,28 +10,27 @@ import torch
 from torch import Tensor
 
 from torchbandits.checks import require_count
+from torchbandits.editions import CURRENT_EDITION, FIRST_EDITION
 from torchbandits.environments.base import Environment, Outcome
-from torchbandits.features import FeatureBank, describe, with_defaults
-from torchbandits.features.batches import as_contexts
-from torchbandits.features.compose import BATCH
-from torchbandits.features.contexts import Contexts
 from torchbandits.features.described import SUFFIX, Descriptions
+from torchbandits.features.inputs.batches import as_contexts, holds_rows
+from torchbandits.features.inputs.contexts import Contexts
+from torchbandits.features.pipeline import BLOCK, FIT_ROWS, Pipeline
+from torchbandits.features.preparation import Preparation, Switches
 from torchbandits.limits import MAX_ARMS, require_within
-from torchbandits.memory import require_memory
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import seeded_generator
 
 DEFAULT_HORIZON = 5_000
-FIT_ROWS = 1_024  # the rows from which the maps take their means and spreads
-BLOCK = 32 * BATCH  # rows evaluated at a time, which bounds the memory of hidden layers
 
 
 class Labelled(Environment):
     """Shows each run the rows in its own order. Regret counts mistakes.
 
-    `contexts` is a batch that a `FeatureBank` takes, and `labels`, `[rows]`, counts the classes
-    `arms` from 0. `exclusive` tells the policy that exactly one arm is right. With
-    `describe_arms`, true or a mapping from arms to texts, their descriptions set priors.
+    `contexts` is a batch that a `FeatureBank` takes, and is the sample that the pipeline is
+    fitted to; `text` names its text column. `labels`, `[rows]`, counts the classes `arms` from 0.
+    `exclusive` tells the policy that exactly one arm is right. With `describe_arms`, true or a
+    mapping from arms to texts, their descriptions set priors.
 
     Round t of run r shows the row `order[r, t]`. The maps are evaluated once, on the rows that
     some run needs: that row's features are `columns[slots[r, t]]`.
@@ -57,22 +56,27 @@ class Labelled(Environment):
         seed: int = 0,
         horizon: int | None = None,
         dtype: torch.dtype = torch.float32,
+        text: str | None = None,
+        preparation: Switches = None,
+        edition: int = CURRENT_EDITION,
     ) -> None:
         super().__init__()
-        self.contexts, labels = as_contexts(contexts), torch.as_tensor(labels, device="cpu")
-        self.arms = _arm_names(labels, arms, len(self.contexts))
+        contexts = contexts if holds_rows(contexts) else as_contexts(contexts)
+        labels = torch.as_tensor(labels, device="cpu")
+        self.arms = _arm_names(labels, arms, len(contexts))
         horizon = _horizon(horizon, len(labels))
         require_count("runs", runs)
         order = torch.stack([_shuffle(len(labels), seed, run, horizon) for run in range(runs)])
-        if describe_arms and self.contexts.texts is None:
+        if describe_arms and text is None and getattr(contexts, "texts", None) is None:
             raise ValueError("env.describe_arms needs contexts that are text: set env.text")
-        bank = FeatureBank(with_defaults(features, self.contexts.kind, seed), dtype=dtype)
-        bank.fit(self.contexts.take(_shuffle(len(labels), seed, 0, FIT_ROWS)))
-        layout, prior = (
-            describe(bank, self.arms, describe_arms) if describe_arms else (bank.layout, None)
+        steps = Preparation.for_data_set(preparation, edition)
+        fit_rows = _shuffle(len(labels), seed, 0, FIT_ROWS) if edition == FIRST_EDITION else None
+        pipeline, self.contexts = Pipeline.for_data_set(
+            contexts, features, steps, text, seed, fit_rows, dtype=dtype
         )
+        layout, prior = pipeline.layout(self.arms, describe_arms or None)
         rows, slots = _by_first_use(order)
-        columns = _evaluate(bank, self.contexts, rows)
+        columns = pipeline.evaluate(self.contexts, rows)
         data = {"labels": labels.long(), "order": order, "slots": slots, "columns": columns}
         for name, values in (data | {"index": layout.index}).items():
             self.register_buffer(name, values, persistent=False)
@@ -89,6 +93,7 @@ class Labelled(Environment):
             exclusive=bool(exclusive),
             seed=seed,
             dtype=dtype,
+            edition=edition,
         )
 
     @property
@@ -163,19 +168,6 @@ def _by_first_use(order: Tensor) -> tuple[Tensor, Tensor]:
     first = torch.empty_like(rows).scatter_reduce_(0, inverse, uses, "amin", include_self=False)
     ranked = first.argsort()
     return rows[ranked], ranked.argsort()[inverse].view(order.T.shape).T
-
-
-def _evaluate(bank: FeatureBank, contexts: Contexts, rows: Tensor) -> Tensor:
-    """`[len(rows), columns]`. The last batch is filled up, since its size affects rounding."""
-    shape = len(rows), bank.layout.columns
-    needed = shape[0] * shape[1] * bank.like.element_size()
-    require_memory(f"the features of {shape[0]:,} rows", needed)
-    columns = bank.like.new_empty(shape)
-    size = BLOCK if contexts.images is None else FIT_ROWS
-    for block, target in zip(rows.split(size), columns.split(size), strict=True):
-        filled = torch.cat([block, block[:1].expand(-len(block) % BATCH)])
-        target.copy_(bank(contexts.take(filled))[: len(block)])
-    return columns
 
 
 def _fingerprint(contexts: Contexts, labels: Tensor, arms: Sequence[str]) -> bytes:

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from torchbandits.checks import require_between, require_count
 from torchbandits.data.logs import Log, read_log
+from torchbandits.editions import CURRENT_EDITION
 from torchbandits.environments.base import Environment, Outcome
+from torchbandits.features.preparation import Switches
 from torchbandits.memory import require_memory
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import seeded_generator
@@ -47,6 +49,8 @@ class Replay(Environment):
         seed: int = 0,
         horizon: int | None = None,
         dtype: torch.dtype = torch.float32,
+        preparation: Switches = None,
+        edition: int = CURRENT_EDITION,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -57,7 +61,9 @@ class Replay(Environment):
         self.most_rounds, self.top_reward = _most_rounds(log, keep), log.reward_range[1]
         horizon = self._checked_horizon(horizon)
         used, queue = _queues(keep, runs, seed)
-        columns, layout = log.features(features, rows=used, seed=seed, dtype=dtype)
+        columns, layout = log.features(
+            features, rows=used, seed=seed, dtype=dtype, preparation=preparation, edition=edition
+        )
         fixed = {"queue": queue, "columns": columns, "index": layout.index}
         fixed |= {"logged_arm": log.arm[used], "logged_reward": log.reward[used].to(dtype)}
         for name, values in fixed.items():
@@ -75,6 +81,7 @@ class Replay(Environment):
             horizon=horizon,
             seed=seed,
             dtype=dtype,
+            edition=edition,
         )
 
     def offer(self) -> Offer:

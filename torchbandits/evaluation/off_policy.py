@@ -17,7 +17,7 @@ from torch import Tensor
 from torchbandits.checks import require_between, require_finite
 from torchbandits.data.logs import Log
 from torchbandits.evaluation.intervals import mean_bound
-from torchbandits.evaluation.reward_models import RewardModel
+from torchbandits.evaluation.log_ridge import LogRidge
 
 FEWEST_EFFECTIVE_ROWS = 100
 MISFIT_DEVIATIONS = 4.0
@@ -88,7 +88,7 @@ def doubly_robust(
     target = _checked_target(log, target)
     weights = _weights(log, target)
     if predictions is None:
-        predictions = RewardModel(log, features).cross_fitted()
+        predictions = LogRidge(log, features).cross_fitted()
     elif features is not None:
         raise ValueError("give features or predictions, not both")
     predictions = torch.as_tensor(predictions, dtype=weights.dtype, device=weights.device)

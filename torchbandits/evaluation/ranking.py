@@ -11,9 +11,11 @@ from torch import Tensor
 
 from torchbandits.checks import require_between
 from torchbandits.data.logs import Log
+from torchbandits.editions import CURRENT_EDITION
 from torchbandits.estimators import OnlineGroupLasso
+from torchbandits.evaluation.log_ridge import LogRidge, log_evidence, unit_scale
 from torchbandits.evaluation.off_policy import Estimate, LogWarning, doubly_robust
-from torchbandits.evaluation.reward_models import RewardModel, log_evidence, unit_scale
+from torchbandits.features.preparation import Switches
 from torchbandits.problem import Layout
 from torchbandits.randomness import seeded_generator
 
@@ -27,7 +29,7 @@ LASSO_MARGIN = 1.2  # over σ/√n, the penalty at which a map of noise would en
 @dataclass(frozen=True)
 class MapScore:
     name: str
-    loss: float  # of predictions made before learning each row; see `RewardModel`
+    loss: float  # of predictions made before learning each row; see `LogRidge`
     weight: float | None  # its share of the evidence; None for the baseline, as is the norm
     lasso_norm: float | None
     behind: float  # the best map's lead in loss, in standard errors
@@ -60,11 +62,15 @@ def rank_maps(
     confidence: float = 0.95,
     seed: int = 0,
     device: torch.device | str = "cpu",
+    preparation: Switches = None,
+    edition: int = CURRENT_EDITION,
 ) -> Ranking:
     """`features` gives names to modules; None takes the defaults. They run on `device`."""
     require_between("confidence", confidence, 0.5, 0.9999)
     _require_rankable(log)
-    columns, layout = log.features(features, seed=seed, device=device)
+    columns, layout = log.features(
+        features, seed=seed, device=device, preparation=preparation, edition=edition
+    )
     columns = columns.cpu()
     losses, greedy, predictions = _fit_each(log, columns, layout, seed)
     means = losses.mean(-1)
@@ -103,7 +109,7 @@ def _fit_each(
     """Losses, `[maps + 1, rows]`, and greedy arms, the baseline last; the best's predictions."""
     losses, greedy, least = [], [], math.inf
     for index in [*layout.index, None]:
-        model = RewardModel(log, None if index is None else columns[:, index[index >= 0]], seed)
+        model = LogRidge(log, None if index is None else columns[:, index[index >= 0]], seed)
         predictions = model.cross_fitted()
         losses.append(model.losses)
         hidden = None if log.available is None else ~log.available

@@ -1,11 +1,14 @@
-"""Inputs to vectors: feature maps, and the bank that evaluates many at once."""
+"""Contexts to vectors: feature maps, and the pipeline that evaluates many at once."""
 
 from torchbandits.features.bank import FeatureBank
-from torchbandits.features.batches import kind_of
-from torchbandits.features.compose import Chain, Concatenate, IfNumbers
-from torchbandits.features.contexts import Contexts
 from torchbandits.features.described import describe
-from torchbandits.features.families import (
+from torchbandits.features.encoders.image import ImageEmbedding
+from torchbandits.features.encoders.text import TextEmbedding
+from torchbandits.features.inputs.batches import kind_of
+from torchbandits.features.inputs.contexts import Contexts
+from torchbandits.features.inputs.pictures import Pixels
+from torchbandits.features.maps.compose import Chain, Concatenate, IfNumbers
+from torchbandits.features.maps.families import (
     image_maps,
     linear_maps,
     noise_maps,
@@ -13,13 +16,18 @@ from torchbandits.features.families import (
     text_maps,
     with_defaults,
 )
-from torchbandits.features.image import ImageEmbedding
-from torchbandits.features.learned import LearnedMap, perceptron
-from torchbandits.features.network import Layer, layer_maps, load_weights
-from torchbandits.features.pictures import Pixels
-from torchbandits.features.random import Noise, Project, RandomFourier, RandomReLU
-from torchbandits.features.steps import Centre, Intercept, Numbers, Rescale, Standardise, UnitLength
-from torchbandits.features.text import TextEmbedding
+from torchbandits.features.maps.learned import LearnedMap, perceptron
+from torchbandits.features.maps.legendre import LegendreMap
+from torchbandits.features.maps.network import Layer, layer_maps, load_weights
+from torchbandits.features.maps.random import Noise, Project, RandomFourier, RandomReLU
+from torchbandits.features.maps.steps import (
+    Centre,
+    Intercept,
+    Numbers,
+    Rescale,
+    Standardise,
+    UnitLength,
+)
 
 __all__ = [
     "Centre",
@@ -32,6 +40,7 @@ __all__ = [
     "Intercept",
     "Layer",
     "LearnedMap",
+    "LegendreMap",
     "Noise",
     "Numbers",
     "Pixels",

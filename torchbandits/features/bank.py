@@ -7,11 +7,16 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from torchbandits.features.batches import as_contexts, first_bad_row, holds_rows, require_sound
-from torchbandits.features.compose import IfNumbers, Pass, wrong_shape
-from torchbandits.features.contexts import Contexts, WrongKindError
-from torchbandits.features.rows import RowEncoder
-from torchbandits.features.steps import WARM_UP, Step, unit_length
+from torchbandits.features.inputs.batches import (
+    as_contexts,
+    first_bad_row,
+    holds_rows,
+    require_sound,
+)
+from torchbandits.features.inputs.contexts import Contexts, WrongKindError
+from torchbandits.features.inputs.rows import RowEncoder
+from torchbandits.features.maps.compose import Chain, Composite, Evaluation, IfNumbers, wrong_shape
+from torchbandits.features.maps.steps import WARM_UP, Step, unit_length
 from torchbandits.limits import MAX_MAPS, require_within
 from torchbandits.problem import Layout
 from torchbandits.state import Stateful
@@ -22,7 +27,8 @@ class FeatureBank(Stateful):
 
     `maps` gives names to modules, or to families, which are mappings or lists of modules. A
     batch is a tensor or an array, a DataFrame, or a list of texts, images, dicts or vectors.
-    `text` names the text column of rows. Maps run in eval mode, without gradients.
+    `text` names the text column of rows. Maps run in eval mode, without gradients, and are left
+    in the mode that they were in.
     """
 
     counters = ("seen",)
@@ -44,7 +50,9 @@ class FeatureBank(Stateful):
         self.register_buffer("like", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)
         for step in self._steps():
             step.to(dtype)
-        self.eval()
+        self._parts = [
+            part for part in self.maps.modules() if not isinstance(part, Step | Composite)
+        ]
 
     @property
     def layout(self) -> Layout:
@@ -57,7 +65,7 @@ class FeatureBank(Stateful):
         return Layout.side_by_side(list(kept), list(kept.values()))
 
     def train(self, mode: bool = True) -> Self:
-        return super().train(False)
+        return self
 
     def fit(self, contexts: Any) -> Self:
         """Take the statistics of all fitted steps from a data set, for good."""
@@ -85,27 +93,31 @@ class FeatureBank(Stateful):
         """The columns of a single context, `[layout.columns]`."""
         return self.forward(context[None] if isinstance(context, Tensor) else [context], adapt)[0]
 
-    @torch.no_grad()
+    def review(self, contexts: Contexts) -> bool:
+        """Let the steps take in inputs that never varied before. Says if any has changed."""
+        evaluation = Evaluation(self.like)
+        with self._evaluating():
+            return any([evaluation.review(m, contexts) for m in self._usable(contexts).values()])  # noqa: C419
+
     def of_texts(self, texts: Sequence[str]) -> dict[str, Tensor]:
         """The features, `[len(texts), width]`, of each map that needs nothing but text."""
-        contexts, walk, blocks = Contexts(texts=list(texts)), Pass(self.like), {}
+        contexts, evaluation, blocks = Contexts(texts=list(texts)), Evaluation(self.like), {}
         require_sound(contexts)
         for name, module in zip(self.names, self.maps, strict=True):
-            if not isinstance(module, IfNumbers):
-                with suppress(WrongKindError):
-                    blocks[name] = self._features(name, module, contexts, walk)
+            if not _needs_numbers(module):
+                with suppress(WrongKindError), self._evaluating():
+                    blocks[name] = self._features(name, module, contexts, evaluation)
         _blame(blocks, contexts)
         return blocks
 
     def _evaluate(self, batch: Any, learn: Literal["fit", "adapt"] | None) -> Tensor:
         contexts = self.rows(batch, learn == "adapt") if holds_rows(batch) else as_contexts(batch)
         require_sound(contexts)
-        walk = Pass(self.like, learn)
-        with torch.no_grad():
+        evaluation = Evaluation(self.like, learn)
+        with self._evaluating():
             blocks = {
-                name: self._features(name, module, contexts, walk)
-                for name, module in zip(self.names, self.maps, strict=True)
-                if not (isinstance(module, IfNumbers) and contexts.numbers is None)
+                name: self._features(name, module, contexts, evaluation)
+                for name, module in self._usable(contexts).items()
             }
         columns = _side_by_side(list(blocks.values()))
         if first_bad_row(columns) is not None:
@@ -113,9 +125,29 @@ class FeatureBank(Stateful):
         self._record_widths(blocks, anew=learn == "fit")
         return columns
 
-    def _features(self, name: str, module: nn.Module, contexts: Contexts, walk: Pass) -> Tensor:
+    def _usable(self, contexts: Contexts) -> dict[str, nn.Module]:
+        named = zip(self.names, self.maps, strict=True)
+        numbers = contexts.numbers is not None
+        return {name: module for name, module in named if numbers or not _needs_numbers(module)}
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        # Through `vars`, since setting an attribute of a module takes longer than a small map.
+        training = [vars(part) for part in self._parts if part.training]
+        for attributes in training:
+            attributes["training"] = False
         try:
-            features = walk.run(module, contexts)
+            with torch.no_grad():
+                yield
+        finally:
+            for attributes in training:
+                attributes["training"] = True
+
+    def _features(
+        self, name: str, module: nn.Module, contexts: Contexts, evaluation: Evaluation
+    ) -> Tensor:
+        try:
+            features = evaluation.run(module, contexts)
         except WrongKindError as error:
             raise WrongKindError(f"feature map {name!r}: {error}") from None
         except (ValueError, TypeError, RuntimeError, AttributeError, LookupError) as error:
@@ -124,7 +156,7 @@ class FeatureBank(Stateful):
             raise ValueError(f"feature map {name!r}{given}: {cause}") from error
         if not (isinstance(features, Tensor) and features.ndim == 2 and features.shape[1]):
             raise ValueError(wrong_shape(features, len(contexts), f"feature map {name!r}"))
-        features = features.to(walk.like)
+        features = features.to(evaluation.like)
         return unit_length(features) if self.unit_length else features
 
     def _record_widths(self, blocks: dict[str, Tensor], anew: bool) -> None:
@@ -172,6 +204,13 @@ def flatten(maps: Any, prefix: str = "") -> dict[str, nn.Module]:
         named |= members
         require_within(MAX_MAPS, len(named), "the bank", "feature maps")
     return named
+
+
+def _needs_numbers(module: nn.Module) -> bool:
+    """Whether this is an `IfNumbers`, or a chain that starts with one."""
+    while type(module) is Chain:
+        module = module.parts[0]
+    return isinstance(module, IfNumbers)
 
 
 def _side_by_side(blocks: list[Tensor]) -> Tensor:

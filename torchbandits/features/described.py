@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchbandits.features.bank import FeatureBank
-from torchbandits.features.steps import unit_length
+from torchbandits.features.maps.steps import unit_length
 from torchbandits.problem import Layout
 
 SUFFIX = "+described"

@@ -10,6 +10,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from torchbandits.editions import CURRENT_EDITION
 from torchbandits.harness.configs import run_with_hydra, use_working_folder
 from torchbandits.harness.errors import describe, one_line_errors
 from torchbandits.harness.folders import Destination, task_overrides
@@ -97,6 +98,8 @@ def _asked_job(config: DictConfig) -> Job:
     hydra = HydraConfig.get()
     resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     resolved.pop("resume", None)
+    if resolved.get("edition") is None:
+        resolved["edition"] = CURRENT_EDITION
     choices = {
         group: option
         for group, option in hydra.runtime.choices.items()

@@ -1,7 +1,8 @@
 """The interface of every policy, and the one place where an arm is drawn."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Iterable
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -9,7 +10,25 @@ from torch import Tensor
 from torchbandits.policies.units import RunningUnits
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import Randomness
+from torchbandits.reindexing import Change, inherit_state
 from torchbandits.state import Stateful
+
+Round = tuple[Offer, Tensor, Tensor]  # an offer, the arms played and their rewards
+
+
+class Answer(NamedTuple):
+    """A policy's distribution, and the estimates behind it if it has any. All are `[runs, arms]`.
+
+    `scores` are expected rewards, and `lows` and `highs` bound them. `certified` says that the
+    bounds hold at all rounds with a proven probability. `maps` names each run's leading map.
+    """
+
+    probabilities: Tensor
+    scores: Tensor | None = None
+    lows: Tensor | None = None
+    highs: Tensor | None = None
+    certified: bool = False
+    maps: tuple[str | None, ...] | None = None
 
 
 class Policy(Stateful, ABC):
@@ -28,6 +47,10 @@ class Policy(Stateful, ABC):
     def distribution(self, offer: Offer) -> Tensor:
         """The probability of each arm, `[runs, arms]`; 0 for an arm that is not available."""
 
+    def answer(self, offer: Offer) -> Answer:
+        """`distribution`, with the estimates behind it."""
+        return Answer(self.distribution(offer))
+
     def update(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         """Learn that `arm` paid `reward`, both `[runs]`. Any policy may have chosen the arm."""
         self.rounds += 1
@@ -42,6 +65,31 @@ class Policy(Stateful, ABC):
     def weights(self) -> Tensor | None:
         """q_t over the feature maps, `[runs, models]`, if this policy selects among them."""
         return None
+
+    def reliance(self) -> Tensor:
+        """`weights`, or for a policy that does not select, the fixed share of each map."""
+        if (weights := self.weights()) is not None:
+            return weights
+        shape = self.problem.runs, self.problem.layout.models
+        return torch.full(shape, 1 / shape[1], dtype=torch.float64, device="cpu")
+
+    def inherit(self, old: Self, change: Change) -> None:
+        """Take over what `old` has learned. This policy is fresh, and has other arms or maps.
+
+        Counters and buffers are carried over, and re-indexed along any axis that has an entry
+        for each arm or map. Override this for state of other forms, or to start a new entry
+        elsewhere than at its first value.
+        """
+        inherit_state(self, old, change)
+
+    def train_newcomers(self, trainees: Self, rounds: Iterable[Round]) -> None:
+        """Teach past rounds to `trainees`, a fresh policy on maps that are about to be added."""
+
+    def in_reward_units(self, values: Tensor) -> Tensor:
+        """Estimates, `[..., runs, arms]`, from the units in which `learn` is given rewards."""
+        if self.units is not None:
+            return self.units.restore(values)
+        return values.clamp(0, 1) if self.problem.reward == "binary" else values
 
     def diagnostics(self) -> dict[str, Tensor]:
         """Figures worth a chart, each `[runs]`, by TensorBoard tag. Changes no state."""

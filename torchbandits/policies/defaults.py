@@ -6,6 +6,7 @@ from dataclasses import replace
 from torchbandits.estimators import OnlineEstimator, Ridge
 from torchbandits.policies.ecolog import ecolog
 from torchbandits.policies.exploration import UCB, Exploration, Thompson
+from torchbandits.policies.regimes import regime_of
 from torchbandits.problem import Problem
 
 EstimatorFactory = Callable[[Problem], OnlineEstimator]  # of batch shape (runs, models)
@@ -34,40 +35,25 @@ def ridge(
 
 
 def _prior_variance(problem: Problem) -> float:
-    if problem.noise is not None:
-        return (problem.norm_bound or 1.0) ** 2 / problem.layout.width  # so that E‖θ‖² = S²
-    return 10.0 if problem.prior_mean is None else 1.0
-
-
-def is_logistic(problem: Problem) -> bool:
-    """Whether the rewards are clicks whose logit is linear, with a known bound."""
-    return problem.reward == "binary" and problem.norm_bound is not None
+    return regime_of(problem).prior_variance or (
+        (problem.norm_bound or 1.0) ** 2 / problem.layout.width
+    )
 
 
 def default_estimator(problem: Problem, discount: float = 1.0) -> OnlineEstimator:
     """ECOLog for logistic problems, and ridge for the rest."""
-    if is_logistic(problem):
+    if regime_of(problem).logistic:
         return ecolog(problem, discount=discount, radius="none")
     return ridge(problem, discount=discount)
-
-
-def default_bonus(problem: Problem, estimator: OnlineEstimator) -> float | None:
-    """β of the UCB rule. None is the estimator's own radius."""
-    if not isinstance(estimator, Ridge):
-        return None
-    if problem.noise is not None:
-        return 2.0
-    if problem.prior_mean is not None:
-        return 0.1
-    return 0.5 if problem.exclusive else 0.3  # there, each success lowers all arms' variances
 
 
 def with_defaults(
     exploration: Exploration | None, problem: Problem, estimator: OnlineEstimator
 ) -> Exploration:
+    """Only ridge needs constants: other estimators have a radius and a scale of their own."""
+    regime, is_ridge = regime_of(problem), isinstance(estimator, Ridge)
     if exploration is None or exploration == UCB():
-        return UCB(default_bonus(problem, estimator))
+        return UCB(regime.bonus if is_ridge else None)
     if isinstance(exploration, Thompson) and exploration.scale is None:
-        guessed_noise = isinstance(estimator, Ridge) and problem.noise is None
-        return replace(exploration, scale=0.1 if guessed_noise else 1.0)
+        return replace(exploration, scale=regime.thompson_scale if is_ridge else 1.0)
     return exploration

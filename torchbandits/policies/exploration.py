@@ -45,10 +45,16 @@ class UCB:
         self, estimator: OnlineEstimator, x: Tensor, where: Where, random: Randomness
     ) -> Tensor:
         mean, spread = estimator.belief.predict(x, where), estimator.belief.spread(x, where)
+        return self.upper_bounds(estimator, mean, spread, where).unsqueeze(-2)
+
+    def upper_bounds(
+        self, estimator: OnlineEstimator, mean: Tensor, spread: Tensor, where: Where
+    ) -> Tensor:
+        """Overwrite `mean`, `[..., arms]`, with the scores."""
         bonus = estimator.radius(where) if self.bonus is None else self.bonus
         if isinstance(bonus, Tensor):
-            return mean.addcmul_(spread, bonus).unsqueeze(-2)
-        return mean.add_(spread, alpha=bonus).unsqueeze(-2)
+            return mean.addcmul_(spread, bonus)
+        return mean.add_(spread, alpha=bonus)
 
 
 @dataclass(frozen=True)

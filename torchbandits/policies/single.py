@@ -1,17 +1,19 @@
 """Policies of one agent: on one map, on all maps side by side, or on the true map."""
 
 from dataclasses import replace
+from typing import Self
 
+import torch
 from torch import Tensor
 
-from torchbandits.policies.agents import Agents
-from torchbandits.policies.base import Policy
+from torchbandits.policies.agents import AgentPolicy, Agents
 from torchbandits.policies.defaults import EstimatorFactory
 from torchbandits.policies.exploration import Exploration
 from torchbandits.problem import Layout, Offer, Problem
+from torchbandits.reindexing import Change
 
 
-class SingleAgent(Policy):
+class SingleAgent(AgentPolicy):
     """One agent on the map named `map`, or with None on all maps side by side.
 
     `map` may also hold an index for each run, `[runs]`.
@@ -20,6 +22,7 @@ class SingleAgent(Policy):
     picked: Tensor
     gains: Tensor
     own_index: Tensor
+    whole: Tensor
 
     def __init__(
         self,
@@ -41,6 +44,8 @@ class SingleAgent(Policy):
         self.register_buffer("picked", picked % layout.columns, persistent=False)
         self.register_buffer("gains", gains, persistent=False)
         self.register_buffer("own_index", own.index, persistent=False)
+        whole = torch.ones(problem.runs, 1, dtype=problem.dtype, device="cpu")
+        self.register_buffer("whole", whole, persistent=False)
         self.agents = Agents(
             replace(problem, layout=own, prior_mean=prior_mean), estimator, exploration
         )
@@ -56,14 +61,29 @@ class SingleAgent(Policy):
             self._last_view = offer, Offer(columns, self.own_index, offer.available)
         return self._last_view[1]
 
-    def distribution(self, offer: Offer) -> Tensor:
-        return self.agents.sole_plays(self.view(offer))
+    def following(self) -> Tensor:
+        return self.whole
+
+    def map_of(self, agent: int) -> str | None:
+        names = self.problem.layout.names
+        return names[0] if len(names) == 1 else self.map
+
+    def reliance(self) -> Tensor:
+        shares = super().reliance()
+        if self.map is not None:
+            shares.zero_()[:, self.problem.layout.position(self.map)] = 1
+        return shares
 
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         self.agents.learn(self.view(offer), arm, reward)
 
-    def compile_rounds(self) -> None:
-        self.agents.compile_rounds()
+    def inherit(self, old: Self, change: Change) -> None:
+        if change.maps.changes and self.map is None:
+            raise ValueError(
+                "this policy has one agent on all maps joined, so it cannot add or remove maps "
+                "once it has started; use a policy that selects, or name one map in its options"
+            )
+        super().inherit(old, change)
 
 
 class Oracle(SingleAgent):

@@ -24,8 +24,9 @@ class RunningUnits(Stateful):
 
     @property
     def unit(self) -> Tensor:
-        """The size of one standardised unit, in the rewards' own, `[runs]`."""
-        return (self.squares / max(self.count, 1)).sqrt() / SPREAD
+        """One standard unit, in the rewards' own, `[runs]`; 1 until they differ."""
+        unit = (self.squares / max(self.count, 1)).sqrt() / SPREAD
+        return unit.where(unit > 0, 1)
 
     def standardise(self, reward: Tensor) -> Tensor:
         """Count `reward`, `[runs]`, in, and return it in standard units."""
@@ -33,9 +34,12 @@ class RunningUnits(Stateful):
         surprise = reward - self.mean
         self.mean += surprise / self.count
         self.squares += surprise * (reward - self.mean)
-        unit = self.unit
-        return ((reward - self.mean) / unit.where(unit > 0, 1)).to(reward.dtype)
+        return self.convert(reward)
+
+    def convert(self, reward: Tensor) -> Tensor:
+        """`reward`, `[runs]`, in standard units."""
+        return ((reward - self.mean) / self.unit).to(reward.dtype)
 
     def restore(self, values: Tensor) -> Tensor:
-        """Standardised values, `[runs, arms]`, in the rewards' own units."""
+        """Standardised values, `[..., runs, arms]`, in the rewards' own units."""
         return self.mean[:, None] + self.unit[:, None] * values

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,9 +10,10 @@ import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
+from torchbandits.editions import CURRENT_EDITION
 from torchbandits.environments import Environment
 from torchbandits.evaluation import Hindsight, Simulation, build_policy
-from torchbandits.features.learned import LearnedMap, split_learned
+from torchbandits.features.maps.learned import LearnedMap, split_learned
 from torchbandits.harness.errors import describe
 from torchbandits.harness.jobs.settings import DTYPES, Settings
 from torchbandits.policies import Policy
@@ -54,6 +56,7 @@ def build_environment(config: dict[str, Any]) -> tuple[Environment, dict[str, Le
     seed_modules(settings.seed)
     fixed, learned = split_learned(build_features(config.get("features")) if on_data else None)
     extra = {"features": fixed} if on_data else {}
+    extra |= _pipeline_options(settings, make, on_data)
     environment = make(
         runs=settings.runs or (RUNS_ON_DATA if on_data else SIMULATED_RUNS),
         seed=settings.seed,
@@ -63,7 +66,20 @@ def build_environment(config: dict[str, Any]) -> tuple[Environment, dict[str, Le
     )
     if not isinstance(environment, Environment):
         raise ValueError(f"env._target_ gives a {type(environment).__name__}, not an Environment")
+    environment.problem = replace(environment.problem, edition=settings.edition)
     return environment, learned
+
+
+def _pipeline_options(settings: Settings, make: partial[Any], on_data: bool) -> dict[str, Any]:
+    """Only those that differ from their defaults, since a user's environment may take neither."""
+    options: dict[str, Any] = {}
+    if any(value is not None for value in (settings.preparation or {}).values()):
+        options["preparation"] = settings.preparation
+        if not (on_data and _takes(make, "preparation")):
+            raise ValueError("this environment prepares its own features; leave `preparation` out")
+    if settings.edition != CURRENT_EDITION and on_data and _takes(make, "edition"):
+        options["edition"] = settings.edition
+    return options
 
 
 def build_features(features: object) -> dict[str, Any] | None:
@@ -127,12 +143,16 @@ def _option(key: str, value: Any) -> Any:
 
 
 def _require_known(key: str, target: Callable[..., Any], options: Mapping[str, Any]) -> None:
-    try:
-        signature = inspect.signature(target)
-    except ValueError:  # a built-in has none
-        return
     for name in options:
-        try:
-            signature.bind_partial(**{name: None})
-        except TypeError:
-            raise ValueError(f"{key}.{name} is not an option of {target.__name__}") from None
+        if not _takes(target, name):
+            raise ValueError(f"{key}.{name} is not an option of {target.__name__}")
+
+
+def _takes(target: Callable[..., Any], name: str) -> bool:
+    try:
+        inspect.signature(target).bind_partial(**{name: None})
+    except ValueError:  # a built-in has no signature
+        return True
+    except TypeError:
+        return False
+    return True

@@ -6,7 +6,9 @@ import torch
 
 from torchbandits.files import replacing
 from torchbandits.harness.jobs.recorder import Recorder
-from torchbandits.harness.jobs.records import FORMAT, require_format
+from torchbandits.harness.jobs.records import require_format
+
+FORMAT = 2  # `Agents` reads format 1, which had a single block of them
 
 
 def save_checkpoint(path: Path, recorder: Recorder) -> None:
@@ -27,7 +29,7 @@ def load_checkpoint(path: Path, recorder: Recorder) -> None:
             state = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # the unpickler's errors are of many kinds
             raise ValueError(f"{path} is damaged, or holds more than tensors") from error
-    require_format(path, state, ("played", "seconds", "simulation", "curves"))
+    require_format(path, state, ("played", "seconds", "simulation", "curves"), FORMAT)
     if state["played"] > recorder.horizon:
         raise ValueError(f"horizon must be at least {state['played']}, the rounds in {path}")
     try:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from torchbandits.editions import FIRST_EDITION
 from torchbandits.files import replacing
 
 FORMAT = 1
@@ -35,6 +36,7 @@ class Job:
     def load(cls, folder: Path) -> Self:
         fields = ("config", "choices", "overrides", "inputs")
         content = read_json(folder / JOB, fields)
+        content["config"].setdefault("edition", FIRST_EDITION)
         return cls(*(content[name] for name in fields))
 
 
@@ -54,11 +56,13 @@ def read_json(path: Path, keys: tuple[str, ...] = ()) -> dict[str, Any]:
     return content
 
 
-def require_format(path: Path, content: object, keys: tuple[str, ...] = ()) -> None:
+def require_format(
+    path: Path, content: object, keys: tuple[str, ...] = (), latest: int = FORMAT
+) -> None:
     if not isinstance(content, Mapping) or "format" not in content:
         raise ValueError(f"{path} was not written by torchbandits")
-    if content["format"] != FORMAT:
-        raise ValueError(f"{path} has format {content['format']}, and this version reads {FORMAT}")
+    if content["format"] not in range(1, latest + 1):
+        raise ValueError(f"{path} has format {content['format']}, and this version is at {latest}")
     if missing := [key for key in keys if key not in content]:
         raise ValueError(f"{path} is damaged: it has no {missing[0]}")
 

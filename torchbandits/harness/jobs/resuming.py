@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from torchbandits.editions import CURRENT_EDITION
 from torchbandits.harness.jobs.records import (
     CHECKPOINT,
     JOB,
@@ -40,7 +41,13 @@ def resumed(asked: Job, source: Path, whole_config: bool) -> Job:
     given = {split_override(override)[0] for override in asked.overrides}
     whole_config = whole_config or "experiment" in given
 
+    # An older job keeps its edition, and knows nothing of the keys that were added since.
+    known = dict(flatten(saved.config)).keys() - {"edition"}
+    is_older = saved.config["edition"] != CURRENT_EDITION
+
     def is_given(key: str) -> bool:
+        if is_older and key not in known:
+            return key in given
         return whole_config or any(f"{key}.".startswith(f"{name}.") for name in given)
 
     _require_same(saved, asked, is_given, source)

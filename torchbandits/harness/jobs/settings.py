@@ -1,11 +1,13 @@
 """The top-level keys of a job's config, checked."""
 
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import Any, Self
 
 import torch
 
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
+from torchbandits.editions import CURRENT_EDITION
+from torchbandits.features.preparation import Preparation
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
 MAX_HORIZON = 10**12
@@ -25,12 +27,16 @@ class Settings:
     threads: int | None
     chart_points: int
     checkpoint_seconds: float
+    edition: int = CURRENT_EDITION
+    preparation: dict[str, bool | None] | None = None
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> Self:
-        if missing := [field.name for field in fields(cls) if field.name not in config]:
+        required = [field.name for field in fields(cls) if field.default is MISSING]
+        if missing := [name for name in required if name not in config]:
             raise ValueError(f"the config has no key {missing[0]}; start its defaults with config")
-        return cls(**{field.name: config[field.name] for field in fields(cls)})
+        given = [field.name for field in fields(cls) if config.get(field.name) is not None]
+        return cls(**{name: config[name] for name in (*required, *given)})
 
     def __post_init__(self) -> None:
         for name, most in (("horizon", MAX_HORIZON), ("runs", MAX_RUNS), ("threads", 1024)):
@@ -45,6 +51,7 @@ class Settings:
         require_choice("dtype", self.dtype, DTYPES)
         require_count("chart_points", self.chart_points, most=100_000)
         require_between("checkpoint_seconds", self.checkpoint_seconds, 0)
+        Preparation.of(self.preparation, self.edition)
         pick_device(self.device)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchbandits.features.steps import unit_length
+from torchbandits.features.maps.steps import unit_length
 from torchbandits.problem import Problem
 from torchbandits.randomness import seeded_generator
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from torchbandits.features.learned import LearnedMap
+from torchbandits.features.maps.learned import LearnedMap
 from torchbandits.policies.base import Policy
-from torchbandits.policies.learned.learner import Learner, Train
+from torchbandits.policies.learned.trained_map import Train, TrainedMap
 from torchbandits.policies.selection import Evidence
 from torchbandits.problem import Layout, Offer, Problem
 
@@ -37,34 +37,40 @@ class WithLearnedMaps(Policy):
                 "a learned map changes as it trains, and only policy=evidence can weigh one: "
                 "use that, or fixed maps (features=auto)"
             )
-        learners = [_learner(name, recipe, make, problem, train) for name, recipe in maps.items()]
-        widths = [*problem.layout.widths.tolist(), *(each.networks.width for each in learners)]
+        trained_maps = [
+            _trained_map(name, recipe, make, problem, train) for name, recipe in maps.items()
+        ]
+        widths = [*problem.layout.widths.tolist(), *(each.networks.width for each in trained_maps)]
         layout = Layout.side_by_side([*problem.layout.names, *maps], widths)
         super().__init__(replace(problem, layout=layout, prior_mean=None))
-        self.fixed, self.learners = fixed, learners
-        self._learners = nn.ModuleList(learners)
+        self.fixed, self.trained_maps = fixed, trained_maps
+        self._learners = nn.ModuleList(trained_maps)  # checkpoints hold this name
 
     def weights(self) -> Tensor:
-        evidence = [self.fixed.log_evidence()]
-        evidence += [learner.policy.log_evidence() for learner in self.learners]
-        return torch.cat(evidence, -1).softmax(-1).to(self.problem.dtype)
+        policies = [self.fixed, *(trained.policy for trained in self.trained_maps)]
+        evidence = torch.cat([policy.log_evidence() for policy in policies], -1)
+        shares = evidence.softmax(-1).split([policy.agents.shape[1] for policy in policies], -1)
+        by_map = [p.agents.by_map(share) for p, share in zip(policies, shares, strict=True)]
+        return torch.cat(by_map, -1).to(self.problem.dtype)
 
     def distribution(self, offer: Offer) -> Tensor:
-        fixed, *learned = self.weights().split([self._fixed_maps, *[1] * len(self.learners)], -1)
+        fixed, *learned = self.weights().split(
+            [self._fixed_maps, *[1] * len(self.trained_maps)], -1
+        )
         mixture = self.fixed.distribution(offer) * fixed.sum(-1, keepdim=True)
-        for weight, learner in zip(learned, self.learners, strict=True):
-            mixture += weight * learner.policy.distribution(learner.view(offer))
+        for weight, trained in zip(learned, self.trained_maps, strict=True):
+            mixture += weight * trained.policy.distribution(trained.view(offer))
         return mixture
 
     def update(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         self.fixed.update(offer, arm, reward)
-        for learner in self.learners:
-            learner.policy.update(learner.view(offer), arm, reward)
+        for trained in self.trained_maps:
+            trained.policy.update(trained.view(offer), arm, reward)
         super().update(offer, arm, reward)
 
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
-        for learner in self.learners:
-            learner.remember(offer, arm, reward)
+        for trained in self.trained_maps:
+            trained.remember(offer, arm, reward)
 
     def diagnostics(self) -> dict[str, Tensor]:
         return {"learned/weight": self.weights()[:, self._fixed_maps :].sum(-1)}
@@ -77,14 +83,14 @@ class WithLearnedMaps(Policy):
         return self.fixed.problem.layout.models
 
 
-def _learner(
+def _trained_map(
     name: str,
     recipe: LearnedMap,
     make: Callable[[Problem], Evidence],
     problem: Problem,
     train: Train,
-) -> Learner:
+) -> TrainedMap:
     try:
-        return Learner(name, recipe, make, problem, train)
+        return TrainedMap(name, recipe, make, problem, train)
     except (ValueError, TypeError) as error:
         raise ValueError(f"learned map {name!r}: {error}") from error

@@ -1,16 +1,30 @@
 """ALEXP (Kassraie et al., 2023): exponential weights on rewards that a group lasso estimates."""
 
+from collections.abc import Sequence
+from typing import Self
+
 from torch import Tensor
 
 from torchbandits.checks import require_between
+from torchbandits.policies.agents import AgentKind
 from torchbandits.policies.defaults import EstimatorFactory
 from torchbandits.policies.exploration import Exploration
+from torchbandits.policies.regimes import regime_of
 from torchbandits.policies.selection.base import Selector
+from torchbandits.policies.selection.lasso_model import LassoModel
 from torchbandits.policies.selection.mixture import RunningMixture
-from torchbandits.policies.selection.regression import RewardModel
 from torchbandits.policies.selection.schedules import Decay, Schedule, filled
 from torchbandits.policies.single import SingleAgent
 from torchbandits.problem import Offer, Problem
+from torchbandits.reindexing import Change
+
+
+class JointAgent(SingleAgent):
+    """One agent on all maps side by side. If they change, ALEXP teaches it its history again."""
+
+    def inherit(self, old: Self, change: Change) -> None:
+        if not change.maps.changes:
+            super().inherit(old, change)
 
 
 class ALEXP(Selector):
@@ -27,7 +41,7 @@ class ALEXP(Selector):
 
     counters = ("rounds", "scored", "fitted")
     precise = ("gains",)
-    gains: Tensor  # Σ_s r̂_s, `[runs, models]`
+    gains: Tensor  # Σ_s r̂_s, `[runs, agents]`
 
     def __init__(
         self,
@@ -39,24 +53,24 @@ class ALEXP(Selector):
         penalty: Schedule | None = None,
         refit_growth: float | None = None,
         optimism: float | None = None,
+        agents: Sequence[AgentKind] | None = None,
     ) -> None:
-        if refit_growth is None:
-            refit_growth = 1.15 if problem.noise is None else 1.0
-        if optimism is None:  # changing contexts explore by themselves
-            optimism = 0.0 if problem.norm_bound is None else 2.5
+        regime = regime_of(problem)
+        refit_growth = regime.refit_growth if refit_growth is None else refit_growth
+        optimism = regime.optimism if optimism is None else optimism
         require_between("refit_growth", refit_growth, 1)
         require_between("optimism", optimism, 0)
-        super().__init__(problem, estimator, exploration)
+        super().__init__(problem, estimator, exploration, agents)
         self.uniform_rate = filled(uniform_rate, Decay(0.003, 0.25))
-        known_noise = problem.noise is not None
-        self.learning_rate = filled(learning_rate, Decay(10, 0) if known_noise else Decay(3, 0.5))
+        self.learning_rate = filled(learning_rate, Decay(*regime.learning_rate))
+        self.reward_unit = (problem.norm_bound or 1.0) if regime.known_noise else 1.0
         self.refit_growth, self.optimism = refit_growth, optimism
-        self.joint = SingleAgent(problem, estimator) if optimism else None
-        self.model = RewardModel(problem, penalty)
+        self.joint = JointAgent(problem, estimator) if optimism else None
+        self.model = LassoModel(problem, penalty)
         self.scored = self.fitted = 0  # the round of the last scoring, and of the last fit
         self.register_buffer("gains", self.per_agent(0.0))
 
-    def weights(self) -> Tensor:
+    def agent_weights(self) -> Tensor:
         return (self._step_size() * self.gains).softmax(-1).to(self.unvisited.dtype)
 
     def distribution(self, offer: Offer) -> Tensor:
@@ -80,16 +94,24 @@ class ALEXP(Selector):
     def diagnostics(self) -> dict[str, Tensor]:
         return super().diagnostics() | self.model.diagnostics()
 
+    def inherit(self, old: Self, change: Change) -> None:
+        super().inherit(old, change)
+        if self.joint is not None and change.maps.changes:
+            for past in self.model.rounds():
+                self.joint.learn(*past)
+
+    def admit(self, newcomers: list[int], veterans: list[int]) -> None:
+        self.gains[:, newcomers] = self.gains[:, veterans].amax(-1, keepdim=True)
+
     def _consult(self, offer: Offer) -> Tensor:
         """Score each agent's next action, once for each reward, and return Σ_j q_j·p_j."""
         estimates = self._estimates(offer)
         unscored, self.scored = self.scored < self.rounds, self.rounds
         mixture = RunningMixture(estimates)
-        for runs, models in self.agents.tiles():
-            plays = self.agents.plays(offer, (runs, models))
+        for runs, agents, plays in self.agents.all_plays(offer):
             if unscored:
-                self.gains[runs, models] += (estimates[runs, None] @ plays.mT).squeeze(1)
-            mixture.add(runs, self._step_size() * self.gains[runs, models], plays)
+                self.gains[runs, agents] += (estimates[runs, None] @ plays.mT).squeeze(1)
+            mixture.add(runs, self._step_size() * self.gains[runs, agents], plays)
         return mixture.value
 
     def _estimates(self, offer: Offer) -> Tensor:
@@ -104,5 +126,4 @@ class ALEXP(Selector):
 
     def _step_size(self) -> float:
         """η_t, per unit of reward."""
-        unit = self.problem.norm_bound if self.problem.noise is not None else None
-        return self.learning_rate(max(self.scored, 1), self.problem) / (unit or 1.0)
+        return self.learning_rate(max(self.scored, 1), self.problem) / self.reward_unit

@@ -1,14 +1,18 @@
 """Weights from how well each agent predicted the rewards before it learned from them."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from torchbandits.checks import require_between, require_choice
 from torchbandits.estimators import Ridge
 from torchbandits.estimators.gaussian import Where
+from torchbandits.policies.agents import AgentKind, Block
 from torchbandits.policies.base import share_best
 from torchbandits.policies.defaults import EstimatorFactory
 from torchbandits.policies.exploration import UCB, Exploration
+from torchbandits.policies.regimes import regime_of
 from torchbandits.policies.selection.base import Selector
 from torchbandits.problem import Offer, Problem
 
@@ -23,7 +27,7 @@ class Evidence(Selector):
     """
 
     precise = ("losses", "counted")
-    losses: Tensor  # summed squared errors or negative log likelihoods, `[runs, models]`
+    losses: Tensor  # summed squared errors or negative log likelihoods, `[runs, agents]`
     counted: Tensor  # how many rewards the sums hold, after discounting
 
     def __init__(
@@ -35,44 +39,51 @@ class Evidence(Selector):
         noise: str = "auto",
         discount: float = 1.0,
         negligible: float = 1e-4,
+        agents: Sequence[AgentKind] | None = None,
     ) -> None:
         require_choice("rule", rule, ("draw", "mixture"))
         require_choice("noise", noise, ("auto", "known", "unknown"))
         require_between("discount", discount, 0.5, 1)
         require_between("negligible", negligible, 0, 1)
-        super().__init__(problem, estimator, exploration)
-        if rule == "mixture" and not isinstance(self.agents.exploration, UCB):
-            raise ValueError("rule=mixture needs UCB agents; use rule=draw with other exploration")
+        super().__init__(problem, estimator, exploration, agents)
+        blocks = self.agents.blocks
+        alike = len({type(block.estimator) for block in blocks}) == 1
+        if rule == "mixture" and not (
+            alike and all(isinstance(b.exploration, UCB) for b in blocks)
+        ):
+            raise ValueError("rule=mixture needs UCB agents of one estimator; use rule=draw")
         if noise == "auto":
-            guessed = problem.noise is None and isinstance(self.agents.estimator, Ridge)
-            noise = "unknown" if guessed else "known"
+            has_ridge = any(isinstance(block.estimator, Ridge) for block in blocks)
+            noise = "unknown" if has_ridge and not regime_of(problem).known_noise else "known"
         self.rule, self.noise, self.discount, self.negligible = rule, noise, discount, negligible
-        self.bonus: float | None = getattr(self.agents.exploration, "bonus", None)
+        self.bonus: float | None = getattr(blocks[0].exploration, "bonus", None)
         self.register_buffer("losses", self.per_agent(0.0))
         self.register_buffer("counted", torch.zeros((), dtype=torch.float64, device="cpu"))
 
     def log_evidence(self) -> Tensor:
-        """log q before normalising, `[runs, models]`."""
+        """log q before normalising, `[runs, agents]`."""
         if self.noise == "known":
             return -self.losses
         unit = self.problem.noise or 1.0
         return (self.losses / unit**2).log1p_().mul_(self.counted / -2)
 
-    def weights(self) -> Tensor:
+    def agent_weights(self) -> Tensor:
         return self.log_evidence().softmax(-1).to(self.unvisited.dtype)
 
-    def leading_weights(self) -> Tensor:
+    def following(self) -> Tensor:
         """q with the negligible agents at exactly 0."""
-        weights = self.weights()
+        weights = super().following()
         weights *= weights >= self.negligible * weights.amax(-1, keepdim=True)
         return weights.div_(weights.sum(-1, keepdim=True))
 
+    @property
+    def mixes_plays(self) -> bool:
+        return self.rule == "draw" and type(self).distribution is Evidence.distribution
+
     def distribution(self, offer: Offer) -> Tensor:
-        if self.problem.layout.models == 1:
-            return self.agents.sole_plays(offer)
         if self.rule == "draw":
-            return self.agents.average(self.agents.plays, offer, self.leading_weights())
-        moments = self.agents.average(self._moments, offer, self.leading_weights())
+            return super().distribution(offer)
+        moments = self.agents.average(_moments, offer, self.following())
         mean, mean_square, bonus_square = moments.chunk(3, -1)
         bonus = 1.0 if self.bonus is None else self.bonus
         spread = (mean_square - mean.square()).clamp_min_(0) * bonus**2
@@ -85,8 +96,13 @@ class Evidence(Selector):
         self.losses.mul_(self.discount).add_(loss)
         self.counted.mul_(self.discount).add_(1)
 
-    def _moments(self, offer: Offer, where: Where) -> Tensor:
-        estimator, x = self.agents.estimator, self.agents.features(offer, where)
-        mean = estimator.belief.predict(x, where)
-        bonus = estimator.radius(where) if self.bonus is None else self.bonus
-        return torch.cat([mean, mean.square(), estimator.belief.variance(x, where) * bonus**2], -1)
+    def admit(self, newcomers: list[int], veterans: list[int]) -> None:
+        self.losses[:, newcomers] = self.losses[:, veterans].amin(-1, keepdim=True)
+
+
+def _moments(block: Block, offer: Offer, where: Where) -> Tensor:
+    """Each agent's means, their squares and its squared bonuses, `[*agents, 3·arms]`."""
+    estimator, x = block.estimator, block.features(offer, where)
+    mean, bonus = estimator.belief.predict(x, where), getattr(block.exploration, "bonus", None)
+    bonus = estimator.radius(where) if bonus is None else bonus
+    return torch.cat([mean, mean.square(), estimator.belief.variance(x, where) * bonus**2], -1)

@@ -1,6 +1,7 @@
 """The paper's baselines that explore uniformly, fit one group lasso, and then trust it."""
 
 from dataclasses import replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -9,10 +10,11 @@ from torchbandits.checks import require_count
 from torchbandits.policies.base import Policy, share_best
 from torchbandits.policies.defaults import EstimatorFactory
 from torchbandits.policies.exploration import Exploration
-from torchbandits.policies.selection.regression import RewardModel
+from torchbandits.policies.selection.lasso_model import LassoModel
 from torchbandits.policies.selection.schedules import Schedule
 from torchbandits.policies.single import SingleAgent
 from torchbandits.problem import Layout, Offer, Problem
+from torchbandits.reindexing import Change
 
 
 class ExploreThenCommit(Policy):
@@ -24,7 +26,7 @@ class ExploreThenCommit(Policy):
         super().__init__(problem)
         self.explore = self.default_rounds() if explore is None else explore
         require_count("explore", self.explore)
-        self.model = RewardModel(problem, penalty)
+        self.model = LassoModel(problem, penalty)
 
     def default_rounds(self) -> int:
         if self.problem.horizon is None:
@@ -86,10 +88,13 @@ class ExploreThenSelect(ExploreThenCommit):
             chosen = (self.weights() > 0)[..., None].expand(-1, *offer.index.shape)
             columns = offer.index.flatten() % self.support.shape[-1]
             self.support.index_add_(1, columns, chosen.flatten(1).to(self.support)).clamp_max_(1)
-            past_columns, rewards, arms = self.model.lasso.history
-            for step in range(self.explore):
-                past_arm = arm if arms is None else arms[:, step]
-                self._teach(past_columns[:, step], past_arm, rewards[:, step])
+            for past, past_arm, past_reward in self.model.rounds():
+                self._teach(past.columns[:, 0], past_arm, past_reward)
+
+    def inherit(self, old: Self, change: Change) -> None:
+        if change.alters_columns:
+            raise ValueError("ets selects its columns once, so it cannot add or remove maps later")
+        super().inherit(old, change)
 
     def _teach(self, columns: Tensor, arm: Tensor, reward: Tensor) -> None:
         self.agent.learn(

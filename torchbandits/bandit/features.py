@@ -1,0 +1,191 @@
+"""A bandit's contexts, joined to its arms where they have features, through the pipeline."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchbandits.bandit.inputs.arms import Arms
+from torchbandits.bandit.inputs.candidates import Candidates
+from torchbandits.bandit.inputs.contexts import Context, form_of
+from torchbandits.bandit.settings import DTYPES, Settings
+from torchbandits.editions import FIRST_EDITION
+from torchbandits.features.maps.steps import WARM_UP
+from torchbandits.features.pipeline import FIT_ROWS, Modules, Pipeline
+from torchbandits.problem import Layout, Problem
+
+LARGEST_FEATURE = 1e12  # without unit length; sums of their squares must fit in float32
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """The arms and maps of a bandit. A change gives a new object, so a failed one leaves no trace.
+
+    There is no `pipeline` before the `first` context, whose form all later ones must have.
+    """
+
+    settings: Settings
+    device: torch.device
+    arms: Arms
+    candidates: Candidates
+    first: Context = None
+    pipeline: Pipeline = None  # type: ignore[assignment]
+
+    @property
+    def started(self) -> bool:
+        return self.pipeline is not None
+
+    @property
+    def map_names(self) -> list[str]:
+        return list(self.pipeline.bank.names if self.started else self.candidates.own)
+
+    @property
+    def depends_on_contexts(self) -> bool:
+        """Whether other contexts could give other statistics, or other columns."""
+        return self.pipeline.has_statistics or isinstance(self.arms.one_input(self.first, 0), dict)
+
+    def start(self, first: Context) -> Self:
+        """With a pipeline for contexts like `first`, which has no statistics yet."""
+        candidates = self.candidates.for_context(first, self.arms, self.settings)
+        features = replace(self, first=first, candidates=candidates)
+        return replace(features, pipeline=features.new_pipeline(candidates.modules))
+
+    def unstarted(self) -> Self:
+        return type(self)(
+            self.settings, self.device, self.arms, replace(self.candidates, default_maps=None)
+        )
+
+    def new_pipeline(self, modules: Modules) -> Pipeline:
+        settings = self.settings
+        return Pipeline(modules, settings.steps, settings.text, DTYPES[settings.dtype], self.device)
+
+    def fitted(self, sample: Sequence[Context]) -> Self:
+        """With the statistics of a sample."""
+        features = self.unstarted().start(sample[0])
+        if self.settings.edition == FIRST_EDITION:
+            inputs = features._spread_inputs(sample, FIT_ROWS)
+            features.pipeline.fit(inputs, fit_rows=torch.arange(len(inputs), device="cpu"))
+        else:
+            features.pipeline.fit(features._spread_inputs(sample), self.settings.seed)
+        return features
+
+    def refitted(self, contexts: Sequence[Context]) -> Self:
+        """With the statistics of a stream's first contexts."""
+        features, inputs = self.start(contexts[0]), self._spread_inputs(contexts)
+        try:
+            features.pipeline.fit_early(inputs)
+        except ValueError:  # a module with weights may take only the width that it has had
+            features = self.start(contexts[0])
+            features.pipeline.fit_early(inputs, columns_like=self.pipeline)
+        return features
+
+    def review(self, contexts: Sequence[Context]) -> bool:
+        return self.pipeline.review(self._spread_inputs(contexts))
+
+    def with_arms(self, arms: Arms) -> Self:
+        return replace(self, arms=arms)._tried()
+
+    def only(self, added: Modules, contexts: Sequence[Context]) -> Self:
+        """With nothing but the maps `added`, which take their statistics from `contexts`."""
+        inputs = self._spread_inputs(contexts or [self.first])
+        return replace(self, pipeline=self.pipeline.beside(added, inputs))
+
+    def with_maps(self, candidates: Candidates, prepared: Modules) -> Self:
+        """`prepared` are the pipeline's modules for the maps among `candidates` that are new."""
+        if not self.started:
+            return replace(self, candidates=candidates)
+        modules = self.pipeline.modules | prepared
+        kept = {name: module for name, module in modules.items() if name in candidates.modules}
+        return replace(
+            self, candidates=candidates, pipeline=self.pipeline.with_modules(kept)
+        )._tried()
+
+    def columns(self, contexts: Sequence[Context]) -> Tensor:
+        """`[contexts, arms or 1, columns]`"""
+        self._check_forms(contexts)
+        columns = self.pipeline(_batch([row for c in contexts for row in self.arms.inputs(c)]))
+        return self._checked(columns, len(contexts))
+
+    def adapt(self, contexts: Sequence[Context]) -> Tensor:
+        """`columns`, after counting `contexts` toward the statistics, as the first edition does."""
+        self._check_forms(contexts)
+        bank = self.pipeline.bank
+        if self.arms.features is not None and bank.seen < WARM_UP:
+            self.columns(contexts)  # bad input must fail before anything is counted
+            turns = enumerate(contexts, bank.seen)
+            bank(
+                _batch([self.arms.one_input(context, turn) for turn, context in turns]), adapt=True
+            )
+            return self.columns(contexts)
+        inputs = _batch([row for context in contexts for row in self.arms.inputs(context)])
+        return self._checked(bank(inputs, adapt=True), len(contexts))
+
+    def problem(self, layout: Layout | None = None) -> Problem:
+        """What a policy is told. Without a pipeline, pass a `layout` to stand in for its own."""
+        settings, prior_mean = self.settings, None
+        if layout is None:
+            layout, prior_mean = self._layout()
+        return Problem(
+            runs=1,
+            arms=len(self.arms.names),
+            layout=layout,
+            per_arm=self.arms.features is None,
+            reward=settings.reward,
+            noise=settings.noise,
+            norm_bound=settings.norm_bound,
+            horizon=settings.horizon,
+            prior_mean=prior_mean,
+            exclusive=settings.exclusive,
+            seed=settings.seed,
+            dtype=DTYPES[settings.dtype],
+            edition=settings.edition,
+        )
+
+    def context_columns(self) -> list[str]:
+        """The columns that contexts have had, if they are rows."""
+        of_arms = [row for row in (self.arms.features or {}).values() if isinstance(row, dict)]
+        return [name for name in self.pipeline.rows.names if not any(name in r for r in of_arms)]
+
+    def _layout(self) -> tuple[Layout, Tensor | None]:
+        names, descriptions = list(map(str, self.arms.names)), self.arms.descriptions
+        if descriptions is not None and self.pipeline.bank.of_texts(names[:1]):
+            return self.pipeline.layout(names, {str(a): text for a, text in descriptions.items()})
+        layout, _ = self.pipeline.layout()
+        if descriptions is None:
+            return layout, None
+        # No map reads text, but the agents keep the defaults of described arms.
+        return layout, self.pipeline.bank.like.new_zeros(layout.models, len(names), layout.width)
+
+    def _tried(self) -> Self:
+        """The maps must be able to read every arm. That also gives them their widths."""
+        if self.started:
+            self.columns([self.first])
+        return self
+
+    def _spread_inputs(self, contexts: Sequence[Context], most: int | None = None) -> Any:
+        """Inputs that cover `contexts` evenly, and with arm features every arm too."""
+        self._check_forms(contexts)
+        count = max(len(contexts), min(len(self.arms.features or ()), FIT_ROWS))
+        count = min(count, most or count)
+        picked = (contexts[turn * len(contexts) // count] for turn in range(count))
+        return _batch([self.arms.one_input(context, turn) for turn, context in enumerate(picked)])
+
+    def _check_forms(self, contexts: Sequence[Context]) -> None:
+        form = form_of(self.first)
+        for context in contexts:
+            if form_of(context) != form:
+                raise ValueError(f"this context is {form_of(context)}, and the first was {form}")
+
+    def _checked(self, columns: Tensor, contexts: int) -> Tensor:
+        if not self.settings.steps.unit_length and columns.abs().max() > LARGEST_FEATURE:
+            raise ValueError(f"a feature is above {LARGEST_FEATURE:g}: set standardise=True")
+        return columns.view(contexts, -1, columns.shape[-1])
+
+
+def _batch(inputs: list[Context]) -> Any:
+    if len(inputs) == 1 and isinstance(inputs[0], np.ndarray):
+        return torch.from_numpy(inputs[0][None])
+    return inputs

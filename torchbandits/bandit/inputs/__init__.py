@@ -1,0 +1,1 @@
+"""What users hand to a bandit, checked and copied: arms, maps, contexts and past rewards."""

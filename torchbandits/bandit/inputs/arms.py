@@ -1,0 +1,186 @@
+"""A bandit's arms: their names, and the descriptions or features that they may have."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+
+from torchbandits.bandit.errors import unknown
+from torchbandits.bandit.inputs.contexts import Context, ContextCodec, form_of, snapshot
+from torchbandits.limits import MAX_ARMS, require_within
+
+Arm = str | int
+Names = tuple[Arm, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Arms:
+    """With `features` the arms share one θ. Without, each has its own, and may be described."""
+
+    names: Names
+    descriptions: dict[Arm, Context] | None = None
+    features: dict[Arm, Context] | None = None
+
+    @classmethod
+    def of(cls, names: Any, descriptions: Any, features: Any) -> Self:
+        """From a user's arguments."""
+        names = _names(names, "arms")
+        if descriptions is True:
+            descriptions = {}  # an arm with no entry is described by its name
+        return cls(names, _by_arm(descriptions, "descriptions"), _by_arm(features, "arm_features"))
+
+    def __post_init__(self) -> None:
+        if not self.names:
+            raise ValueError("a bandit needs at least one arm")
+        require_within(MAX_ARMS, len(self.names), "the bandit", "arms")
+        twice, count = Counter(map(str, self.names)).most_common(1)[0]
+        if count > 1:  # as text, since that is how a log holds them
+            raise ValueError(f"two arms are named {twice!r}")
+        for name in (*(self.descriptions or ()), *(self.features or ())):
+            self.position(name)
+        for name, description in (self.descriptions or {}).items():
+            if not isinstance(description, str):
+                raise ValueError(f"the description of arm {name!r} must be a string")
+        if self.features is not None:
+            self._check_features(self.features)
+
+    def _check_features(self, features: dict[Arm, Context]) -> None:
+        if self.descriptions is not None:
+            raise ValueError("give the arms descriptions or arm_features, not both")
+        for name in self.names:
+            if features.get(name) is None:
+                raise ValueError(f"the arm {name!r} has no features, and every arm needs them")
+            ours, first = (_shape(features[arm]) for arm in (name, self.names[0]))
+            if ours != first:
+                raise ValueError(f"the features of arm {name!r} are {ours}, and others' {first}")
+            if isinstance(features[name], np.ndarray) and not np.isfinite(features[name]).all():
+                raise ValueError(f"the features of arm {name!r} hold NaN or infinity")
+
+    @cached_property
+    def positions(self) -> dict[Arm, int]:
+        return {name: position for position, name in enumerate(self.names)}
+
+    def position(self, name: Any) -> int:
+        if (position := self.positions.get(_name(name))) is None:
+            raise unknown("arm", name, self.names)
+        return position
+
+    def offered(self, available: Any) -> Names:
+        """The arms that `available` names, in their own order. None names them all."""
+        if available is None:
+            return self.names
+        if isinstance(available, Iterable) and not isinstance(available, str):
+            available = available.tolist() if hasattr(available, "tolist") else list(available)
+            if available and all(isinstance(flag, bool | np.bool_) for flag in available):
+                available = self._flagged(available)
+        positions = {self.position(name) for name in _names(available, "available")}
+        if not positions:
+            raise ValueError("no arm is available: name at least one in available=…")
+        return tuple(self.names[position] for position in sorted(positions))
+
+    def _flagged(self, flags: list[bool]) -> list[Arm]:
+        if len(flags) != len(self.names):
+            raise ValueError(f"available has {len(flags)} flags for {len(self.names)} arms")
+        return [name for name, flag in zip(self.names, flags, strict=True) if flag]
+
+    def with_arm(self, name: Any, description: Any, features: Any) -> "Arms":
+        name = _name(name)
+        if description is not None and self.descriptions is None:
+            raise ValueError("this bandit was made without descriptions=…, so no arm can have one")
+        if features is not None and self.features is None:
+            raise ValueError("this bandit was made without arm_features=…, so no arm can have any")
+        return Arms(
+            (*self.names, name),
+            _extended(self.descriptions, name, description),
+            _extended(self.features, name, features),
+        )
+
+    def without(self, name: Any) -> "Arms":
+        gone = self.names[self.position(name)]
+        descriptions, features = (
+            None if table is None else {arm: entry for arm, entry in table.items() if arm != gone}
+            for table in (self.descriptions, self.features)
+        )
+        return Arms(tuple(arm for arm in self.names if arm != gone), descriptions, features)
+
+    def inputs(self, context: Context) -> list[Context]:
+        """What the maps read: the context, or with `features` the context joined to each arm."""
+        if self.features is None:
+            return [np.ones(1, np.float32) if context is None else context]
+        return [_joined(context, self.features[name]) for name in self.names]
+
+    def one_input(self, context: Context, turn: int) -> Context:
+        """One of `inputs`. Successive values of `turn` go through the arms in order."""
+        if self.features is None:
+            return self.inputs(context)[0]
+        return _joined(context, self.features[self.names[turn % len(self.names)]])
+
+    def record(self, codec: ContextCodec) -> list[Any]:
+        """JSON keys are strings, and names need not be, so the tables become lists of pairs."""
+        return [self.names] + [
+            None if table is None else [[arm, codec.pack(entry)] for arm, entry in table.items()]
+            for table in (self.descriptions, self.features)
+        ]
+
+    @classmethod
+    def restore(cls, record: list[Any], codec: ContextCodec) -> Self:
+        descriptions, features = (
+            None if pairs is None else {arm: codec.unpack(entry) for arm, entry in pairs}
+            for pairs in record[1:]
+        )
+        return cls(tuple(record[0]), descriptions, features)
+
+
+def _name(name: Any) -> Arm:
+    if hasattr(name, "item") and name.ndim == 0:
+        name = name.item()
+    if isinstance(name, bool) or not isinstance(name, str | Integral):
+        raise ValueError(f"an arm is named by a string or a whole number, not {name!r:.60}")
+    return name if isinstance(name, str) else int(name)
+
+
+def _names(names: Any, key: str) -> Names:
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise ValueError(f"{key} must be a list of arms' names, not {names!r:.60}")
+    if isinstance(names, set | frozenset):  # whose order differs from process to process
+        names = sorted(names, key=str)
+    return tuple(map(_name, names))
+
+
+def _by_arm(table: Any, key: str) -> dict[Arm, Context] | None:
+    if table is None or table is False:
+        return None
+    if not isinstance(table, Mapping):
+        raise ValueError(f"{key} must be a dict by arm, not {table!r:.60}")
+    return {_name(arm): snapshot(entry) for arm, entry in table.items() if entry is not None}
+
+
+def _extended(table: dict[Arm, Context] | None, name: Arm, entry: Any) -> dict[Arm, Context] | None:
+    return table if table is None or entry is None else table | {name: snapshot(entry)}
+
+
+def _shape(features: Context) -> str:
+    return (
+        f"of shape {list(features.shape)}"
+        if isinstance(features, np.ndarray)
+        else form_of(features)
+    )
+
+
+def _joined(context: Context, features: Context) -> Context:
+    if context is None:
+        return features
+    if isinstance(context, np.ndarray) and isinstance(features, np.ndarray):
+        return np.concatenate([context, features], axis=None)
+    if not (isinstance(context, dict) and isinstance(features, dict)):
+        raise ValueError(
+            f"the context is {form_of(context)} and an arm's features are {form_of(features)}: "
+            "make both vectors, or both dicts"
+        )
+    if both := context.keys() & features.keys():
+        raise ValueError(f"the column {min(both)!r} is in both the context and arm_features")
+    return context | features

@@ -1,0 +1,1 @@
+"""A bandit to a file, and back."""

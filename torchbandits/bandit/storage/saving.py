@@ -1,0 +1,167 @@
+"""All of a bandit's state to a file's record and tensors, and back."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from torchbandits.bandit.features import Features
+from torchbandits.bandit.inputs.arms import Arms
+from torchbandits.bandit.inputs.candidates import Candidates
+from torchbandits.bandit.inputs.contexts import Context, ContextCodec
+from torchbandits.bandit.inputs.examples import Example
+from torchbandits.bandit.live import LivePolicy
+from torchbandits.bandit.pending import Pending
+from torchbandits.bandit.settings import Settings
+from torchbandits.bandit.storage import files
+from torchbandits.bandit.storage.files import Tensors, prefixed, under
+from torchbandits.bandit.storage.probes import check_names, check_probes, take_probes
+from torchbandits.features.maps.steps import Fitted
+from torchbandits.features.pipeline import Pipeline
+from torchbandits.policies import Policy
+from torchbandits.policies.catalogue import PolicyFactory, policy_factory
+from torchbandits.randomness import Randomness
+
+LATE_PROBES = 2  # remembered contexts that join the first one as probes
+
+
+class State(NamedTuple):
+    live: LivePolicy
+    pending: Pending
+    random: Randomness
+    rewards: int
+
+
+def save_state(state: State, path: str | Path) -> None:
+    live, codec, candidates = state.live, ContextCodec(), state.live.features.candidates
+    learned, tensors = _pack_learned(state, codec) if live.features.started else (None, {})
+    record = {
+        "settings": live.settings.record(),
+        "arms": live.arms.record(codec),
+        "own_maps": list(candidates.own),
+        "default_maps": candidates.defaults,
+        "removed_maps": candidates.removed,
+        "pending": state.pending.record(codec),
+        "rewards": state.rewards,
+        "learner": learned,
+    }
+    files.write(path, record, codec, tensors | prefixed("random/", state.random.state_dict()))
+
+
+def load_state(
+    path: str | Path, maps: Any, factory: PolicyFactory | None, device: torch.device
+) -> State:
+    record, codec, tensors = files.read(path)
+    settings = Settings(**record["settings"])
+    if (settings.policy is None) == (factory is None):
+        advice = "pass it as policy=…" if factory is None else "leave out policy=…"
+        raise ValueError(
+            f"{path} was saved with the policy {settings.policy or 'of a factory'}: {advice}"
+        )
+    arms = Arms.restore(record["arms"], codec)
+    features = Features(settings, device, arms, _candidates(record, maps))
+    live = LivePolicy(features, factory or policy_factory(str(settings.policy), settings.options))
+    state = State(live, Pending(settings), Randomness(settings.seed, "arms"), record["rewards"])
+    state.pending.restore(record["pending"], codec)
+    state.random.load_state_dict(under("random/", tensors))
+    if record["learner"] is not None:
+        _unpack_learned(state, record["learner"], codec, tensors)
+    return state
+
+
+def _candidates(record: dict[str, Any], features: Any) -> Candidates:
+    """The maps that were removed before saving may be passed again, and are left out."""
+    given, removed = Candidates.of(features), tuple(record["removed_maps"])
+    own = {name: module for name, module in given.own.items() if name not in removed}
+    check_names(record["own_maps"], own)
+    own = {name: own[name] for name in record["own_maps"]}
+    return Candidates(own, record["default_maps"], removed)
+
+
+def _pack_learned(state: State, codec: ContextCodec) -> tuple[dict[str, Any], Tensors]:
+    live, history, pipeline = state.live, state.live.history, state.live.features.pipeline
+    kept = state.pending.valid_columns(live.version)
+    record = {
+        "first": codec.pack(live.features.first),
+        "maps": pipeline.bank.names,
+        "widths": pipeline.bank.widths.tolist(),
+        "policy": type(live.policy).__name__,
+        "memory": [[codec.pack(context), *rest] for context, *rest in history.memory],
+        "unreviewed": [[codec.pack(context), *rest] for context, *rest in history.unreviewed],
+        "sample": list(map(codec.pack, history.sample)),
+        "settled": history.settled,
+        "recent": list(kept),
+    }
+    tensors = prefixed("policy/", live.policy.state_dict())
+    tensors |= prefixed("maps/", _statistics(pipeline))
+    tensors["probes"] = take_probes(live.features, _probed(live.features.first, live))
+    if kept:
+        tensors["recent"] = torch.cat(list(kept.values()))
+    return record, tensors
+
+
+def _unpack_learned(
+    state: State, record: dict[str, Any], codec: ContextCodec, tensors: Tensors
+) -> None:
+    def examples(key: str) -> list[Example]:
+        return [Example(codec.unpack(context), *rest) for context, *rest in record.get(key, ())]
+
+    live, history = state.live, state.live.history
+    history.memory.extend(examples("memory"))
+    history.unreviewed, history.settled = examples("unreviewed"), record.get("settled", True)
+    history.sample = list(map(codec.unpack, record.get("sample", ())))
+    features = live.features.start(codec.unpack(record["first"]))
+    modules = features.candidates.modules
+    check_names(record["maps"], modules)
+    pipeline = features.new_pipeline({name: modules[name] for name in record["maps"]})
+    _restore_statistics(pipeline, under("maps/", tensors))
+    features = replace(features, pipeline=pipeline)
+    check_probes(features, _probed(features.first, live), tensors["probes"], record["widths"])
+    live.adopt(features)
+    _load_policy(live.policy, record["policy"], under("policy/", tensors))
+    for row, id in enumerate(record["recent"]):
+        columns = tensors["recent"][row, None].to(features.device, copy=True)
+        state.pending.keep(id, columns, live.version)
+
+
+def _probed(first: Context, live: LivePolicy) -> list[Context]:
+    return [first, *(example.context for example in list(live.history.memory)[-LATE_PROBES:])]
+
+
+def _statistics(pipeline: Pipeline) -> Tensors:
+    """What the maps have taken from the contexts. Their own weights are the user's to keep."""
+    state = prefixed("rows/", pipeline.rows.state_dict())
+    for name, step in _fitted_steps(pipeline).items():
+        state |= prefixed(name, step.state_dict())
+    state["seen"] = torch.tensor(pipeline.bank.seen, device="cpu")
+    return {name: tensor.clone() for name, tensor in state.items()}  # maps share steps
+
+
+def _restore_statistics(pipeline: Pipeline, state: Tensors) -> None:
+    pipeline.rows.load_state_dict(under("rows/", state), assign=True)
+    pipeline.bank.seen = int(state["seen"])
+    for name, step in _fitted_steps(pipeline).items():
+        saved = under(name, state)
+        if saved.keys() == step.state_dict().keys():  # or it is another map, as probes will show
+            step.load_state_dict(saved, assign=True)
+            step.to(pipeline.device)
+
+
+def _fitted_steps(pipeline: Pipeline) -> dict[str, Fitted]:
+    return {
+        f"{number}/{path}/": step
+        for number, module in enumerate(pipeline.bank.maps)
+        for path, step in module.named_modules()
+        if isinstance(step, Fitted)
+    }
+
+
+def _load_policy(policy: Policy, kind: str, state: Tensors) -> None:
+    if (made := type(policy).__name__) != kind:
+        raise ValueError(f"the bandit was saved with a policy of class {kind}, not {made}")
+    try:
+        policy.load_state_dict(state)
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())
+        raise ValueError(f"the saved state does not fit the policy: {cause:.300}") from None

@@ -1,0 +1,1 @@
+"""Contexts as users give them, to the numbers, texts and images that maps read."""

@@ -1,0 +1,1 @@
+"""Ready-made feature maps, and the parts that maps are composed of."""

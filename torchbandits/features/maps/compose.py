@@ -1,0 +1,162 @@
+"""Maps made of maps, and the evaluation that runs a module once however many maps share it."""
+
+from collections.abc import Sequence
+from functools import reduce
+from pathlib import PurePath
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from torchbandits.features.inputs.contexts import Contexts, Kind
+from torchbandits.features.inputs.pictures import Pixels, upright_rgb
+from torchbandits.features.maps.steps import Fitted, Step
+
+BATCH = 256  # contexts that a module is given at a time
+IMAGE_BATCH = 16
+THUMBNAILS = Pixels(12)  # the numbers of an image; small enough for a linear map to take whole
+
+
+class Composite(nn.Module):
+    def __init__(self, *parts: nn.Module) -> None:
+        super().__init__()
+        if not parts or not all(isinstance(part, nn.Module) for part in parts):
+            raise ValueError(f"{type(self).__name__} takes one or more torch modules")
+        self.parts = nn.ModuleList(parts)
+
+    def forward(self, contexts: Any) -> Tensor:
+        return Evaluation().run(self, contexts)
+
+
+class Chain(Composite):
+    """Each module feeds the next."""
+
+
+class Concatenate(Composite):
+    """All modules read the same input, and their features stand side by side."""
+
+
+class IfNumbers(Chain):
+    """A candidate that a bank leaves out when its contexts have no numbers."""
+
+
+class Evaluation:
+    """One evaluation of any number of maps on one batch.
+
+    With `learn`, fitted steps first take their statistics from what reaches them. The library's
+    steps compute in the dtype and on the device of `like`; other modules, in their own.
+    """
+
+    def __init__(
+        self, like: Tensor | None = None, learn: Literal["fit", "adapt"] | None = None
+    ) -> None:
+        self.like, self.learn = like, learn
+        self.done: dict[tuple[int, int], tuple[Any, Any]] = {}
+
+    def run(self, module: nn.Module, x: Any) -> Any:
+        key = id(module), id(x)
+        if key not in self.done:
+            self.done[key] = self._evaluate(module, x), x  # holding x keeps its id its own
+        return self.done[key][0]
+
+    def review(self, module: nn.Module, x: Any) -> bool:
+        """Show each step with quiet inputs what reaches it, running no more than that takes."""
+        if isinstance(module, Fitted):
+            return module.has_quiet and module.review(self._suited(x, module))
+        if isinstance(module, Concatenate):
+            return any([self.review(part, x) for part in module.parts])  # noqa: C419
+        links, changed = _links(module), False
+        for position, link in enumerate(links):
+            if any(isinstance(part, Fitted) and part.has_quiet for part in link.modules()):
+                changed |= self.review(
+                    link, reduce(lambda y, m: self.run(m, y), links[:position], x)
+                )
+        return changed
+
+    def _evaluate(self, module: nn.Module, x: Any) -> Any:
+        if isinstance(module, Concatenate):
+            return torch.cat([self._rows(self.run(part, x)) for part in module.parts], -1)
+        if links := _links(module):
+            for link in links:
+                x = self.run(link, x)
+            return x
+        x = self._suited(x, module)
+        if self.learn and isinstance(module, Fitted):
+            module.fit(x) if self.learn == "fit" else module.adapt(x)
+        return _in_batches(module, x)
+
+    def _suited(self, x: Any, module: nn.Module) -> Any:
+        if isinstance(x, Contexts):
+            x = self._read(x, getattr(module, "reads", None))
+        if isinstance(x, Tensor):
+            return self._rows(x) if isinstance(module, Step) else _cast_for(x, module)
+        return x
+
+    def _read(self, contexts: Contexts, kind: Kind | None) -> Any:
+        if kind == "numbers" and contexts.kind == "images":
+            return self.run(THUMBNAILS, contexts)
+        return contexts.read(kind)
+
+    def _rows(self, x: Tensor) -> Tensor:
+        x = x if x.ndim == 2 else x.reshape(len(x), -1)
+        if self.like is None:
+            return x if x.is_floating_point() else x.float()
+        return x.to(self.like)
+
+
+def _links(module: nn.Module) -> Sequence[nn.Module]:
+    """The modules of a chain. An `nn.Sequential` that holds maps of this library is one too."""
+    if isinstance(module, Chain):
+        return list(module.parts)
+    if type(module) is nn.Sequential and any(
+        hasattr(part, "reads") or isinstance(part, Composite) for part in module
+    ):
+        return list(module)
+    return ()
+
+
+def _cast_for(x: Tensor, module: nn.Module) -> Tensor:
+    """A copy of `x`, which the module may overwrite, cast as the module's weights are."""
+    weight = next(module.parameters(), None)
+    if weight is None:
+        return x.clone()
+    dtype = weight.dtype if x.is_floating_point() and weight.is_floating_point() else x.dtype
+    return x.to(weight.device, dtype, copy=True)
+
+
+def _in_batches(module: nn.Module, x: Any) -> Any:
+    if isinstance(x, dict) or getattr(module, "batches_itself", False):
+        return module(x)
+    if isinstance(x, Tensor) and x.shape[0] <= BATCH:
+        return _checked(module(x), x.shape[0], module)
+    files = isinstance(x, list) and isinstance(x[0], PurePath)
+    size = IMAGE_BATCH if files else BATCH
+    outputs = []
+    for start in range(0, len(x), size):
+        batch = x[start : start + size]
+        if files and not getattr(module, "opens_files", False):
+            batch = [upright_rgb(file) for file in batch]
+        outputs.append(_checked(module(batch), len(batch), module))
+    return outputs[0] if len(outputs) == 1 else _joined(outputs)
+
+
+def _joined(outputs: list[Any]) -> Any:
+    if isinstance(outputs[0], Tensor):
+        return torch.cat(outputs)
+    if isinstance(outputs[0], dict):
+        return {key: _joined([output[key] for output in outputs]) for key in outputs[0]}
+    return [item for output in outputs for item in output]
+
+
+def _checked(output: Any, count: int, module: nn.Module) -> Any:
+    """A link of a chain may hand on a dict, or a list of cleaned texts, as well as a tensor."""
+    if isinstance(output, Tensor) and output.shape[:1] == (count,):
+        return output
+    if isinstance(output, dict) or (isinstance(output, list) and len(output) == count):
+        return output
+    raise ValueError(wrong_shape(output, count, type(module).__name__))
+
+
+def wrong_shape(output: Any, count: int, subject: str) -> str:
+    got = f"shape {list(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
+    return f"{subject} returned {got} for {count} contexts, not a tensor of shape [{count}, width]"

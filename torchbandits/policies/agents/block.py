@@ -1,0 +1,153 @@
+"""Agents of one kind on maps of one width, as one batch of estimators."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from torchbandits.compiling import compiled
+from torchbandits.estimators import Forecast, Ridge
+from torchbandits.estimators.gaussian import Where
+from torchbandits.policies.base import mark_best
+from torchbandits.policies.defaults import EstimatorFactory, default_estimator, with_defaults
+from torchbandits.policies.exploration import UCB, Exploration, Greedy
+from torchbandits.policies.tiles import agents_per_tile, tiles
+from torchbandits.problem import Offer, Problem
+from torchbandits.randomness import Randomness
+
+Statistic = Callable[["Block", Offer, Where], Tensor]  # `[*agents, size]`, for those at `where`
+
+SCRATCH_COPIES = 4  # tensors of one number for each arm that scoring an agent holds at once
+
+
+@dataclass(frozen=True)
+class AgentKind:
+    """An agent of this kind stands on each of `maps`, or with None on every map.
+
+    An estimator or an exploration rule that is None is the policy's own.
+    """
+
+    estimator: EstimatorFactory | None = None
+    exploration: Exploration | None = None
+    maps: Sequence[str] | None = None
+
+
+class Block(nn.Module):
+    """Agents along `[runs, models]`. A `where` picks some: two slices, or two index vectors.
+
+    `problem` has this block's maps alone, and `places` says where its agents stand among all of
+    a policy's. Methods take the offer that `view` returns.
+    """
+
+    index: Tensor
+
+    def __init__(self, problem: Problem, kind: AgentKind, places: Sequence[int]) -> None:
+        super().__init__()
+        self.problem, self.shape = problem, (problem.runs, problem.layout.models)
+        self.estimator = (kind.estimator or default_estimator)(problem)
+        self.exploration = with_defaults(kind.exploration, problem, self.estimator)
+        self.members = list(places)
+        self.places = self.places_of(slice(None))
+        self.register_buffer("index", problem.layout.index, persistent=False)
+        self._last_view: list[Offer] = []
+
+    def places_of(self, models: slice) -> slice | list[int]:
+        """Where some of these agents stand among all: a slice if they are adjacent."""
+        places = self.members[models]
+        adjacent = places[-1] - places[0] == len(places) - 1
+        return slice(places[0], places[-1] + 1) if adjacent else places
+
+    def view(self, offer: Offer) -> Offer:
+        """The offer with this block's maps alone. It is kept, so features are gathered once."""
+        if not self._last_view or self._last_view[0] is not offer:
+            self._last_view[:] = offer, Offer(offer.columns, self.index, offer.available)
+        return self._last_view[1]
+
+    def features(self, offer: Offer, where: Where) -> Tensor:
+        """`[*agents, arms or 1, width]`, with axes of 1 where agents see the same."""
+        if not where:
+            return offer.features
+        runs, models = where
+        if len(offer.features) == 1:
+            runs = slice(None) if isinstance(runs, slice) else 0
+        return offer.features[runs, models]
+
+    def plays(self, offer: Offer, where: Where, random: Randomness) -> Tensor:
+        """Each agent's distribution p_j over the arms, `[*agents, arms]`."""
+        available = offer.available
+        if available is not None and where:
+            available = available[where[0]]
+        return self._best_shares(self.features(offer, where), available, where, random)
+
+    def _best_shares(
+        self, x: Tensor, available: Tensor | None, where: Where, random: Randomness
+    ) -> Tensor:
+        best = mark_best(self.exploration(self.estimator, x, where, random), available)
+        shares = best.div_(best.sum(-1, keepdim=True))
+        return shares.squeeze(-2) if shares.shape[-2] == 1 else shares.mean(-2)
+
+    def compile_rounds(self, scoring: bool) -> None:
+        """Compile the update, and with `scoring` the choice of arms too."""
+        self.estimator.compile_step()
+        if scoring and self.fits_one_tile and isinstance(self.exploration, UCB | Greedy):
+            self._best_shares = compiled(self._best_shares)  # type: ignore[method-assign]
+
+    def tiles(self) -> Iterator[tuple[slice, slice]]:
+        """All agents, in groups whose scores fit the memory budget."""
+        return tiles(*self.shape, self._tile_size(copied=0))
+
+    @property
+    def fits_one_tile(self) -> bool:
+        agents = self.shape[0] * self.shape[1]
+        return agents == 1 or agents <= self._tile_size(copied=0)
+
+    def holding(self, weights: Tensor) -> Iterator[Where]:
+        """Groups of agents that cover all of `weights`, `[runs, models]`, that are not 0."""
+        if not weights.is_cpu:  # finding the others would wait for the device
+            yield from self.tiles()
+            return
+        runs, models = weights.nonzero(as_tuple=True)
+        if 2 * len(runs) > weights.numel():
+            yield from self.tiles()
+        elif len(runs):
+            size = self._tile_size(copied=self.estimator.belief.factor[0, 0].numel())
+            if size >= 64:
+                yield from zip(runs.split(size), models.split(size), strict=True)
+            else:  # large agents are cheaper to visit one by one than to copy
+                for run, model in zip(runs.tolist(), models.tolist(), strict=True):
+                    yield slice(run, run + 1), slice(model, model + 1)
+
+    def learn(self, offer: Offer, arm: Tensor, reward: Tensor, active: Tensor | None) -> Forecast:
+        """Teach every agent, or those `active`. Returns their forecasts, `[runs, models]`."""
+        if not self.problem.per_arm:
+            x = offer.played(arm)[:, offer.index]
+            return self.estimator.learn(x, reward.unsqueeze(1), None, active)
+        x = offer.features.squeeze(2).expand(*self.shape, -1)
+        arm, reward = arm.unsqueeze(1), reward.unsqueeze(1)
+        if not (self.problem.exclusive and isinstance(self.estimator, Ridge)):
+            return self.estimator.learn(x, reward, arm, active)
+        # Exactly one arm is right, so a right answer also says that the others were wrong.
+        # Only zeros are found that way, which biases the others, so together they count as one.
+        played = torch.arange(self.problem.arms, device=arm.device) == arm[..., None]
+        known = torch.where(played, 1, reward[..., None] / max(self.problem.arms - 1, 1))
+        known = known.expand(*self.shape, -1) if active is None else known * active[..., None]
+        forecast = self.estimator.learn(x, played * reward[..., None], None, known)
+        return Forecast(*((part * played).sum(-1) for part in forecast))
+
+    def _tile_size(self, copied: int) -> int:
+        theta, arms = self.estimator.theta, self.problem.arms
+        depth = max(min(theta.shape[-1], 64), getattr(self.exploration, "draws", 1), SCRATCH_COPIES)
+        return agents_per_tile((arms * depth + copied) * theta.element_size(), theta.device)
+
+
+def bytes_needed(problem: Problem) -> int:
+    """A block's largest state, with the copies that an update makes, and its features."""
+    layout, width = problem.layout, problem.layout.width
+    if problem.per_arm:
+        rows = min(width, problem.horizon or 0) + 1
+        each = (problem.arms + 2) * rows * width
+    else:
+        each = 2 * width * width + 8 * width
+    features = width * (problem.runs if problem.per_arm else problem.arms)
+    return layout.models * ((each + 16) * problem.runs + features) * problem.dtype.itemsize

@@ -1,0 +1,79 @@
+"""The group lasso as the selectors use it: over all maps, with weights and a penalty schedule."""
+
+from collections.abc import Iterator
+from typing import Self
+
+from torch import Tensor, nn
+
+from torchbandits.estimators.lasso import OnlineGroupLasso, confidence_figures
+from torchbandits.policies.base import Round
+from torchbandits.policies.regimes import regime_of
+from torchbandits.policies.selection.schedules import Decay, Schedule, TheoremPenalty, filled
+from torchbandits.problem import Offer, Problem
+from torchbandits.reindexing import Change
+
+TOLERANCE = 1e-4  # of the relative duality gap; a tighter one does not lower regret
+
+
+class LassoModel(nn.Module):
+    """θ̂_t, fitted to every reward so far on all maps side by side.
+
+    In the per-arm form, a map's group weight is the root mean square length of its features, so
+    that no map enters the support by its scale alone. In the shared form the weights are 1, as
+    the paper's theorem assumes.
+    """
+
+    def __init__(self, problem: Problem, penalty: Schedule | None) -> None:
+        super().__init__()
+        self.problem = problem
+        scale = 0.03 if problem.per_arm else TheoremPenalty(0.036)(1, problem)
+        self.penalty = filled(penalty, Decay(scale, 0.5))
+        self.lasso = OnlineGroupLasso(
+            problem.layout,
+            problem.runs,
+            arms=problem.arms if problem.per_arm else None,
+            loss="logistic" if regime_of(problem).logistic else "squared",
+            tol=TOLERANCE,
+            dtype=problem.dtype,
+            device="cpu",
+        )
+
+    def append(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
+        self.lasso.append(offer.played(arm), reward, arm)
+
+    def refit(self) -> None:
+        weights = self.lasso.mean_squares().sqrt() if self.problem.per_arm else None
+        self.lasso.refit(self.penalty(self.lasso.rounds, self.problem), weights)
+
+    def predict(self, offer: Offer) -> Tensor:
+        """Each arm's expected reward, `[runs, arms]`."""
+        return self.lasso.predict(offer.columns)
+
+    def rounds(self) -> Iterator[Round]:
+        """The history. Each offer holds the columns of the arm that was played, and no others."""
+        columns, rewards, arms = self.lasso.history
+        index = self.problem.layout.index.to(columns.device)
+        for step in range(self.lasso.rounds):
+            arm = index.new_zeros(len(columns)) if arms is None else arms[:, step]
+            yield Offer(columns[:, step, None], index), arm, rewards[:, step]
+
+    def inherit(self, old: Self, change: Change) -> None:
+        """For one run. A new map's past features are zeros, and a removed arm's rows go."""
+        before, after = old.problem.layout, self.problem.layout
+        width = min(before.width, after.width)
+        source = before.index[change.maps.source, :width]
+        source, target = source[source >= 0], after.index[change.maps.target, :width][source >= 0]
+        places = dict(zip(change.arms.source, change.arms.target, strict=True))
+        for offer, arm, reward in old.rounds():
+            if (place := places.get(int(arm)) if self.problem.per_arm else 0) is not None:
+                row = reward.new_zeros(1, after.columns)
+                row[:, target] = offer.columns[:, 0, source]
+                self.lasso.append(row, reward, arm.new_full((1,), place))
+        if old.lasso.fitted and self.lasso.rounds:
+            self.refit()
+
+    def diagnostics(self) -> dict[str, Tensor]:
+        figures = {"support": (self.lasso.norms > 0).sum(-1), "gap": self.lasso.gap}
+        if self.problem.noise is not None:
+            figures |= confidence_figures(self.lasso, self.problem.noise)
+        return {f"lasso/{name}": values for name, values in figures.items()}
