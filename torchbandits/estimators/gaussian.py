@@ -1,6 +1,6 @@
 """A mean θ and a covariance Σ = W⁻¹ under rank-one updates: the state of ridge and of ECOLog."""
 
-import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from torchbandits import kernels
-from torchbandits.estimators.fused import MOST_AXES, MOST_SHARED_DIM, BeliefViews
+from torchbandits.estimators.fused import MOST_SHARED_DIM, BeliefViews
 from torchbandits.randomness import Randomness
 from torchbandits.state import Stateful
 
@@ -35,12 +35,13 @@ class Gaussian(Stateful):
 
     mean: Tensor
     factor: Tensor
+    spare_rows = 0
     noted: Noted | None = None  # set a list, to collect what `spread` finds
 
     def __init__(self, prior_mean: Tensor, prior_variance: float) -> None:
         super().__init__()
         self.prior_variance = prior_variance
-        self._views = kernels.KeptViews(BeliefViews)
+        self._views = kernels.KeptViews(partial(BeliefViews, prior_variance))
         self.register_buffer("mean", prior_mean.clone(memory_format=torch.contiguous_format))
         self.register_buffer("factor", self._first_factor())
 
@@ -82,9 +83,7 @@ class Gaussian(Stateful):
 
     def fuses(self, *inputs: Tensor | None) -> bool:
         """Whether the kernels work on this belief and these tensors."""
-        return (
-            kernels.applies(self._buffers["mean"], *inputs) and len(self.views().batch) <= MOST_AXES
-        )
+        return kernels.applies(self._buffers["mean"], *inputs)
 
     def views(self) -> BeliefViews:
         buffers: Any = self._buffers
@@ -92,11 +91,10 @@ class Gaussian(Stateful):
 
     def score_arrays(self, x: ndarray, where: Where = (), spreads: bool = True) -> ndarray:
         """`score` on arrays, where `fuses()` holds: `[..., arms, dim]` -> `[2, ..., arms]`."""
-        views = self.views()
-        return views.score(x, views.picks(where), float(self.prior_variance), spreads)
+        return self.views().score(x, where, spreads)
 
     def _scores_fused(self, x: Tensor) -> bool:
-        return self.fuses(x) and 2 <= x.ndim <= MOST_AXES + 2 and self._suits_kernel(x)
+        return self.fuses(x) and x.ndim >= 2 and self._suits_kernel(x)
 
     def _suits_kernel(self, x: Tensor) -> bool:
         return x.shape[-1] <= MOST_SHARED_DIM
@@ -127,15 +125,8 @@ class Gaussian(Stateful):
         self.mean.addcmul_(along.gain, step.unsqueeze(-1))
         shrink(along, curvature)
 
-    def room(self) -> float:
-        """How many more updates fit for certain, before the buffers may have to change shape."""
-        return math.inf
-
     def make_room(self) -> None:
-        """Change the buffers so that `room` is above 0."""
-
-    def fill(self, updates: int) -> None:
-        """Take `updates` from `room`."""
+        """Where the factor is of low rank, bring `spare_rows` above 0."""
 
     def forget(self, discount: float) -> None:
         """Multiply W − W₀ by `discount`, in O(dim³)."""

@@ -4,14 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
 from torchbandits.checks import require_between, require_count, require_finite
 from torchbandits.compiling import compiled
-from torchbandits.estimators.fused import Block
+from torchbandits.estimators.fused import BeliefViews, Block
 from torchbandits.estimators.gaussian import Gaussian, Where
 from torchbandits.estimators.per_arm import PerArmGaussian
 from torchbandits.state import Stateful
@@ -128,51 +127,59 @@ class OnlineEstimator(Stateful, ABC):
         """Whether `learn_arrays` does just what `learn` does with these tensors."""
         return False
 
-    def learn_arrays(self, block: Block) -> ndarray:
-        """`learn_block` without tensors, where `fuses()` holds. Returns `[2, rows, ...]`."""
-        rows, done, forecasts = len(block.x), 0, []
-        if rows > 1:  # a bad row is refused before any is learned
-            self._run_kernel(block, check_only=True)
-        while done < rows:
-            stop = rows if rows == 1 else done + self._stretch(rows - done)
-            forecasts.append(
-                self._step_arrays(block if stop - done == rows else block.rows(done, stop))
-            )
-            self._count(stop - done)
-            done = stop
-        return forecasts[0] if len(forecasts) == 1 else np.concatenate(forecasts, 1)
-
-    def _kernel(self) -> tuple[Callable[..., int], tuple[Any, ...]]:
-        """The fused `step`, and the arguments that follow the belief, samples and forecasts."""
-        raise NotImplementedError
-
-    def _run_kernel(self, block: Block, check_only: bool = False) -> ndarray:
-        (kernel, constants), belief = self._kernel(), self.belief
-        prior = float(belief.prior_variance)
-        return belief.views().learn(kernel, block, prior, *constants, check_only=check_only)
-
-    def _step_arrays(self, block: Block) -> ndarray:
-        belief = self.belief
-        if not belief.room():
-            self._run_kernel(block, check_only=True)
-            belief.make_room()
-        forecasts = self._run_kernel(block)
-        belief.fill(len(block.x))
+    def learn_row(self, x: ndarray, reward: Any, arm: Any = None, active: Any = None) -> ndarray:
+        """`learn` on arrays or numbers, where `fuses()` holds. Returns `[2, ...]`."""
+        forecasts = self._step_row(x, reward, arm, active)
+        self._count(1)
         return forecasts
 
+    def learn_arrays(self, block: Block) -> ndarray:
+        """`learn_block` on arrays, where `fuses()` holds. Returns `[2, rows, ...]`."""
+        belief, views = self.belief, self.belief.views()
+        samples = views.many_rows(block)
+        views.learn(samples, *self._kernel(views), 0)  # a bad row is refused before any is learned
+        rows, done = len(block.x), 0
+        while done < rows:
+            if views.low_rank and belief.spare_rows == 0:
+                belief.make_room()
+            views = belief.views()
+            count = self._stretch(min(rows - done, belief.spare_rows if views.low_rank else rows))
+            part = slice(done, done + count)
+            cut: list[Any] = [each if each is None else each[part] for each in block]
+            some = samples if count == rows else views.many_rows(Block(*cut))
+            views.learn(some, *self._kernel(views), some.problems)
+            samples.forecasts[:, part] = some.forecasts
+            if views.low_rank:
+                belief.spare_rows -= count
+            self._count(count)
+            done += count
+        return samples.forecasts
+
+    def _kernel(self, views: BeliefViews) -> tuple[Callable[..., int], tuple[Any, ...]]:
+        """The fused `step`, and its arguments after the belief and the samples."""
+        raise NotImplementedError
+
+    def _step_row(self, x: ndarray, reward: Any, arm: Any, active: Any) -> ndarray:
+        belief = self.belief
+        views = belief.views()
+        samples = views.one_row(x, reward, arm, active)
+        if views.low_rank and belief.spare_rows == 0:
+            views.learn(samples, *self._kernel(views), 0)  # a bad row must not change the buffers
+            belief.make_room()
+            views = belief.views()
+        views.learn(samples, *self._kernel(views), samples.problems)
+        if views.low_rank:
+            belief.spare_rows -= 1
+        return samples.forecasts.copy()
+
     def _step_fused(self, *parts: Tensor | None) -> Forecast:
-        forecasts = self._step_arrays(Block.of_one(*parts))
-        return Forecast(
-            torch.from_numpy(forecasts[0, 0, ...]), torch.from_numpy(forecasts[1, 0, ...])
-        )
+        arrays: list[Any] = [part if part is None else part.numpy() for part in parts]
+        both = self._step_row(*arrays)
+        return Forecast(torch.from_numpy(both[0, ...]), torch.from_numpy(both[1, ...]))
 
     def _stretch(self, rows: int) -> int:
-        """How many of `rows` can be learned before other work falls due; at least 1."""
-        if self.discount < 1:
-            rows = min(rows, self.dim - self.updates % self.dim)
-        if not self.belief.room():
-            self.belief.make_room()
-        return int(min(rows, self.belief.room()))
+        """How many of `rows` can be learned before `_count` has work to do; at least 1."""
+        return rows if self.discount == 1 else min(rows, self.dim - self.updates % self.dim)
 
     def _count(self, updates: int) -> None:
         """Count steps that were taken, and do the work that is then due."""

@@ -1,7 +1,5 @@
 """One Gaussian belief for each arm, all over the same features of the context."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -67,7 +65,7 @@ class PerArmGaussian(Gaussian):
 
     def project(self, x: Tensor, arm: Tensor | None = None) -> Projection:
         """`x` is `[..., dim]`. With no `arm` the result has a last batch axis of all arms."""
-        if not self.room():
+        if self.low_rank and self.spare_rows == 0:
             self.make_room()
         at = self.locate(arm)
         x = x.unsqueeze(-2) if arm is None else x
@@ -87,9 +85,6 @@ class PerArmGaussian(Gaussian):
         if at:  # indexing by arm made a copy
             self.factor[at] = along.factor
 
-    def room(self) -> float:
-        return self.spare_rows if self.low_rank else math.inf
-
     def make_room(self) -> None:
         used, (rank, dim) = int(self.pulls.max()), self.factor.shape[-2:]
         if rank - used < RANK_STEP // 4:
@@ -98,10 +93,6 @@ class PerArmGaussian(Gaussian):
                 return
             self.factor = torch.nn.functional.pad(self.factor, (0, 0, 0, RANK_STEP))
         self.spare_rows = self.factor.shape[-2] - used
-
-    def fill(self, updates: int) -> None:
-        if self.low_rank:
-            self.spare_rows -= updates
 
     def make_square(self) -> None:
         """Leave the low-rank form for good."""
@@ -135,7 +126,7 @@ class PerArmGaussian(Gaussian):
             row = row.unsqueeze(-2)
             along.factor.scatter_(-2, pulls[..., None, None].expand_as(row), row)
             pulls.add_(curvature > 0)
-        self.fill(1)
+        self.spare_rows -= 1
 
     def _root(self, covariance: Tensor) -> Tensor:
         """An F with FᵀF = `covariance`, which rounding may have left slightly indefinite."""

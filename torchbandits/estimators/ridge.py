@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchbandits import kernels
 from torchbandits.checks import require_positive
+from torchbandits.estimators.fused import BeliefViews
 from torchbandits.estimators.gaussian import Where
 from torchbandits.estimators.online import Forecast, OnlineEstimator
 from torchbandits.estimators.per_arm import PerArmGaussian
@@ -57,5 +58,5 @@ class Ridge(OnlineEstimator):
     def fuses(self, *inputs: Tensor | None) -> bool:
         return self.belief.fuses(*inputs) and self._steps_as(Ridge)
 
-    def _kernel(self) -> tuple[Callable[..., int], tuple[Any, ...]]:
+    def _kernel(self, views: BeliefViews) -> tuple[Callable[..., int], tuple[Any, ...]]:
         return kernels.ridge.learn, (float(self.noise),)

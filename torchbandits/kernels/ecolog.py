@@ -12,7 +12,18 @@ import math
 import numpy as np
 from numpy import ndarray
 
-from torchbandits.kernels.gaussian import Belief, Samples, absorb, find_fault, locate, project, read
+from torchbandits.kernels.gaussian import (
+    ERROR,
+    LOG_LIKELIHOOD,
+    REWARD,
+    WEIGHT,
+    Belief,
+    Samples,
+    absorb,
+    find_fault,
+    locate,
+    project,
+)
 from torchbandits.kernels.jit import helper, kernel
 from torchbandits.kernels.lanes import LANES, bits, load, lowest_bit, maximum, sqrt, store
 from torchbandits.kernels.logit import (
@@ -24,73 +35,67 @@ from torchbandits.kernels.logit import (
     softplus_and_sigmoid,
     touching_point,
 )
-from torchbandits.kernels.vectors import dot, pick
+from torchbandits.kernels.vectors import dot
 
 Certificate = tuple[ndarray, ndarray, float]
 Tally = tuple[ndarray, ndarray, ndarray, ndarray, ndarray]
+Visit = tuple[int, int, int]  # the first problem, how many there are, and their turn
 
-# The rows of a table that has a column for each lane: what the step is given, and what it finds.
-MEAN, VARIANCE, REWARD, SQUARED_RADIUS, MIDDLE, REACH = range(6)
-ERROR, LOSS, STEP, CURVATURE, GROWTH, VALUE_AT_0, GRADIENT_AT_0 = range(6, 13)
+# The rows of `lanes`, with a column for each problem: what the step is given, then what it finds.
+MEAN, VARIANCE, CLICK, SQUARED_RADIUS, MIDDLE, REACH = range(6)
+MISS, LOSS, STEP, CURVATURE, GROWTH, VALUE_AT_0, GRADIENT_AT_0 = range(6, 13)
 
 
 @kernel
 def learn(
-    start: int,
-    stop: int,
-    belief: Belief,
-    samples: Samples,
-    out: ndarray,
-    certificate: Certificate,
-    tally: Tally,
+    start: int, stop: int, belief: Belief, samples: Samples, certificate: Certificate, tally: Tally
 ) -> int:
     """Returns a fault, before anything is changed, or else 0."""
-    fault = find_fault(belief, samples, out)
+    _, arms, dim = belief[0].shape
+    fault = find_fault(samples, arms)
     if not fault:
-        along = np.zeros((min(stop - start, LANES), 3, belief[0].shape[2]), out.dtype)
-        table = np.zeros((GRADIENT_AT_0 + 1, LANES))
+        along = np.zeros((min(stop - start, LANES), 3, dim), belief[0].dtype)
+        lanes = np.zeros((GRADIENT_AT_0 + 1, LANES))
         for first in range(start, stop, LANES):
-            group = first, min(stop - first, LANES)
-            for turn in range(out.shape[1]):
-                _project(group, turn, belief, samples, out, certificate, along, table)
-                _step(table, belief[0].shape[2], len(certificate[0]) > 0)
-                _absorb(group, turn, belief, samples, out, certificate, tally, along, table)
+            for turn in range(len(samples[0])):
+                visit = first, min(stop - first, LANES), turn
+                _project(visit, belief, samples, certificate, along, lanes)
+                _step(lanes, dim, len(certificate[0]) > 0)
+                _absorb(visit, belief, samples, certificate, tally, along, lanes)
     return fault
 
 
 @helper
 def _project(
-    group: tuple[int, int],
-    turn: int,
+    visit: Visit,
     belief: Belief,
     samples: Samples,
-    out: ndarray,
     certificate: Certificate,
     along: ndarray,
-    table: ndarray,
+    lanes: ndarray,
 ) -> None:
-    squared_radius, origin, bound = certificate
-    for lane in range(group[1]):
-        place = locate(group[0] + lane, out)
-        row, arm, table[REWARD, lane], _ = read(samples, place, turn, out)
-        x = pick(samples[0][row], place[1], place[2])
-        table[MEAN, lane], table[VARIANCE, lane] = project(belief, place[0], arm, x, along[lane])
+    (first, count, turn), (squared_radius, origin, bound) = visit, certificate
+    for lane in range(count):
+        row, at, arm = locate(samples, first + lane, turn)
+        x, dim = samples[0][row, at], along.shape[2]
+        lanes[CLICK, lane] = samples[1][REWARD, row, first + lane]
+        lanes[MEAN, lane], lanes[VARIANCE, lane] = project(belief, at, arm, x, along[lane], dim)
         if len(squared_radius):
-            table[SQUARED_RADIUS, lane] = squared_radius[place[0], arm]
-            table[MIDDLE, lane] = dot(origin[place[0], arm], x)
-            table[REACH, lane] = bound * math.sqrt(dot(x, x))
+            lanes[SQUARED_RADIUS, lane] = squared_radius[at, arm]
+            lanes[MIDDLE, lane] = dot(origin[at, arm], x, dim)
+            lanes[REACH, lane] = bound * math.sqrt(dot(x, x, dim))
 
 
 @helper
-def _step(table: ndarray, dim: int, certified: bool) -> None:
-    mean, variance = load(table[MEAN], 0, LANES), load(table[VARIANCE], 0, LANES)
-    reward = load(table[REWARD], 0, LANES)
+def _step(lanes: ndarray, dim: int, certified: bool) -> None:
+    mean, variance = load(lanes[MEAN], 0, LANES), load(lanes[VARIANCE], 0, LANES)
+    reward = load(lanes[CLICK], 0, LANES)
     forecast_loss, miss = loss_and_gradient(forecast_logit(mean, variance), reward)
     step = implicit_step(mean, variance, reward)
     centre = mean + step * variance
     if certified:
-        squared_width = maximum(load(table[SQUARED_RADIUS], 0, LANES), 0) * variance
-        middle, reach = load(table[MIDDLE], 0, LANES), load(table[REACH], 0, LANES)
+        squared_width = maximum(load(lanes[SQUARED_RADIUS], 0, LANES), 0) * variance
+        middle, reach = load(lanes[MIDDLE], 0, LANES), load(lanes[REACH], 0, LANES)
         low = clamp(mean - sqrt(squared_width), middle - reach, middle + reach)
         high = clamp(mean + sqrt(squared_width), middle - reach, middle + reach)
         point = touching_point(centre, squared_width * (1 / dim), low, high)
@@ -100,50 +105,48 @@ def _step(table: ndarray, dim: int, certified: bool) -> None:
         step = -at_mean / (1 + curvature * variance)
         least = value + 0.5 * ((gradient + at_mean) * (mean - point) + at_mean * step * variance)
         at_0 = gradient - curvature * point
-        store(table[GROWTH], 0, LANES, 2 * (forecast_loss - least))
-        store(table[VALUE_AT_0], 0, LANES, value - 0.5 * (gradient + at_0) * point)
-        store(table[GRADIENT_AT_0], 0, LANES, at_0)
+        store(lanes[GROWTH], 0, LANES, 2 * (forecast_loss - least))
+        store(lanes[VALUE_AT_0], 0, LANES, value - 0.5 * (gradient + at_0) * point)
+        store(lanes[GRADIENT_AT_0], 0, LANES, at_0)
     else:
         lesser = softplus_and_sigmoid(-abs(centre))[1]
         curvature = lesser - lesser * lesser
-    store(table[ERROR], 0, LANES, -miss)
-    store(table[LOSS], 0, LANES, forecast_loss)
-    store(table[STEP], 0, LANES, step)
-    store(table[CURVATURE], 0, LANES, curvature)
+    store(lanes[MISS], 0, LANES, miss)
+    store(lanes[LOSS], 0, LANES, forecast_loss)
+    store(lanes[STEP], 0, LANES, step)
+    store(lanes[CURVATURE], 0, LANES, curvature)
 
 
 @helper
 def _absorb(
-    group: tuple[int, int],
-    turn: int,
+    visit: Visit,
     belief: Belief,
     samples: Samples,
-    out: ndarray,
     certificate: Certificate,
     tally: Tally,
     along: ndarray,
-    table: ndarray,
+    lanes: ndarray,
 ) -> None:
-    for lane in range(group[1]):
-        place = at, run, model, slot = locate(group[0] + lane, out)
-        row, arm, reward, weight = read(samples, place, turn, out)
-        out[0, row, run, model, slot] = table[ERROR, lane]
-        out[1, row, run, model, slot] = -table[LOSS, lane]
+    (first, count, turn), (x, results, _) = visit, samples
+    for lane in range(count):
+        row, at, arm = locate(samples, first + lane, turn)
+        results[ERROR, row, first + lane] = -lanes[MISS, lane]
+        results[LOG_LIKELIHOOD, row, first + lane] = -lanes[LOSS, lane]
+        weight = results[WEIGHT, row, first + lane]
         if weight == 0:
             continue
-        step, curvature = weight * table[STEP, lane], weight * table[CURVATURE, lane]
-        absorb(belief, at, arm, along[lane], table[VARIANCE, lane], step, curvature)
+        step, curvature = weight * lanes[STEP, lane], weight * lanes[CURVATURE, lane]
+        absorb(belief, at, arm, along[lane], lanes[VARIANCE, lane], step, curvature, x.shape[2])
         if len(certificate[0]):
-            certificate[0][at, arm] += weight * table[GROWTH, lane]
-        x = pick(samples[0][row], run, model)
-        kept = _slot(tally, at, x) if len(tally[0]) else -1
-        if kept >= 0:
-            sums = tally[4][at, kept]
+            certificate[0][at, arm] += weight * lanes[GROWTH, lane]
+        slot = _slot(tally, at, x[row, at]) if len(tally[0]) else -1
+        if slot >= 0:
+            sums = tally[4][at, slot]
             sums[0] += 1
-            sums[1] += reward
-            sums[2] += table[VALUE_AT_0, lane]
-            sums[3] += table[GRADIENT_AT_0, lane]
-            sums[4] += table[CURVATURE, lane]
+            sums[1] += lanes[CLICK, lane]
+            sums[2] += lanes[VALUE_AT_0, lane]
+            sums[3] += lanes[GRADIENT_AT_0, lane]
+            sums[4] += lanes[CURVATURE, lane]
 
 
 @helper
@@ -151,8 +154,8 @@ def _slot(tally: Tally, at: int, x: ndarray) -> int:
     """The slot that holds x, taking a free one if x is new; -1 if there is none left."""
     probe, keys, used, rows, _ = tally
     slots = keys.shape[1] - 1
-    taken, key = min(max(used[at], 0), slots), dot(probe[at], x)
-    rounding = 1e-4 * len(x) * math.sqrt(dot(x, x))  # torch may have found the stored keys
+    taken, key = min(max(used[at], 0), slots), dot(probe[at], x, len(x))
+    rounding = 1e-4 * len(x) * math.sqrt(dot(x, x, len(x)))  # torch may have found the stored keys
     for first in range(0, taken, LANES):
         count = min(taken - first, LANES)
         near = bits(abs(load(keys[at], first, count) - key) <= rounding) & ((1 << count) - 1)

@@ -35,11 +35,6 @@ def helper(function: Function) -> Function:
     return _compiled(function, _nrt=False, no_cpython_wrapper=True, forceinline=True)
 
 
-def inlined(function: Function) -> Function:
-    """A short helper that may return a view. It is compiled again wherever it is called."""
-    return _compiled(function, inline="always")
-
-
 def _compiled(function: Function, **options: Any) -> Any:
     return numba.njit(**OPTIONS, **options)(function)
 

@@ -174,12 +174,15 @@ def lowest_bit(typing: Any, number: Any) -> Any:
     return types.int64(types.int64), emit
 
 
+def _address(context: Any, builder: Any, kind: Any, array: Any, place: Any) -> Any:
+    return builder.gep(context.make_array(kind)(context, builder, array).data, [place])
+
+
 def _access(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any, Any]:
     """The address, the alignment and the mask of the first `count` numbers from `start`."""
     kind, (array, start, count) = signature.args[0], values[:3]
     vector = context.get_value_type(Lanes(kind.dtype))
-    data = context.make_array(kind)(context, builder, array).data
-    address = builder.bitcast(builder.gep(data, [start]), vector.as_pointer())
+    address = builder.bitcast(_address(context, builder, kind, array, start), vector.as_pointer())
     places = ir.VectorType(INDEX, LANES)(list(range(LANES)))
     mask = builder.icmp_signed("<", places, _repeat(builder, builder.trunc(count, INDEX)))
     return address, INDEX(kind.dtype.bitwidth // 8), mask
@@ -206,3 +209,26 @@ def store(typing: Any, array: Any, start: Any, count: Any, lanes: Any) -> Any:
         _call(builder, "masked.store.{}.p0", ir.VoidType(), values[3], *access)
 
     return types.void(array, types.intp, types.intp, Lanes(array.dtype)), emit
+
+
+@intrinsic
+def entry(typing: Any, array: Any, place: Any) -> Any:
+    """One number of a contiguous array, read as flat."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, array, *values))
+
+    return array.dtype(array, types.intp), emit
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, place: Any) -> Any:
+    """Start to bring an `entry` into the cache. A place outside the array does no harm."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = builder.bitcast(_address(context, builder, array, *values), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, INDEX, INDEX, INDEX])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, INDEX(0), INDEX(3), INDEX(1)])  # to read, keep, data
+
+    return types.void(array, types.intp), emit

@@ -1,18 +1,19 @@
 """Means x·θ and spreads √(xᵀΣx) of Gaussian beliefs.
 
-`mean` is `[beliefs, arms or 1, dim]` and `factor` is `[beliefs, arms or 1, rank, dim]`. `picks`
-says which beliefs to score. It broadcasts with x's first two axes to `[runs, models]`. `out` is
-`[2, runs, models, arms]`, or `[1, ...]` for the means alone.
+`mean` is `[beliefs, arms or 1, dim]` and `factor` is `[beliefs, arms or 1, rank, dim]`. `pairs` is
+`[2, agents]`: each agent's belief, and its place along x's first axis. `out` is
+`[2, agents, arms]`, or `[1, agents, arms]` for the means alone.
 """
 
 import math
 from typing import Any
 
+import numpy as np
 from numpy import ndarray
 
-from torchbandits.kernels.jit import bare_kernel, helper
-from torchbandits.kernels.lanes import LANES, load, repeat, sqrt, store
-from torchbandits.kernels.vectors import dot, pick
+from torchbandits.kernels.jit import bare_kernel, helper, kernel
+from torchbandits.kernels.lanes import LANES, entry, load, repeat, sqrt, store
+from torchbandits.kernels.vectors import dot
 
 
 @bare_kernel
@@ -23,67 +24,71 @@ def per_arm(
     factor: ndarray,
     pulls: ndarray,
     prior: float,
-    picks: ndarray,
+    pairs: ndarray,
     x: ndarray,
     out: ndarray,
 ) -> None:
-    """One problem is one arm of one agent. `x` is `[runs, models, dim]`."""
+    """One problem is one arm of one agent. `x` is `[contexts, dim]`."""
     _, arms, rank, dim = factor.shape
     for problem in range(start, stop):
         agent, arm = divmod(problem, arms)
-        run, model = divmod(agent, out.shape[2])
-        belief, context = pick(picks, run, model), pick(x, run, model)
-        out[0, run, model, arm] = dot(mean[belief, arm], context)
+        belief, context = pairs[0, agent], x[pairs[1, agent]]
+        out[0, agent, arm] = dot(mean[belief, arm], context, dim)
         if len(out) == 1:
             continue
         rows, variance = factor[belief, arm], 0.0
         for row in range(min(pulls[belief, arm], rank) if rank < dim else dim):
-            variance += dot(rows[row], context) ** 2
+            along = dot(rows[row], context, dim)
+            variance += along * along
         if rank < dim:
-            variance = max(prior * dot(context, context) - variance, 0.0)
-        out[1, run, model, arm] = math.sqrt(variance)
+            variance = max(prior * dot(context, context, dim) - variance, 0.0)
+        out[1, agent, arm] = math.sqrt(variance)
 
 
-@bare_kernel
+@kernel
 def shared(
-    start: int, stop: int, mean: ndarray, factor: ndarray, picks: ndarray, x: ndarray, out: ndarray
+    start: int, stop: int, mean: ndarray, factor: ndarray, pairs: ndarray, x: ndarray, out: ndarray
 ) -> None:
-    """One problem is one agent. `x` is `[runs, models, dim, arms]`, so that arms fill the lanes."""
-    arms = x.shape[3]
+    """One problem is one agent. `x` is `[offers, dim, arms]`, so that arms fill the lanes."""
+    _, dim, arms = x.shape
+    tile = np.empty((dim, LANES), x.dtype)
     for agent in range(start, stop):
-        run, model = divmod(agent, out.shape[2])
-        belief, columns = pick(picks, run, model), pick(x, run, model)
+        belief, offer = pairs[0, agent], pairs[1, agent]
         for arm in range(0, arms, LANES):
-            count = min(arms - arm, LANES)
-            store(out[0, run, model], arm, count, means(mean[belief, 0], columns, arm, count))
+            count, place = min(arms - arm, LANES), agent * arms + arm
+            for axis in range(dim):
+                store(tile, axis * LANES, LANES, load(x, (offer * dim + axis) * arms + arm, count))
+            store(out, place, count, means(mean, belief * dim, tile, dim))
             if len(out) > 1:
-                spreads = sqrt(variances(factor[belief, 0], columns, arm, count))
-                store(out[1, run, model], arm, count, spreads)
+                spreads = sqrt(variances(factor, belief * dim * dim, tile, dim))
+                store(out, out.size // 2 + place, count, spreads)
 
 
 @helper
-def means(vector: ndarray, columns: ndarray, arm: int, count: int) -> Any:
-    """vector·x in lanes, for `count` arms from `arm`. `columns` is `[dim, arms]`."""
-    sums = repeat(0, columns)
-    for axis in range(len(vector)):
-        sums += vector[axis] * load(columns[axis], arm, count)
+def means(vectors: ndarray, start: int, tile: ndarray, dim: int) -> Any:
+    """v·x for the arms of `tile`, `[dim, LANES]`. v lies at `start` of `vectors`, read as flat."""
+    sums = entry(vectors, start) * load(tile, 0, LANES)
+    for axis in range(1, dim):
+        sums += entry(vectors, start + axis) * load(tile, axis * LANES, LANES)
     return sums
 
 
 @helper
-def variances(factor: ndarray, columns: ndarray, arm: int, count: int) -> Any:
-    """‖Fx‖² in lanes. Four rows of F at a time share each load of x."""
-    dim, squares = len(factor), repeat(0, columns)
-    for row in range(0, dim - 3, 4):
-        a = b = c = d = repeat(0, columns)
+def variances(factor: ndarray, start: int, tile: ndarray, dim: int) -> Any:
+    """‖Fx‖², with F at `start` of `factor`. Five rows at a time share each load of x."""
+    squares, row = repeat(0, tile), start
+    for _ in range(dim // 5):
+        a = b = c = d = e = repeat(0, tile)
         for axis in range(dim):
-            x = load(columns[axis], arm, count)
-            a += factor[row, axis] * x
-            b += factor[row + 1, axis] * x
-            c += factor[row + 2, axis] * x
-            d += factor[row + 3, axis] * x
-        squares += (a * a + b * b) + (c * c + d * d)
-    for row in range(dim - dim % 4, dim):
-        a = means(factor[row], columns, arm, count)
+            x, at = load(tile, axis * LANES, LANES), row + axis
+            a += entry(factor, at) * x
+            b += entry(factor, at + dim) * x
+            c += entry(factor, at + 2 * dim) * x
+            d += entry(factor, at + 3 * dim) * x
+            e += entry(factor, at + 4 * dim) * x
+        squares += (a * a + b * b) + (c * c + d * d) + e * e
+        row += 5 * dim
+    for rest in range(dim % 5):
+        a = means(factor, row + rest * dim, tile, dim)
         squares += a * a
     return squares

@@ -12,6 +12,7 @@ from torchbandits.estimators.ecolog.certified import CertifiedRule
 from torchbandits.estimators.ecolog.logit import forecast_logit, log_loss
 from torchbandits.estimators.ecolog.paper import PaperRule
 from torchbandits.estimators.ecolog.rules import PlainRule, Sample
+from torchbandits.estimators.fused import BeliefViews
 from torchbandits.estimators.gaussian import Where
 from torchbandits.estimators.online import Forecast, OnlineEstimator
 
@@ -89,8 +90,8 @@ class ECOLog(OnlineEstimator):
     def _has_kernel(self, *inputs: Tensor | None) -> bool:
         return self.belief.fuses(*inputs) and type(self.rule) in (PlainRule, CertifiedRule)
 
-    def _kernel(self) -> tuple[Callable[..., int], tuple[Any, ...]]:
-        return kernels.ecolog.learn, self.rule.arrays(self.belief.views())
+    def _kernel(self, views: BeliefViews) -> tuple[Callable[..., int], tuple[Any, ...]]:
+        return kernels.ecolog.learn, self.rule.arrays(views)
 
     def _stretch(self, rows: int) -> int:
         return self.rule.stretch(self.updates, super()._stretch(rows))
