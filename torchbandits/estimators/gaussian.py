@@ -13,7 +13,6 @@ from torchbandits.randomness import Randomness
 from torchbandits.state import Stateful
 
 Where = tuple[Any, ...]  # an index into the batch axes; () takes all
-Noted = list[tuple[Where, Tensor]]
 
 
 class Projection(NamedTuple):
@@ -36,7 +35,6 @@ class Gaussian(Stateful):
     mean: Tensor
     factor: Tensor
     spare_rows = 0
-    noted: Noted | None = None  # set a list, to collect what `spread` finds
 
     def __init__(self, prior_mean: Tensor, prior_variance: float) -> None:
         super().__init__()
@@ -65,14 +63,10 @@ class Gaussian(Stateful):
         return self._variance(x, where)
 
     def spread(self, x: Tensor, where: Where = ()) -> Tensor:
-        """√(xᵀΣx), `[..., arms]`. Do not write to it, since it may be kept in `noted`."""
+        """√(xᵀΣx), `[..., arms]`."""
         if self._scores_fused(x):
-            spread = torch.from_numpy(self.score_arrays(x.numpy(), where)[1])
-        else:
-            spread = self._variance(x, where).sqrt_()
-        if self.noted is not None:
-            self.noted.append((where, spread))
-        return spread
+            return torch.from_numpy(self.score_arrays(x.numpy(), where)[1])
+        return self._variance(x, where).sqrt_()
 
     def score(self, x: Tensor, where: Where = ()) -> tuple[Tensor, Tensor]:
         """`predict` and `spread` in one pass."""

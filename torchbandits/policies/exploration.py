@@ -44,7 +44,7 @@ class UCB:
     def __call__(
         self, estimator: OnlineEstimator, x: Tensor, where: Where, random: Randomness
     ) -> Tensor:
-        mean, spread = estimator.belief.predict(x, where), estimator.belief.spread(x, where)
+        mean, spread = estimator.belief.score(x, where)
         return self.upper_bounds(estimator, mean, spread, where).unsqueeze(-2)
 
     def upper_bounds(

@@ -63,7 +63,7 @@ class AgentPolicy(Policy):
         where = slice(run, run + 1), slice(model, model + 1)
         estimator, rule = block.estimator, block.exploration
         x = block.features(block.view(offer), where)
-        mean, spread = estimator.belief.predict(x, where), estimator.belief.spread(x, where)
+        mean, spread = estimator.belief.score(x, where)
         width = spread * estimator.radius(where)
         estimates = estimator.link(torch.cat([mean, mean - width, mean + width]))
         if type(rule) is not UCB:

@@ -120,7 +120,7 @@ class ALEXP(Selector):
         if self.joint is None:
             return estimates
         estimator, x = self.joint.agents.estimator, self.joint.view(offer).features
-        score, deviation = estimator.belief.predict(x), estimator.belief.spread(x)
+        score, deviation = estimator.belief.score(x)
         bonus = estimator.link(score + self.optimism * deviation) - estimator.link(score)
         return estimates + bonus[:, 0]
 
