@@ -7,8 +7,8 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from torchbandits.bandit.decisions import Decision
 from torchbandits.bandit.features import Features
@@ -16,7 +16,8 @@ from torchbandits.bandit.inputs.arms import Arm, Arms, Names
 from torchbandits.bandit.inputs.candidates import Candidates
 from torchbandits.bandit.inputs.contexts import Context, snapshot, snapshots
 from torchbandits.bandit.inputs.examples import Example, examples_in
-from torchbandits.bandit.live import LivePolicy
+from torchbandits.bandit.live import LivePolicy, Teach
+from torchbandits.bandit.newcomers import add_maps
 from torchbandits.bandit.pending import Pending, Ticket
 from torchbandits.bandit.reporting import Reports
 from torchbandits.bandit.settings import Settings
@@ -24,10 +25,10 @@ from torchbandits.bandit.storage.saving import State, load_state, save_state
 from torchbandits.editions import CURRENT_EDITION
 from torchbandits.features.bank import flatten
 from torchbandits.policies import Policy
-from torchbandits.policies.base import draw
+from torchbandits.policies.base import draw_one
 from torchbandits.policies.catalogue import PolicyFactory, policy_factory
 from torchbandits.policies.regimes import regime_for
-from torchbandits.randomness import Randomness
+from torchbandits.randomness import UniformNumbers
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -118,7 +119,9 @@ class Bandit:
                 live.fit(contexts)
             elif not callable(policy):  # bad options must fail now, and not at the first context
                 live.try_options()
-        self._open(State(live, Pending(settings), Randomness(seed, "arms"), 0), log, tensorboard)
+        self._open(
+            State(live, Pending(settings), UniformNumbers(seed, "arms"), 0), log, tensorboard
+        )
 
     def _open(self, state: State, log: str | Path | None, tensorboard: str | Path | None) -> None:
         self._live, self._pending, self._random, rewards = state
@@ -128,7 +131,9 @@ class Bandit:
     @_locked
     def choose(self, context: Any = None, available: Iterable[Any] | None = None) -> Decision:
         """`available` holds the arms on offer, as names or as one flag for each arm."""
-        return self._choose([snapshot(context)], [self._live.arms.offered(available)])[0]
+        live, context = self._live, snapshot(context)
+        offered = live.features.arms.offered(available)
+        return self._decide(context, live.observe([context])[0], live.version, offered)
 
     @_locked
     def choose_batch(self, contexts: Any, available: Sequence[Any] | None = None) -> list[Decision]:
@@ -138,12 +143,19 @@ class Bandit:
         if len(available) != len(contexts):
             raise ValueError(f"available has {len(available)} entries for {len(contexts)} contexts")
         offers = [self._live.arms.offered(entry) for entry in available]
-        return self._choose(contexts, offers) if contexts else []
+        if not contexts:
+            return []
+        columns, version = self._live.observe(contexts), self._live.version
+        each = zip(contexts, columns, offers, strict=True)
+        return [
+            self._decide(context, row.copy(), version, offered) for context, row, offered in each
+        ]
 
     @_locked
     def learn(self, id: str, reward: float) -> None:
         """Reward a pending decision. An unknown, expired or rewarded id raises `UnknownError`."""
-        self._learn([id], [reward])
+        ticket = self._pending.find(id)
+        self._settle(id, ticket, self._settings.checked_reward(reward), self._live.teach)
 
     @_locked
     def learn_batch(self, ids: Iterable[str], rewards: Iterable[float]) -> None:
@@ -195,10 +207,13 @@ class Bandit:
         """Its pending decisions can still be rewarded: they are logged, and teach nothing."""
         self._live.change_arms(self._live.arms.without(arm))
 
-    @_locked
     def add_map(self, name: str, module: Any) -> None:
-        """Its agent learns the last `memory` rewards, and starts level with the leader."""
-        self._live.add_maps(flatten({name: module}))
+        """Its agent learns the last `memory` rewards, and starts level with the leader.
+
+        Other threads go on choosing and learning meanwhile.
+        """
+        with torch.inference_mode():
+            add_maps(self._live, flatten({name: module}), self._lock)
 
     @_locked
     def remove_map(self, name: str) -> None:
@@ -238,52 +253,49 @@ class Bandit:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _choose(self, contexts: Sequence[Context], offers: Sequence[Names]) -> list[Decision]:
-        live = self._live
-        columns, version, decisions = live.observe(contexts), live.version, []
-        for position, (context, offered) in enumerate(zip(contexts, offers, strict=True)):
-            self._expire(room=1)
-            if live.version != version:  # an expired decision's reward has moved the statistics
-                columns, version = live.features.columns(contexts), live.version
-            row = columns if len(contexts) == 1 else columns[position, None].clone()
-            decisions.append(self._decide(context, row, offered))
-        return decisions
-
-    def _decide(self, context: Context, columns: Tensor, offered: Names) -> Decision:
-        answer, names = self._live.answer(columns, offered), self._live.arms.names
-        position = int(draw(answer.probabilities, self._random))
-        chances = answer.probabilities[0].clamp_max(1).tolist()
-        id = self._pending.issue(context, names[position], chances[position], offered)
-        self._pending.keep(id, columns, self._live.version)
-        return Decision.of(id, names[position], chances, answer, names)
+    def _decide(
+        self, context: Context, columns: np.ndarray, version: int, offered: Names
+    ) -> Decision:
+        """`columns`, `[arms or 1, columns]`, are from that `version` of the features."""
+        live, pending = self._live, self._pending
+        self._expire(room=1)
+        if live.version != version:  # an expired decision's reward has moved the statistics
+            columns = live.features.columns([context])[0]
+        answer, names = live.answer(columns, offered), live.features.arms.names
+        position = draw_one(answer.probabilities, self._random.next())
+        arm, propensity = names[position], min(answer.probabilities.item(position), 1.0)
+        id = pending.issue(context, arm, propensity, offered)
+        pending.keep(id, columns, live.version)
+        return Decision.of(id, arm, propensity, answer, names)
 
     def _learn(self, ids: Sequence[str], rewards: Sequence[Any]) -> None:
         tickets = [self._pending.find(id) for id in ids]
         if len(set(ids)) < len(ids):
             raise ValueError("an id occurs twice among the rewards")
         rewards = [self._settings.checked_reward(reward) for reward in rewards]
-        for id, ticket, reward in zip(ids, tickets, rewards, strict=True):
-            self._settle(id, ticket, reward)
+        with self._live.in_blocks() as teach:
+            for id, ticket, reward in zip(ids, tickets, rewards, strict=True):
+                self._settle(id, ticket, reward, teach)
 
     def _expire(self, room: int = 0) -> int:
         expired, reward = self._pending.overdue(room), self._settings.expired_reward
         for id, ticket in expired:
             try:
                 if reward is not None:
-                    self._settle(id, ticket, float(reward))
+                    self._settle(id, ticket, float(reward), self._live.teach)
             except ValueError as error:  # a newer map cannot read it; it must not block the rest
                 warnings.warn(f"the expired decision {id} was dropped: {error}", stacklevel=2)
             self._pending.forget(id)
         return len(expired)
 
-    def _settle(self, id: str, ticket: Ticket, reward: float) -> None:
+    def _settle(self, id: str, ticket: Ticket, reward: float, teach: Teach) -> None:
         """The reward of an arm that has been removed is logged, and teaches nothing."""
         live, columns = self._live, None
-        if ticket.arm in live.arms.positions:
+        if ticket.arm in live.features.arms.positions:
             columns = self._pending.valid_columns(live.version).get(id)
-            columns = live.features.columns([ticket.context]) if columns is None else columns
+            columns = live.features.columns([ticket.context])[0] if columns is None else columns
         self._reports.write(id, ticket, reward, live.features.context_columns)
         self._pending.forget(id)
         if columns is not None:
-            live.teach(Example(ticket.context, ticket.arm, reward), columns, ticket.offered)
+            teach(Example(ticket.context, ticket.arm, reward), columns, ticket.offered)
         self._reports.count(reward, live.weights)

@@ -1,10 +1,10 @@
 """What a bandit says about one choice."""
 
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from torchbandits.bandit.inputs.arms import Arm, Names
-from torchbandits.policies import Answer
+from torchbandits.policies.base import HostAnswer
 
 
 @dataclass(frozen=True)
@@ -26,18 +26,29 @@ class Decision:
     map: str | None
 
     @classmethod
-    def of(cls, id: str, arm: Arm, chances: list[float], answer: Answer, names: Names) -> Self:
-        """From the first run of `answer`."""
-        probabilities = dict(zip(names, chances, strict=True))
-        parts = answer.scores, answer.lows, answer.highs
-        scores, lows, highs = ([] if part is None else part[0].tolist() for part in parts)
-        return cls(
-            id,
-            arm,
-            probabilities[arm],
-            probabilities,
-            dict(zip(names, scores, strict=False)),
-            dict(zip(names, zip(lows, highs, strict=True), strict=False)),
-            answer.certified,
-            None if answer.maps is None else answer.maps[0],
+    def of(cls, id: str, arm: Arm, propensity: float, answer: HostAnswer, names: Names) -> Self:
+        """The dictionaries are built from `answer` when they are first read."""
+        decision = object.__new__(cls)
+        vars(decision).update(
+            id=id,
+            arm=arm,
+            propensity=propensity,
+            certified=answer.certified,
+            map=answer.map,
+            _found=(answer, names),
         )
+        return decision
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("probabilities", "scores", "bounds") or "_found" not in vars(self):
+            raise AttributeError(f"a Decision has no attribute {name!r}")
+        answer, names = self._found
+        scores, lows, highs = (
+            ([], [], []) if answer.estimates is None else answer.estimates.tolist()
+        )
+        vars(self).update(
+            probabilities=dict(zip(names, answer.probabilities.clip(0, 1).tolist(), strict=True)),
+            scores=dict(zip(names, scores, strict=False)),
+            bounds=dict(zip(names, zip(lows, highs, strict=True), strict=False)),
+        )
+        return vars(self)[name]

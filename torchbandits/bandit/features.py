@@ -1,6 +1,7 @@
 """A bandit's contexts, joined to its arms where they have features, through the pipeline."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -88,10 +89,13 @@ class Features:
     def with_arms(self, arms: Arms) -> Self:
         return replace(self, arms=arms)._tried()
 
-    def only(self, added: Modules, contexts: Sequence[Context]) -> Self:
-        """With nothing but the maps `added`, which take their statistics from `contexts`."""
-        inputs = self._spread_inputs(contexts or [self.first])
-        return replace(self, pipeline=self.pipeline.beside(added, inputs))
+    def only(self, added: Modules) -> Self:
+        """With nothing but the maps `added`. Call its `take_statistics` first."""
+        return replace(self, pipeline=self.pipeline.beside(added))
+
+    def take_statistics(self, contexts: Sequence[Context]) -> None:
+        inputs = self.pipeline.encode(self._spread_inputs(contexts or [self.first]))
+        self.pipeline.bank(inputs, adapt=True)
 
     def with_maps(self, candidates: Candidates, prepared: Modules) -> Self:
         """`prepared` are the pipeline's modules for the maps among `candidates` that are new."""
@@ -103,15 +107,12 @@ class Features:
             self, candidates=candidates, pipeline=self.pipeline.with_modules(kept)
         )._tried()
 
-    def columns(self, contexts: Sequence[Context]) -> Tensor:
+    def columns(self, contexts: Sequence[Context]) -> np.ndarray:
         """`[contexts, arms or 1, columns]`"""
-        self._check_forms(contexts)
-        columns = self.pipeline(_batch([row for c in contexts for row in self.arms.inputs(c)]))
-        return self._checked(columns, len(contexts))
+        return self._checked(self.pipeline.arrays(self._inputs(contexts)), len(contexts))
 
-    def adapt(self, contexts: Sequence[Context]) -> Tensor:
+    def adapt(self, contexts: Sequence[Context]) -> np.ndarray:
         """`columns`, after counting `contexts` toward the statistics, as the first edition does."""
-        self._check_forms(contexts)
         bank = self.pipeline.bank
         if self.arms.features is not None and bank.seen < WARM_UP:
             self.columns(contexts)  # bad input must fail before anything is counted
@@ -120,8 +121,7 @@ class Features:
                 _batch([self.arms.one_input(context, turn) for turn, context in turns]), adapt=True
             )
             return self.columns(contexts)
-        inputs = _batch([row for context in contexts for row in self.arms.inputs(context)])
-        return self._checked(bank(inputs, adapt=True), len(contexts))
+        return self._checked(bank(self._inputs(contexts), adapt=True).cpu().numpy(), len(contexts))
 
     def problem(self, layout: Layout | None = None) -> Problem:
         """What a policy is told. Without a pipeline, pass a `layout` to stand in for its own."""
@@ -165,8 +165,17 @@ class Features:
             self.columns([self.first])
         return self
 
+    def _inputs(self, contexts: Sequence[Context]) -> Any:
+        one_vector = len(contexts) == 1 and type(contexts[0]) is type(self.first) is np.ndarray
+        if one_vector and self.arms.features is None:
+            return contexts[0][None]
+        self._check_forms(contexts)
+        return _batch([row for context in contexts for row in self.arms.inputs(context)])
+
     def _spread_inputs(self, contexts: Sequence[Context], most: int | None = None) -> Any:
         """Inputs that cover `contexts` evenly, and with arm features every arm too."""
+        if self.arms.features is None and most is None:
+            return self._inputs(contexts)
         self._check_forms(contexts)
         count = max(len(contexts), min(len(self.arms.features or ()), FIT_ROWS))
         count = min(count, most or count)
@@ -179,13 +188,15 @@ class Features:
             if form_of(context) != form:
                 raise ValueError(f"this context is {form_of(context)}, and the first was {form}")
 
-    def _checked(self, columns: Tensor, contexts: int) -> Tensor:
-        if not self.settings.steps.unit_length and columns.abs().max() > LARGEST_FEATURE:
+    def _checked(self, columns: np.ndarray, contexts: int) -> np.ndarray:
+        if not self.settings.steps.unit_length and np.abs(columns).max() > LARGEST_FEATURE:
             raise ValueError(f"a feature is above {LARGEST_FEATURE:g}: set standardise=True")
-        return columns.view(contexts, -1, columns.shape[-1])
+        return columns.reshape(contexts, -1, columns.shape[-1])
 
 
 def _batch(inputs: list[Context]) -> Any:
-    if len(inputs) == 1 and isinstance(inputs[0], np.ndarray):
-        return torch.from_numpy(inputs[0][None])
+    """Vectors as one array. If their shapes differ they stay a list, which the bank refuses."""
+    if isinstance(inputs[0], np.ndarray):
+        with suppress(ValueError):
+            return np.array(inputs)
     return inputs

@@ -19,16 +19,23 @@ class History:
 
     def __init__(self, memory: int, sample: Sequence[Context] = ()) -> None:
         self.memory: deque[Example] = deque(maxlen=memory)
+        self.count = 0  # examples since this object was made
         self.unreviewed: list[Example] = []
         self.settled = bool(sample)
         # Some of the sample, for the statistics of a map that is added before rewards are many.
         count = min(len(sample), WARM_UP, memory)
         self.sample = [sample[step * len(sample) // count] for step in range(count)]
 
-    def remember(self, example: Example) -> None:
-        self.memory.append(example)
+    def remember(self, examples: Sequence[Example], for_review: bool) -> bool:
+        """Says whether the statistics are now due."""
+        self.memory.extend(examples)
+        self.count += len(examples)
         if self.sample and len(self.memory) >= len(self.sample):
             self.sample = []
+        if not for_review:
+            return False
+        self.unreviewed += examples
+        return len(self.unreviewed) % REVIEW_EVERY == 0 or self.refit_is_due
 
     def latest_contexts(self) -> list[Context]:
         return [*self.sample, *(example.context for example in self.memory)][-WARM_UP:]

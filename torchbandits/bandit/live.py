@@ -1,11 +1,10 @@
 """A policy in service: it is built anew, with what it has learned, when its features change."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from torchbandits.bandit.errors import unknown
 from torchbandits.bandit.features import Features
@@ -16,13 +15,14 @@ from torchbandits.bandit.inputs.examples import Example
 from torchbandits.editions import FIRST_EDITION
 from torchbandits.features.described import SUFFIX
 from torchbandits.features.maps.steps import WARM_UP
-from torchbandits.features.pipeline import Modules
-from torchbandits.policies import Answer, Policy
-from torchbandits.policies.base import Round
+from torchbandits.policies import Policy
+from torchbandits.policies.base import HostAnswer
 from torchbandits.policies.catalogue import PolicyFactory
-from torchbandits.problem import Layout, Offer
+from torchbandits.problem import Layout
 from torchbandits.randomness import Randomness
 from torchbandits.reindexing import Change, Reindex
+
+Teach = Callable[[Example, np.ndarray, Names], None]
 
 RELEARN_AT = (32, WARM_UP)  # contexts after which the first edition learns its rewards again
 BLOCK = 256  # rows of features that are held at a time
@@ -56,7 +56,7 @@ class LivePolicy:
         self.adopt(self.features.fitted(sample))
         self.history = History(self.settings.memory, sample)
 
-    def observe(self, contexts: Sequence[Context]) -> Tensor:
+    def observe(self, contexts: Sequence[Context]) -> np.ndarray:
         """The columns of new contexts, `[contexts, arms or 1, columns]`."""
         features = self.features if self.features.started else self.features.start(contexts[0])
         seen = features.pipeline.bank.seen
@@ -71,34 +71,66 @@ class LivePolicy:
                 self._relearn(features, list(memory))
         return columns
 
-    def answer(self, columns: Tensor, offered: Names) -> Answer:
-        """`columns` is `[1, arms or 1, columns]`."""
-        offer = self._offer(columns, offered)
-        answer = self.policy.answer(offer)
-        if self.settings.floor:
-            mixed = answer.probabilities.lerp(self.policy.uniform(offer), self.settings.floor)
-            answer = answer._replace(probabilities=mixed)
-        if answer.certified and (
-            self.settings.prepares_outputs or self.features.pipeline.late_width
-        ):
+    def answer(self, columns: np.ndarray, offered: Names) -> HostAnswer:
+        """`columns` is `[arms or 1, columns]`."""
+        available, settings = self.features.arms.mask(offered), self.settings
+        answer = self.policy.answer_arrays(columns, available)
+        if floor := settings.floor:
+            uniform = (1 if available is None else available) / len(offered)
+            answer = answer._replace(
+                probabilities=(1 - floor) * answer.probabilities + floor * uniform
+            )
+        if answer.certified and (settings.prepares_outputs or self.features.pipeline.late_width):
             answer = answer._replace(certified=False)  # the bound on θ was for other features
         return answer
 
-    def teach(self, example: Example, columns: Tensor, offered: Names) -> None:
-        self.policy.update(self._offer(columns, offered), *self._outcome(example))
-        self.history.remember(example)
-        if not self.adapts_on_choice:
-            due = self.history.until_due == 1
-            self.history.unreviewed.append(example)
-            if due:
-                self._update_statistics()
+    def teach(self, example: Example, columns: np.ndarray, offered: Names) -> None:
+        arms = self.features.arms
+        self.policy.update_arrays(
+            columns, arms.mask(offered), arms.positions[example.arm], example.reward
+        )
+        self._remember([example])
+
+    @contextmanager
+    def in_blocks(self) -> Iterator[Teach]:
+        """A `teach` that gathers examples, and has taught them all when the block ends."""
+        examples: list[Example] = []
+        rows: list[np.ndarray] = []
+
+        def flush() -> None:
+            if examples:
+                block, columns = examples.copy(), np.array(rows)
+                del examples[:], rows[:]
+                self._teach_block(block, columns)
+
+        def teach(example: Example, columns: np.ndarray, offered: Names) -> None:
+            if len(examples) + 1 < self._until_due and self.arms.mask(offered) is None:
+                examples.append(example)
+                rows.append(columns)
+            else:
+                flush()
+                self.teach(example, columns, offered)
+
+        try:
+            yield teach
+        finally:
+            flush()
+
+    def _teach_block(self, examples: Sequence[Example], columns: np.ndarray) -> None:
+        self.policy.update_block_arrays(columns, *_outcomes(examples, self.arms))
+        self._remember(examples)
+
+    @property
+    def _until_due(self) -> int:
+        """How many examples can be taught now, before the statistics may change."""
+        return self._block if self.adapts_on_choice else min(self._block, self.history.until_due)
 
     def warm_start(self, examples: Sequence[Example]) -> None:
         contexts, fresh = [example.context for example in examples], not self.features.started
         if not self.adapts_on_choice:
             fresh = not (self.history.settled or self.history.unreviewed)
         if not fresh:
-            for _ in self._rounds(self.features, examples):
+            for _ in self.blocks(self.features, examples):
                 pass  # bad input must fail before anything is learned
             self._teach_all(examples, observe=True)
             return
@@ -114,16 +146,7 @@ class LivePolicy:
             self._teach_all(examples, observe=False)
 
     def change_arms(self, arms: Arms) -> None:
-        self._change(self.features.with_arms(arms))
-
-    def add_maps(self, added: Modules) -> None:
-        features, prepared, trainees = self.features, {}, None
-        if taken := added.keys() & features.map_names:
-            raise ValueError(f"there is a feature map {min(taken)!r} already")
-        if features.started:
-            newcomers = features.only(added, self.history.latest_contexts())
-            prepared, trainees = newcomers.pipeline.modules, self._trainees(newcomers)
-        self._change(features.with_maps(features.candidates.with_maps(added), prepared), trainees)
+        self.change(self.features.with_arms(arms))
 
     def remove_map(self, name: str) -> None:
         features, names = self.features, self.features.map_names
@@ -131,7 +154,7 @@ class LivePolicy:
             raise unknown("feature map", name, names)
         if len(names) == 1 and (features.started or not features.candidates.defaults):
             raise ValueError(f"{name!r} is the only feature map: add another first")
-        self._change(features.with_maps(features.candidates.without(name), {}))
+        self.change(features.with_maps(features.candidates.without(name), {}))
 
     def weights(self) -> dict[str, float]:
         if self.features.started:
@@ -143,36 +166,30 @@ class LivePolicy:
 
     def adopt(self, features: Features, policy: Policy | None = None) -> None:
         """Go on with these features, and with a fresh policy unless one is given."""
-        self.policy = self._build(features) if policy is None else policy
+        self.policy = self.build(features) if policy is None else policy
         self.features, self.version = features, self.version + 1
-        self.index = self.policy.problem.layout.index.to(features.device)
 
-    def _build(self, features: Features) -> Policy:
+    def build(self, features: Features) -> Policy:
         policy = self.make(features.problem())
         if not isinstance(policy, Policy):
             raise ValueError(f"the policy factory must return a Policy, not {policy!r:.60}")
         return policy.to(features.device)
 
-    def _change(
+    def change(
         self, features: Features, trainees: Policy | None = None, widened: bool = False
     ) -> None:
         if not features.started:
             self.features = features
             return
-        policy = self._build(features)
+        policy = self.build(features)
         arms = Reindex.between(self.arms.names, features.arms.names)
         maps = Reindex.between(self.policy.problem.layout.names, policy.problem.layout.names)
         policy.inherit(self.policy, Change(arms, maps, widened, trainees))
         self.adopt(features, policy)
 
-    def _trainees(self, newcomers: Features) -> Policy | None:
-        """A policy on new maps alone, which has learned the remembered examples."""
-        if self.policy.weights() is None:
-            return None
-        trainees = self._build(newcomers)
-        rounds = self._rounds(newcomers, list(self.history.memory), trainees)
-        self.policy.train_newcomers(trainees, rounds)
-        return trainees
+    def _remember(self, examples: Sequence[Example]) -> None:
+        if self.history.remember(examples, for_review=not self.adapts_on_choice):
+            self._update_statistics()
 
     def _update_statistics(self) -> None:
         """A map that fails on new statistics keeps the old ones: a reward must not be lost."""
@@ -197,16 +214,16 @@ class LivePolicy:
         if late is not None and (before := late.width) < late.width_needed:
             late.width = late.width_needed
             try:
-                self._change(self.features, widened=True)
+                self.change(self.features, widened=True)
             except ValueError:
                 late.width = before
                 raise
 
     def _relearn(self, features: Features, examples: Sequence[Example]) -> None:
         """What agents learned under other statistics is stale, so fresh ones learn it again."""
-        policy = self._build(features)
-        for past in self._rounds(features, examples, policy):
-            policy.update(*past)
+        policy = self.build(features)
+        for block in self.blocks(features, examples):
+            policy.update_block_arrays(*block)
         if not self.adapts_on_choice:  # or the same random numbers would be drawn again
             streams = dict(self.policy.named_modules())
             for name, module in policy.named_modules():
@@ -217,43 +234,23 @@ class LivePolicy:
     def _teach_all(self, examples: Sequence[Example], observe: bool) -> None:
         start = 0
         while start < len(examples):
-            size = (
-                self._block if self.adapts_on_choice else min(self._block, self.history.until_due)
-            )
-            block, start = examples[start : start + size], start + size
-            contexts = [example.context for example in block]
-            columns = (self.observe if observe else self.features.columns)(contexts)
-            for example, row in zip(block, columns.split(1), strict=True):
-                self.teach(example, row, self.arms.names)
+            block = examples[start : start + self._until_due]
+            contexts, start = [example.context for example in block], start + len(block)
+            self._teach_block(block, (self.observe if observe else self.features.columns)(contexts))
 
-    def _rounds(
-        self, features: Features, examples: Sequence[Example], policy: Policy | None = None
-    ) -> Iterator[Round]:
-        """Examples as `policy` is to learn them, but for those of arms that have been removed."""
-        index = self.index if policy is None else policy.problem.layout.index.to(features.device)
-        examples = [example for example in examples if example.arm in self.arms.positions]
+    def blocks(
+        self, features: Features, examples: Sequence[Example]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """The columns, arms and rewards of examples, but for those of arms that were removed."""
+        examples = [example for example in examples if example.arm in features.arms.positions]
         for start in range(0, len(examples), self._block):
             block = examples[start : start + self._block]
             columns = features.columns([example.context for example in block])
-            for example, row in zip(block, columns.split(1), strict=True):
-                yield Offer(row, index), *self._outcome(example)
+            yield columns, *_outcomes(block, features.arms)
 
     @property
     def _block(self) -> int:
         return max(1, BLOCK // len(self.arms.features or [None]))
-
-    def _offer(self, columns: Tensor, offered: Names) -> Offer:
-        if offered == self.arms.names:
-            return Offer(columns, self.index)
-        names = set(offered)
-        mask = [[name in names for name in self.arms.names]]
-        return Offer(columns, self.index, torch.tensor(mask, device=columns.device))
-
-    def _outcome(self, example: Example) -> tuple[Tensor, Tensor]:
-        """The arm and the reward, both `[1]`."""
-        dtype = self.policy.problem.dtype if self.policy.units is None else torch.float64
-        arm = self.index.new_full((1,), self.arms.positions[example.arm])
-        return arm, arm.new_full((1,), example.reward, dtype=dtype)
 
     @contextmanager
     def _undone_on_error(self) -> Iterator[None]:
@@ -264,3 +261,8 @@ class LivePolicy:
         except BaseException:
             self.__dict__ = before
             raise
+
+
+def _outcomes(examples: Sequence[Example], arms: Arms) -> tuple[np.ndarray, np.ndarray]:
+    played = [arms.positions[example.arm] for example in examples]
+    return np.array(played), np.array([example.reward for example in examples])

@@ -6,7 +6,6 @@ from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from torchbandits.bandit.errors import UnknownError
 from torchbandits.bandit.inputs.arms import Arm, Names
@@ -37,7 +36,7 @@ class Pending:
         self.settings = settings
         self.tickets: OrderedDict[str, Ticket] = OrderedDict()
         self.issued = 0
-        self.columns: OrderedDict[str, Tensor] = OrderedDict()
+        self.columns: OrderedDict[str, np.ndarray] = OrderedDict()
         self.version = 0
 
     def issue(self, context: Context, arm: Arm, propensity: float, offered: Names) -> str:
@@ -52,12 +51,12 @@ class Pending:
         self.issued += 1
         return id
 
-    def valid_columns(self, version: int) -> OrderedDict[str, Tensor]:
+    def valid_columns(self, version: int) -> OrderedDict[str, np.ndarray]:
         if version != self.version:
             self.columns, self.version = OrderedDict(), version
         return self.columns
 
-    def keep(self, id: str, columns: Tensor, version: int) -> None:
+    def keep(self, id: str, columns: np.ndarray, version: int) -> None:
         kept = self.valid_columns(version)
         kept[id] = columns
         if len(kept) > min(KEPT, KEPT_BYTES // columns.nbytes):
@@ -82,6 +81,8 @@ class Pending:
     def overdue(self, room: int = 0) -> list[tuple[str, Ticket]]:
         """The tickets that are too old, or too many to leave `room` for more."""
         excess = len(self.tickets) + room - self.settings.max_pending
+        if excess <= 0 and self.settings.expire_after is None:
+            return []
         found: list[tuple[str, Ticket]] = []
         for id, ticket in self.tickets.items():
             if len(found) >= excess and not self._is_late(ticket):

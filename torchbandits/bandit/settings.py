@@ -83,7 +83,7 @@ class Settings:
             ) from None
 
     def checked_reward(self, reward: Any, name: str = "reward") -> float:
-        value = as_number(reward)
+        value = reward if type(reward) in (float, int, bool) else as_number(reward)
         if self.reward == "binary":
             if value not in (0, 1):
                 raise ValueError(

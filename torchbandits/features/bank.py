@@ -96,7 +96,7 @@ class FeatureBank(Stateful):
     def review(self, contexts: Contexts) -> bool:
         """Let the steps take in inputs that never varied before. Says if any has changed."""
         evaluation = Evaluation(self.like)
-        with self._evaluating():
+        with self.evaluating():
             return any([evaluation.review(m, contexts) for m in self._usable(contexts).values()])  # noqa: C419
 
     def of_texts(self, texts: Sequence[str]) -> dict[str, Tensor]:
@@ -105,7 +105,7 @@ class FeatureBank(Stateful):
         require_sound(contexts)
         for name, module in zip(self.names, self.maps, strict=True):
             if not _needs_numbers(module):
-                with suppress(WrongKindError), self._evaluating():
+                with suppress(WrongKindError), self.evaluating():
                     blocks[name] = self._features(name, module, contexts, evaluation)
         _blame(blocks, contexts)
         return blocks
@@ -114,7 +114,7 @@ class FeatureBank(Stateful):
         contexts = self.rows(batch, learn == "adapt") if holds_rows(batch) else as_contexts(batch)
         require_sound(contexts)
         evaluation = Evaluation(self.like, learn)
-        with self._evaluating():
+        with self.evaluating():
             blocks = {
                 name: self._features(name, module, contexts, evaluation)
                 for name, module in self._usable(contexts).items()
@@ -131,7 +131,8 @@ class FeatureBank(Stateful):
         return {name: module for name, module in named if numbers or not _needs_numbers(module)}
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
+        """Puts the user's modules in eval mode for the length of a block."""
         # Through `vars`, since setting an attribute of a module takes longer than a small map.
         training = [vars(part) for part in self._parts if part.training]
         for attributes in training:

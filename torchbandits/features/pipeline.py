@@ -5,13 +5,16 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torchbandits import kernels
 from torchbandits.editions import FIRST_EDITION
 from torchbandits.features.bank import FeatureBank, flatten
 from torchbandits.features.described import Descriptions, describe
+from torchbandits.features.fused import FusedMaps
 from torchbandits.features.inputs.batches import as_contexts, holds_rows
 from torchbandits.features.inputs.contexts import Contexts, Kind
 from torchbandits.features.inputs.rows import RowEncoder
@@ -50,6 +53,7 @@ class Pipeline:
         self.preparation, self.dtype, self.device = preparation, dtype, device
         self.rows = RowEncoder(text, preparation)
         self.bank = self._bank(_prepared(flatten(maps), preparation))
+        self._fused: FusedMaps | None = None
 
     @classmethod
     def for_data_set(
@@ -116,7 +120,9 @@ class Pipeline:
     def review(self, batch: Any) -> bool:
         """Take in what was zero until these contexts came. Says if any feature has changed."""
         placed = holds_rows(batch) and self.rows.review(batch)
-        return self.bank.review(self.encode(batch)) or placed
+        if woke := self.bank.review(self.encode(batch)):
+            self._fused = None
+        return woke or placed
 
     def encode(self, batch: Any) -> Contexts:
         return self.rows(batch) if holds_rows(batch) else as_contexts(batch)
@@ -124,7 +130,35 @@ class Pipeline:
     def __call__(self, batch: Any) -> Tensor:
         """`[batch, layout.columns]`"""
         contexts = self.encode(batch)
-        columns = self.bank(contexts)
+        return self._with_late(self.bank(contexts), contexts)
+
+    def arrays(self, batch: Any) -> np.ndarray:
+        """The same on the host, and quicker for a few vectors or rows on a CPU."""
+        fused = self._fused if len(batch) <= BATCH and kernels.kernels_enabled() else None
+        if fused is not None and type(batch) is np.ndarray and (found := fused(batch)) is not None:
+            return found
+        contexts = self.encode(batch)
+        numbers = contexts.numbers if contexts.kind == "numbers" else None
+        if (
+            fused is not None
+            and numbers is not None
+            and (found := fused(numbers.numpy())) is not None
+        ):
+            return self._with_late(torch.from_numpy(found), contexts).numpy()
+        columns = self(contexts).cpu().numpy()
+        # In the first edition, statistics move while contexts come.
+        settled = self.preparation.edition != FIRST_EDITION
+        if (
+            self._fused is None
+            and numbers is not None
+            and settled
+            and kernels.applies(self.bank.like)
+        ):
+            self._fused = FusedMaps(self.bank, tuple(numbers.shape[1:]))
+            return self.arrays(batch)  # rounding must not depend on which call came first
+        return columns
+
+    def _with_late(self, columns: Tensor, contexts: Contexts) -> Tensor:
         if contexts.late is None:
             return columns
         late, own = contexts.late.to(columns), int(self.bank.widths.sum())
@@ -144,16 +178,16 @@ class Pipeline:
             target.copy_(self(contexts.take(filled))[: len(block)])
         return columns
 
-    def beside(self, maps: Mapping[str, Any], batch: Any) -> Self:
-        """Other maps on this encoding of rows, with their statistics from `batch`."""
-        other = self.with_modules(_prepared(flatten(maps), self.preparation))
-        other.bank(self.encode(batch), adapt=True)
-        return other
+    def beside(self, maps: Mapping[str, Any]) -> Self:
+        """Other maps, with no statistics yet, on a copy of this encoding of rows."""
+        other = copy.copy(self)
+        other.rows = copy.deepcopy(self.rows)
+        return other.with_modules(_prepared(flatten(maps), self.preparation))
 
     def with_modules(self, modules: Modules) -> Self:
         """Maps that are prepared already, on this encoding of rows."""
         other = copy.copy(self)
-        other.bank = self._bank(modules)
+        other.bank, other._fused = self._bank(modules), None
         other.bank.seen = self.bank.seen
         return other
 

@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import ClassVar, NamedTuple, Self
 
+import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from torchbandits.policies.units import RunningUnits
@@ -31,10 +33,24 @@ class Answer(NamedTuple):
     maps: tuple[str | None, ...] | None = None
 
 
+class HostAnswer(NamedTuple):
+    """The `Answer` of a single run, as arrays that no later call writes to."""
+
+    probabilities: ndarray  # `[arms]`
+    estimates: ndarray | None = None  # the scores, lows and highs, `[3, arms]`
+    certified: bool = False
+    map: str | None = None
+
+
 class Policy(Stateful, ABC):
-    """Yields a distribution over arms in each of `problem.runs` independent runs."""
+    """Yields a distribution over arms in each of `problem.runs` independent runs.
+
+    `Bandit` plays one run, through the three methods that end in `_arrays`. They stand for
+    `answer` and `update`, and a policy need override them only to save the time that tensors take.
+    """
 
     counters: ClassVar[tuple[str, ...]] = ("rounds",)
+    layout_index: Tensor
 
     def __init__(self, problem: Problem) -> None:
         super().__init__()
@@ -42,6 +58,7 @@ class Policy(Stateful, ABC):
         self.rounds = 0  # rewards learned so far
         unknown_units = problem.reward == "real" and problem.noise is None
         self.units = RunningUnits(problem.runs) if unknown_units else None
+        self.register_buffer("layout_index", problem.layout.index, persistent=False)
 
     @abstractmethod
     def distribution(self, offer: Offer) -> Tensor:
@@ -61,6 +78,43 @@ class Policy(Stateful, ABC):
     @abstractmethod
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         """The work of `update`, once `rounds` counts this reward."""
+
+    def answer_arrays(self, columns: ndarray, available: ndarray | None) -> HostAnswer:
+        """`columns` is `[arms or 1, columns]`, and `available` is `[arms]`."""
+        answer = self.answer(self.offer_of(columns, available))
+        parts = [part for part in (answer.scores, answer.lows, answer.highs) if part is not None]
+        return HostAnswer(
+            answer.probabilities[0].cpu().numpy().copy(),
+            torch.cat(parts).cpu().numpy() if parts else None,
+            answer.certified,
+            None if answer.maps is None else answer.maps[0],
+        )
+
+    def update_arrays(
+        self, columns: ndarray, available: ndarray | None, arm: int, reward: float
+    ) -> None:
+        self.update(*self.round_of(columns, available, arm, reward))
+
+    def update_block_arrays(self, columns: ndarray, arms: ndarray, rewards: ndarray) -> None:
+        """`update_arrays` for each row in turn, with all arms available."""
+        for row, arm, reward in zip(columns, arms.tolist(), rewards.tolist(), strict=True):
+            self.update_arrays(row, None, arm, reward)
+
+    def offer_of(self, columns: ndarray, available: ndarray | None) -> Offer:
+        index = self.layout_index
+        mask = None if available is None else torch.from_numpy(available[None]).to(index.device)
+        return Offer(torch.from_numpy(columns[None]).to(index.device), index, mask)
+
+    def round_of(
+        self, columns: ndarray, available: ndarray | None, arm: int, reward: float
+    ) -> Round:
+        offer = self.offer_of(columns, available)
+        dtype = self.problem.dtype if self.units is None else torch.float64
+        return (
+            offer,
+            offer.index.new_full((1,), arm),
+            offer.index.new_full((1,), reward, dtype=dtype),
+        )
 
     def weights(self) -> Tensor | None:
         """q_t over the feature maps, `[runs, models]`, if this policy selects among them."""
@@ -133,3 +187,9 @@ def draw(probabilities: Tensor, random: Randomness) -> Tensor:
     cumulative = probabilities.cumsum(-1)
     level = (1 - random.uniform((len(cumulative), 1), cumulative)) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, level).squeeze(-1)
+
+
+def draw_one(probabilities: ndarray, uniform: float) -> int:
+    """`draw` for a single row, given its uniform number."""
+    cumulative = np.add.accumulate(probabilities, dtype=np.float64)
+    return int(cumulative.searchsorted((1 - uniform) * cumulative[-1]))

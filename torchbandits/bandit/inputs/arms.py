@@ -82,6 +82,13 @@ class Arms:
             raise ValueError("no arm is available: name at least one in available=…")
         return tuple(self.names[position] for position in sorted(positions))
 
+    def mask(self, offered: Names) -> np.ndarray | None:
+        """`[arms]`, or None if all are offered."""
+        if offered is self.names or offered == self.names:
+            return None
+        names = set(offered)
+        return np.array([name in names for name in self.names])
+
     def _flagged(self, flags: list[bool]) -> list[Arm]:
         if len(flags) != len(self.names):
             raise ValueError(f"available has {len(flags)} flags for {len(self.names)} arms")

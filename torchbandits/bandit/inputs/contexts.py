@@ -14,11 +14,14 @@ from torchbandits.features.inputs.contexts import is_row
 
 Context = Any  # None, a string, a NumPy array, a dict of plain cells, or an RGB image
 
+PLAIN = frozenset(map(np.dtype, ("float32", "float64", "int64")))  # copied as they are
 IMAGE_SIDE = 256  # images are kept at this shorter side, which is more than encoders take
 
 
 def snapshot(context: Any) -> Context:
     """A copy in one of the forms of `Context`. Arrays of whole numbers stay so: they may be ids."""
+    if type(context) is np.ndarray and context.dtype in PLAIN and context.ndim and context.size:
+        return context.copy()
     if isinstance(context, np.ndarray) and context.dtype.kind in "biuf":
         return _array(np.array(context, context.dtype.newbyteorder("="), order="C"))
     if isinstance(context, Tensor):

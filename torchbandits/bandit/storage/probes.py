@@ -52,4 +52,4 @@ def check_probes(
 
 
 def _columns(features: Features, contexts: Sequence[Context]) -> Tensor:
-    return torch.stack([features.columns([context])[0, 0].cpu() for context in contexts])
+    return torch.stack([torch.from_numpy(features.columns([each])[0, 0]) for each in contexts])

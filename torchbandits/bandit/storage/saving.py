@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from torchbandits.bandit.features import Features
@@ -21,15 +22,16 @@ from torchbandits.features.maps.steps import Fitted
 from torchbandits.features.pipeline import Pipeline
 from torchbandits.policies import Policy
 from torchbandits.policies.catalogue import PolicyFactory, policy_factory
-from torchbandits.randomness import Randomness
+from torchbandits.randomness import UniformNumbers
 
+RANDOM = "random/_extra_state"
 LATE_PROBES = 2  # remembered contexts that join the first one as probes
 
 
 class State(NamedTuple):
     live: LivePolicy
     pending: Pending
-    random: Randomness
+    random: UniformNumbers
     rewards: int
 
 
@@ -46,7 +48,7 @@ def save_state(state: State, path: str | Path) -> None:
         "rewards": state.rewards,
         "learner": learned,
     }
-    files.write(path, record, codec, tensors | prefixed("random/", state.random.state_dict()))
+    files.write(path, record, codec, tensors | {RANDOM: state.random.get_state()})
 
 
 def load_state(
@@ -62,9 +64,9 @@ def load_state(
     arms = Arms.restore(record["arms"], codec)
     features = Features(settings, device, arms, _candidates(record, maps))
     live = LivePolicy(features, factory or policy_factory(str(settings.policy), settings.options))
-    state = State(live, Pending(settings), Randomness(settings.seed, "arms"), record["rewards"])
+    state = State(live, Pending(settings), UniformNumbers(settings.seed, "arms"), record["rewards"])
     state.pending.restore(record["pending"], codec)
-    state.random.load_state_dict(under("random/", tensors))
+    state.random.set_state(tensors[RANDOM])
     if record["learner"] is not None:
         _unpack_learned(state, record["learner"], codec, tensors)
     return state
@@ -97,7 +99,7 @@ def _pack_learned(state: State, codec: ContextCodec) -> tuple[dict[str, Any], Te
     tensors |= prefixed("maps/", _statistics(pipeline))
     tensors["probes"] = take_probes(live.features, _probed(live.features.first, live))
     if kept:
-        tensors["recent"] = torch.cat(list(kept.values()))
+        tensors["recent"] = torch.from_numpy(np.array(list(kept.values())))
     return record, tensors
 
 
@@ -121,8 +123,7 @@ def _unpack_learned(
     live.adopt(features)
     _load_policy(live.policy, record["policy"], under("policy/", tensors))
     for row, id in enumerate(record["recent"]):
-        columns = tensors["recent"][row, None].to(features.device, copy=True)
-        state.pending.keep(id, columns, live.version)
+        state.pending.keep(id, tensors["recent"][row].numpy().copy(), live.version)
 
 
 def _probed(first: Context, live: LivePolicy) -> list[Context]:

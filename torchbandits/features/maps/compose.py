@@ -65,7 +65,7 @@ class Evaluation:
             return module.has_quiet and module.review(self._suited(x, module))
         if isinstance(module, Concatenate):
             return any([self.review(part, x) for part in module.parts])  # noqa: C419
-        links, changed = _links(module), False
+        links, changed = links_of(module), False
         for position, link in enumerate(links):
             if any(isinstance(part, Fitted) and part.has_quiet for part in link.modules()):
                 changed |= self.review(
@@ -76,7 +76,7 @@ class Evaluation:
     def _evaluate(self, module: nn.Module, x: Any) -> Any:
         if isinstance(module, Concatenate):
             return torch.cat([self._rows(self.run(part, x)) for part in module.parts], -1)
-        if links := _links(module):
+        if links := links_of(module):
             for link in links:
                 x = self.run(link, x)
             return x
@@ -89,7 +89,7 @@ class Evaluation:
         if isinstance(x, Contexts):
             x = self._read(x, getattr(module, "reads", None))
         if isinstance(x, Tensor):
-            return self._rows(x) if isinstance(module, Step) else _cast_for(x, module)
+            return self._rows(x) if isinstance(module, Step) else cast_for(x, module)
         return x
 
     def _read(self, contexts: Contexts, kind: Kind | None) -> Any:
@@ -104,7 +104,7 @@ class Evaluation:
         return x.to(self.like)
 
 
-def _links(module: nn.Module) -> Sequence[nn.Module]:
+def links_of(module: nn.Module) -> Sequence[nn.Module]:
     """The modules of a chain. An `nn.Sequential` that holds maps of this library is one too."""
     if isinstance(module, Chain):
         return list(module.parts)
@@ -115,7 +115,7 @@ def _links(module: nn.Module) -> Sequence[nn.Module]:
     return ()
 
 
-def _cast_for(x: Tensor, module: nn.Module) -> Tensor:
+def cast_for(x: Tensor, module: nn.Module) -> Tensor:
     """A copy of `x`, which the module may overwrite, cast as the module's weights are."""
     weight = next(module.parameters(), None)
     if weight is None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchbandits.features.maps.steps import CLIP, Fitted, require_inputs
 
-FARTHEST = 10.0  # median deviations; a value further out counts as if it lay there
+FARTHEST = 30.0  # median deviations; a value further out counts as if it lay there
 FEWEST_VARIED = 3  # values off its median, below which a column is quiet: one may be an outlier
 FEWEST_TO_WAKE = 8  # the same in a review, which cannot be taken back
 SAME_UNIT = 2.5  # columns within this factor of the median one are taken to share its unit
@@ -78,7 +78,8 @@ class RobustScale(Fitted):
     def forward(self, x: Tensor) -> Tensor:
         if self.seen:
             require_inputs(x, self.shift.shape[0])
-        return (x - self.shift).mul_(self.gain).clamp_(-self.limit, self.limit)
+        scaled = (x - self.shift).mul_(self.gain).clamp_(-self.limit, self.limit)
+        return scaled.add_(x, alpha=0)  # infinity is a fault, which clipping must not hide
 
 
 class RobustStandardise(RobustScale):

@@ -1,0 +1,73 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from torchbandits import kernels
+from torchbandits.features import (
+    Concatenate,
+    Intercept,
+    Layer,
+    layer_maps,
+    linear_maps,
+    random_maps,
+)
+from torchbandits.features.pipeline import Pipeline
+from torchbandits.features.preparation import Preparation
+
+X = np.random.default_rng(0).normal(size=(40, 4)) * [1, 1e3, 0, 1e-3]
+
+
+class InPlace(nn.Module):
+    def forward(self, x):
+        return x.mul_(2)
+
+
+def many_maps():
+    network = nn.Sequential(nn.Linear(4, 3), nn.Dropout(), nn.Tanh())
+    return linear_maps() | {
+        "overwriting": InPlace(),
+        "plain": nn.Identity(),
+        "random": random_maps(8, scales=[1], depths=[2]),
+        "layers": layer_maps(network, [0, 2]),
+        "joined": Concatenate(Layer(network, 1), Intercept()),
+    }
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("steps", [Preparation(), Preparation(True, False, False, False)])
+@pytest.mark.parametrize("maps", [many_maps, linear_maps])
+def test_the_fused_maps_give_what_the_bank_does(monkeypatch, maps, steps, dtype):
+    pipeline, fresh = Pipeline(maps(), steps, dtype=dtype), 50 * X[:7] + 1
+    pipeline.fit(X)
+    expected = pipeline(fresh).numpy()
+    pipeline.arrays(fresh)
+    monkeypatch.setattr(pipeline.bank, "forward", lambda *_: pytest.fail("the bank ran"))
+    np.testing.assert_allclose(pipeline.arrays(fresh), expected, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(pipeline.arrays(fresh[:1]), expected[:1], rtol=1e-4, atol=1e-5)
+
+
+class Reciprocal(nn.Module):
+    def forward(self, x):
+        return 1 / x[:, :2]
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize(
+    ("maps", "context", "named"),
+    [
+        (linear_maps(), [1, 1, math.inf, 1], "context of row 0"),
+        (linear_maps(), [1, 1, 1], "3 numbers"),
+        ({"mine": Reciprocal()}, [1, 1, math.nan, 1], "context of row 0"),
+        ({"mine": Reciprocal()}, [0, 1, 1, 1], "'mine' gave NaN or infinity"),
+    ],
+)
+def test_a_fault_is_named_on_both_paths(maps, context, named, fused):
+    pipeline = Pipeline(maps, Preparation())
+    pipeline.fit(X)
+    with kernels.use_kernels(fused):
+        pipeline.arrays(X[:1])
+        with pytest.raises(ValueError, match=named):
+            pipeline.arrays(np.array([context], dtype=float))
