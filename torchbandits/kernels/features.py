@@ -32,7 +32,7 @@ def finish(
             squares = 0.0
             for at in range(len(y)):
                 squares += np.float64(y[at]) ** 2
-            if not math.isfinite(size + squares):
+            if not size + squares < np.inf:  # `isfinite` subtracts, which reordering cancels
                 return columns[:0]
             if unit:
                 factor = raw.dtype.type(1 / max(math.sqrt(squares), 1e-12))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchbandits.features.maps.steps import CLIP, Fitted, require_inputs
 
-FARTHEST = 30.0  # median deviations; a value further out counts as if it lay there
+LEAST_REACH = 10.0  # median deviations, within which no value is an outlier
 FEWEST_VARIED = 3  # values off its median, below which a column is quiet: one may be an outlier
 FEWEST_TO_WAKE = 8  # the same in a review, which cannot be taken back
 SAME_UNIT = 2.5  # columns within this factor of the median one are taken to share its unit
@@ -107,15 +107,19 @@ class RobustRescale(RobustScale):
 
 
 def robust_moments(x: Tensor, median: Tensor | None = None) -> Moments:
-    """Of `[rows, inputs]`, with outliers pulled in. A quiet column's centre is its median."""
+    """Of `[rows, inputs]`, without outliers. A quiet column's centre is its median.
+
+    An outlier lies over √rows median deviations out, so that alone it would set the variance.
+    """
     median = x.nanmedian(0).values.nan_to_num(0) if median is None else median
     offsets = x.double() - median
     off = offsets.abs() > _resolution(median)
-    reach = FARTHEST * offsets.abs().where(off, torch.nan).nanmedian(0).values.nan_to_num(0)
-    offsets = offsets.clamp_(-reach, reach)
+    usual = offsets.abs().where(off, torch.nan).nanmedian(0).values.nan_to_num(0)
+    kept = ~off | (offsets.abs() <= usual * max(LEAST_REACH, len(x) ** 0.5))
+    offsets = offsets.where(kept, torch.nan)
     mean, varied = offsets.nanmean(0), off.sum(0)
     deviation = (offsets - mean).square_().nanmean(0).sqrt()
-    unit = (offsets.square_().nansum(0) / varied).sqrt()
+    unit = (offsets.square_().nansum(0) / (off & kept).sum(0)).sqrt()
     return Moments(median + mean.where(varied >= FEWEST_VARIED, 0), deviation, unit, varied)
 
 
