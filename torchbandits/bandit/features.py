@@ -14,6 +14,7 @@ from torchbandits.bandit.inputs.candidates import Candidates
 from torchbandits.bandit.inputs.contexts import Context, form_of
 from torchbandits.bandit.settings import DTYPES, Settings
 from torchbandits.editions import FIRST_EDITION
+from torchbandits.features.inputs.actions import ActionColumns
 from torchbandits.features.maps.steps import WARM_UP
 from torchbandits.features.pipeline import FIT_ROWS, Modules, Pipeline
 from torchbandits.problem import Layout, Problem
@@ -59,9 +60,10 @@ class Features:
             self.settings, self.device, self.arms, replace(self.candidates, default_maps=None)
         )
 
-    def new_pipeline(self, modules: Modules) -> Pipeline:
-        settings = self.settings
-        return Pipeline(modules, settings.steps, settings.text, DTYPES[settings.dtype], self.device)
+    def new_pipeline(self, modules: Modules, actions: ActionColumns | None = None) -> Pipeline:
+        settings, actions = self.settings, actions or self.arms.action_columns
+        dtype = DTYPES[settings.dtype]
+        return Pipeline(modules, settings.steps, settings.text, dtype, self.device, actions)
 
     def fitted(self, sample: Sequence[Context]) -> Self:
         """With the statistics of a sample."""

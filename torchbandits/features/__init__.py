@@ -19,6 +19,7 @@ from torchbandits.features.maps.families import (
 from torchbandits.features.maps.learned import LearnedMap, perceptron
 from torchbandits.features.maps.legendre import LegendreMap
 from torchbandits.features.maps.network import Layer, layer_maps, load_weights
+from torchbandits.features.maps.pairs import ActionPart, ContextPart, Outer, pair_maps
 from torchbandits.features.maps.random import Noise, Project, RandomFourier, RandomReLU
 from torchbandits.features.maps.steps import (
     Centre,
@@ -30,9 +31,11 @@ from torchbandits.features.maps.steps import (
 )
 
 __all__ = [
+    "ActionPart",
     "Centre",
     "Chain",
     "Concatenate",
+    "ContextPart",
     "Contexts",
     "FeatureBank",
     "IfNumbers",
@@ -43,6 +46,7 @@ __all__ = [
     "LegendreMap",
     "Noise",
     "Numbers",
+    "Outer",
     "Pixels",
     "Project",
     "RandomFourier",
@@ -58,6 +62,7 @@ __all__ = [
     "linear_maps",
     "load_weights",
     "noise_maps",
+    "pair_maps",
     "perceptron",
     "random_maps",
     "text_maps",

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
+from torchbandits.features.inputs.actions import Split
 from torchbandits.features.inputs.batches import (
     as_contexts,
     first_bad_row,
@@ -34,6 +35,7 @@ class FeatureBank(Stateful):
     counters = ("seen",)
     widths: Tensor  # of each map; 0 for one left out, and empty before the first batch
     like: Tensor
+    split: Split | None = None  # where the contexts are joined to actions
 
     def __init__(
         self,
@@ -95,7 +97,7 @@ class FeatureBank(Stateful):
 
     def review(self, contexts: Contexts) -> bool:
         """Let the steps take in inputs that never varied before. Says if any has changed."""
-        evaluation = Evaluation(self.like)
+        evaluation = Evaluation(self.like, split=self.split)
         with self.evaluating():
             return any([evaluation.review(m, contexts) for m in self._usable(contexts).values()])  # noqa: C419
 
@@ -113,7 +115,7 @@ class FeatureBank(Stateful):
     def _evaluate(self, batch: Any, learn: Literal["fit", "adapt"] | None) -> Tensor:
         contexts = self.rows(batch, learn == "adapt") if holds_rows(batch) else as_contexts(batch)
         require_sound(contexts)
-        evaluation = Evaluation(self.like, learn)
+        evaluation = Evaluation(self.like, learn, self.split)
         with self.evaluating():
             blocks = {
                 name: self._features(name, module, contexts, evaluation)

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from torchbandits import kernels
 from torchbandits.features.bank import FeatureBank
+from torchbandits.features.inputs.actions import takes_pairs
+from torchbandits.features.inputs.contexts import Contexts
 from torchbandits.features.maps.compose import Concatenate, Evaluation, cast_for, links_of
 from torchbandits.features.maps.robust import RobustScale
 from torchbandits.features.maps.steps import Intercept, Step
@@ -81,7 +83,9 @@ class FusedMaps:
         return slot
 
     def _call(self, module: nn.Module) -> Callable[[Any], Any]:
-        like = self.like
+        like, split = self.like, self.bank.split
+        if split is not None and any(map(takes_pairs, module.modules())):
+            return lambda x: Evaluation(like, split=split).run(module, Contexts(x))
         if isinstance(module, Concatenate):
             return lambda x: Evaluation(like).run(module, x)
         if isinstance(module, Step):

@@ -15,6 +15,7 @@ from torchbandits.editions import FIRST_EDITION
 from torchbandits.features.bank import FeatureBank, flatten
 from torchbandits.features.described import Descriptions, describe
 from torchbandits.features.fused import FusedMaps
+from torchbandits.features.inputs.actions import ActionColumns, Split
 from torchbandits.features.inputs.batches import as_contexts, holds_rows
 from torchbandits.features.inputs.contexts import Contexts, Kind
 from torchbandits.features.inputs.rows import RowEncoder
@@ -39,7 +40,8 @@ class Pipeline:
     """Encodes rows, runs the maps, prepares their output, and appends the late columns.
 
     Statistics change in `fit`, `fit_early` and `review`, and never by evaluating. The library's
-    steps in `maps` are copied, so the user's stay as they were.
+    steps in `maps` are copied, so the user's stay as they were. Where each input is a context
+    joined to an action, `actions` says which part is the action.
     """
 
     def __init__(
@@ -49,9 +51,10 @@ class Pipeline:
         text: str | None = None,
         dtype: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
+        actions: ActionColumns | None = None,
     ) -> None:
         self.preparation, self.dtype, self.device = preparation, dtype, device
-        self.rows = RowEncoder(text, preparation)
+        self.rows, self.actions = RowEncoder(text, preparation), actions
         self.bank = self._bank(_prepared(flatten(maps), preparation))
         self._fused: FusedMaps | None = None
 
@@ -194,6 +197,7 @@ class Pipeline:
     def _bank(self, modules: Modules) -> FeatureBank:
         bank = FeatureBank(modules, self.preparation.unit_length, dtype=self.dtype)
         bank.rows = self.rows
+        bank.split = None if self.actions is None else Split(self.actions, self.rows)
         return bank.to(self.device)
 
 

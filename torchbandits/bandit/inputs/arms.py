@@ -11,6 +11,7 @@ import numpy as np
 
 from torchbandits.bandit.errors import unknown
 from torchbandits.bandit.inputs.contexts import Context, ContextCodec, form_of, snapshot
+from torchbandits.features.inputs.actions import ActionColumns
 from torchbandits.limits import MAX_ARMS, require_within
 
 Arm = str | int
@@ -113,6 +114,14 @@ class Arms:
             for table in (self.descriptions, self.features)
         )
         return Arms(tuple(arm for arm in self.names if arm != gone), descriptions, features)
+
+    @property
+    def action_columns(self) -> ActionColumns | None:
+        """The part of each of `inputs` that is the arm's, if its features are numbers or rows."""
+        features = list((self.features or {}).values())
+        if features and isinstance(features[0], dict):
+            return sorted({column for row in features for column in row})
+        return features[0].size if features and isinstance(features[0], np.ndarray) else None
 
     def inputs(self, context: Context) -> list[Context]:
         """What the maps read: the context, or with `features` the context joined to each arm."""

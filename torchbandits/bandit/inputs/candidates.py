@@ -14,6 +14,7 @@ from torchbandits.bandit.settings import Settings
 from torchbandits.features import kind_of, with_defaults
 from torchbandits.features.bank import flatten
 from torchbandits.features.maps.families import AUTO
+from torchbandits.features.maps.pairs import with_pair_defaults
 from torchbandits.features.maps.steps import Constant
 from torchbandits.features.pipeline import Modules
 
@@ -64,5 +65,8 @@ class Candidates:
                 stacklevel=2,
             )
         kind = kind_of(arms.one_input(first, 0), settings.text)
-        maps = with_defaults(None, kind, settings.seed, settings.edition)
+        if kind == "numbers" and first is not None and arms.features is not None:
+            maps = with_pair_defaults(None, settings.seed, settings.edition)
+        else:
+            maps = with_defaults(None, kind, settings.seed, settings.edition)
         return replace(self, default_maps=flatten(maps))

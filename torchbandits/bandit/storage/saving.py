@@ -88,6 +88,7 @@ def _pack_learned(state: State, codec: ContextCodec) -> tuple[dict[str, Any], Te
         "first": codec.pack(live.features.first),
         "maps": pipeline.bank.names,
         "widths": pipeline.bank.widths.tolist(),
+        "actions": pipeline.actions,
         "policy": type(live.policy).__name__,
         "memory": [[codec.pack(context), *rest] for context, *rest in history.memory],
         "unreviewed": [[codec.pack(context), *rest] for context, *rest in history.unreviewed],
@@ -116,7 +117,8 @@ def _unpack_learned(
     features = live.features.start(codec.unpack(record["first"]))
     modules = features.candidates.modules
     check_names(record["maps"], modules)
-    pipeline = features.new_pipeline({name: modules[name] for name in record["maps"]})
+    modules = {name: modules[name] for name in record["maps"]}
+    pipeline = features.new_pipeline(modules, record.get("actions"))
     _restore_statistics(pipeline, under("maps/", tensors))
     features = replace(features, pipeline=pipeline)
     check_probes(features, _probed(features.first, live), tensors["probes"], record["widths"])

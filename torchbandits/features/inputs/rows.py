@@ -53,6 +53,12 @@ class RowEncoder(nn.Module):
         return len(self.numeric) + len(self.flagged) + sum(self.slots.values())
 
     @property
+    def sources(self) -> list[str]:
+        """The column that each number of the vector comes from."""
+        slots = [name for name, count in self.slots.items() for _ in range(count)]
+        return [*self.numeric, *self.flagged, *slots]
+
+    @property
     def names(self) -> list[str]:
         """The columns that have a place."""
         late = [] if self.late is None else [*self.late.numbers, *self.late.words]

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from torchbandits.features.inputs.actions import Split, takes_pairs
 from torchbandits.features.inputs.contexts import Contexts, Kind
 from torchbandits.features.inputs.pictures import Pixels, upright_rgb
 from torchbandits.features.maps.steps import Fitted, Step
@@ -35,6 +36,9 @@ class Chain(Composite):
 class Concatenate(Composite):
     """All modules read the same input, and their features stand side by side."""
 
+    def join(self, features: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(features), -1)
+
 
 class IfNumbers(Chain):
     """A candidate that a bank leaves out when its contexts have no numbers."""
@@ -44,13 +48,17 @@ class Evaluation:
     """One evaluation of any number of maps on one batch.
 
     With `learn`, fitted steps first take their statistics from what reaches them. The library's
-    steps compute in the dtype and on the device of `like`; other modules, in their own.
+    steps compute in the dtype and on the device of `like`; other modules, in their own. With
+    `split`, the contexts are joined to actions, and a module of two arguments gets them apart.
     """
 
     def __init__(
-        self, like: Tensor | None = None, learn: Literal["fit", "adapt"] | None = None
+        self,
+        like: Tensor | None = None,
+        learn: Literal["fit", "adapt"] | None = None,
+        split: Split | None = None,
     ) -> None:
-        self.like, self.learn = like, learn
+        self.like, self.learn, self.split = like, learn, split
         self.done: dict[tuple[int, int], tuple[Any, Any]] = {}
 
     def run(self, module: nn.Module, x: Any) -> Any:
@@ -75,15 +83,30 @@ class Evaluation:
 
     def _evaluate(self, module: nn.Module, x: Any) -> Any:
         if isinstance(module, Concatenate):
-            return torch.cat([self._rows(self.run(part, x)) for part in module.parts], -1)
+            return module.join([self._rows(self.run(part, x)) for part in module.parts])
         if links := links_of(module):
             for link in links:
                 x = self.run(link, x)
             return x
+        if takes_pairs(module):
+            return self._on_pairs(module, x)
         x = self._suited(x, module)
         if self.learn and isinstance(module, Fitted):
             module.fit(x) if self.learn == "fit" else module.adapt(x)
         return _in_batches(module, x)
+
+    def _on_pairs(self, module: nn.Module, x: Any) -> Any:
+        name = type(module).__name__
+        if self.split is None:
+            raise ValueError(
+                f"{name} takes a context and an action, and there are no actions here: "
+                "use env=function, or a Bandit whose arm_features are vectors or dicts"
+            )
+        if not isinstance(x, Contexts):
+            raise ValueError(f"{name} takes a context and an action, so it must start its chain")
+        sides = (side.split(BATCH) for side in self.split(x.read("numbers")))
+        batches = ([cast_for(side, module) for side in pair] for pair in zip(*sides, strict=True))
+        return _joined([_checked(module(*pair), len(pair[0]), module) for pair in batches])
 
     def _suited(self, x: Any, module: nn.Module) -> Any:
         if isinstance(x, Contexts):
@@ -109,7 +132,8 @@ def links_of(module: nn.Module) -> Sequence[nn.Module]:
     if isinstance(module, Chain):
         return list(module.parts)
     if type(module) is nn.Sequential and any(
-        hasattr(part, "reads") or isinstance(part, Composite) for part in module
+        hasattr(part, "reads") or isinstance(part, Composite) or takes_pairs(part)
+        for part in module
     ):
         return list(module)
     return ()
