@@ -38,6 +38,10 @@ def plain_map():
     return {"plain": nn.Identity()}
 
 
+def flat_map():
+    return {"flat": nn.Flatten()}
+
+
 def narrow_random_maps():
     return {"random": random_maps(width=8, scales=[1], depths=[1]), "plain": nn.Identity()}
 
@@ -50,6 +54,10 @@ def uniforms(step):
 
 def vector(step):
     return np.array(uniforms(step)[:3]) - [0.5, 0.5, 0.2]
+
+
+def matrix(step):
+    return np.outer([1, -2], vector(step))
 
 
 def row(step):
@@ -162,7 +170,10 @@ BANDITS = {
     "arm_features_middle": Case(250, 12, {"arm_features": ITEMS}),
 }
 
-LOGGED = Case(320, 0, {"floor": 0.7}, context=row)
+LOGS = {
+    "log": Case(320, 0, {"floor": 0.7}, context=row),
+    "log_of_matrices": Case(6, 0, {"policy": "uniform"}, flat_map, matrix),
+}
 
 TABLE = ["env=table", "env.path=rows.csv", "env.label=side", "features=mine"]
 SAVED_HORIZON, HORIZON = 14, 30

@@ -38,7 +38,7 @@ def make_bandit(name):
 
 
 def make_log(name):
-    bandit, _ = cases.LOGGED.begin(log="log.csv")
+    bandit, _ = cases.LOGS[name].begin(log="log.csv")
     bandit.close()
     return ["log.csv"], {}
 
@@ -68,7 +68,7 @@ def main():
     if Path(torchbandits.__file__).is_relative_to(TESTS.parent):
         sys.exit(__doc__)
     torch.set_num_threads(1)
-    makers = dict.fromkeys(cases.BANDITS, make_bandit) | {"log": make_log}
+    makers = dict.fromkeys(cases.BANDITS, make_bandit) | dict.fromkeys(cases.LOGS, make_log)
     makers |= dict.fromkeys(cases.JOBS, make_job)
     for name in sys.argv[1:] or makers:
         with tempfile.TemporaryDirectory() as folder, chdir(folder):

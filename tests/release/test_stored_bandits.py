@@ -48,7 +48,7 @@ def assert_holds_rows(log, count):
 def test_a_log_is_read_whole(unpack):
     unpack("log")
     log = read_log("log.csv")
-    assert_holds_rows(log, cases.LOGGED.saved_at - 1)
+    assert_holds_rows(log, cases.LOGS["log"].saved_at - 1)
     with Path("log.csv").open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
     assert [log.arms[position] for position in log.arm] == [row["arm"] for row in rows]
@@ -57,11 +57,19 @@ def test_a_log_is_read_whole(unpack):
 
 def test_a_log_takes_more_rows(unpack):
     unpack("log")
-    first = cases.LOGGED.saved_at - 1
+    first = cases.LOGS["log"].saved_at - 1
     with Bandit(cases.ARMS, cases.plain_map(), policy="uniform", log="log.csv") as bandit:
         for step in range(first, first + 5):
-            cases.LOGGED.play(bandit, step)
+            cases.LOGS["log"].play(bandit, step)
     assert_holds_rows(read_log("log.csv"), first + 5)
+
+
+def test_a_log_that_was_begun_without_columns_for_its_matrices_takes_more_rows(unpack):
+    unpack("log_of_matrices")
+    with pytest.warns(UserWarning, match=r"shape \(2, 3\)"):
+        cases.LOGS["log_of_matrices"].begin(log="log.csv")[0].close()
+    log = read_log("log.csv")
+    assert (len(log), log.context_names) == (10, [])
 
 
 def test_a_log_teaches_what_its_rows_do(unpack):

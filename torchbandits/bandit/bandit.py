@@ -294,7 +294,7 @@ class Bandit:
         if ticket.arm in live.features.arms.positions:
             columns = self._pending.valid_columns(live.version).get(id)
             columns = live.features.columns([ticket.context])[0] if columns is None else columns
-        self._reports.write(id, ticket, reward, live.features.context_columns)
+        self._reports.write(id, ticket, reward)
         self._pending.forget(id)
         if columns is not None:
             teach(Example(ticket.context, ticket.arm, reward), columns, ticket.offered)

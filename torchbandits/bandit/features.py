@@ -146,11 +146,6 @@ class Features:
             edition=settings.edition,
         )
 
-    def context_columns(self) -> list[str]:
-        """The columns that contexts have had, if they are rows."""
-        of_arms = [row for row in (self.arms.features or {}).values() if isinstance(row, dict)]
-        return [name for name in self.pipeline.rows.names if not any(name in r for r in of_arms)]
-
     def _layout(self) -> tuple[Layout, Tensor | None]:
         names, descriptions = list(map(str, self.arms.names)), self.arms.descriptions
         if descriptions is not None and self.pipeline.bank.of_texts(names[:1]):

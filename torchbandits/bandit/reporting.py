@@ -29,20 +29,15 @@ class Reports:
             folder = str(Path(tensorboard).expanduser())
             self.charts = SummaryWriter(folder, purge_step=self.step + 1)
 
-    def write(
-        self, id: str, ticket: Ticket, reward: float, columns: Callable[[], list[str]]
-    ) -> None:
+    def write(self, id: str, ticket: Ticket, reward: float) -> None:
         if self.log is None:
             return
-        context = ticket.context
-        if isinstance(context, dict):  # a row may lack columns, and the log needs them all
-            context = dict.fromkeys(columns()) | context
         self.log.write(
             id=id,
             arm=ticket.arm,
             propensity=ticket.propensity,
             reward=reward,
-            context=context,
+            context=ticket.context,
             available=ticket.offered,
         )
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchbandits import limits
 from torchbandits.checks import require_count
-from torchbandits.data import log_writer
+from torchbandits.data import log_format
 from torchbandits.data.encoding import encode_labels
 from torchbandits.data.leaks import is_identifier_name, why_left_out
 from torchbandits.data.numbers import NumberFormat
@@ -39,11 +39,11 @@ class LogReader:
         self.numbers = NumberFormat(options.get("decimal", "."), options.get("thousands"), section)
         wanted = {key: _as_list(names) for key, names in lists.items() if names is not None}
         as_text = [*roles.values(), *wanted.get("ignore", []), *wanted.get("categories", [])]
-        self.frame = self._table(source, [*as_text, *log_writer.TEXT_COLUMNS], options)
+        self.frame = self._table(source, [*as_text, *log_format.TEXT_COLUMNS], options)
         if last_rows is not None:
             require_count(f"{section}.last_rows", last_rows)
             self.frame = self.frame.tail(last_rows)
-        self.own = log_writer.MARKER in self.frame.columns
+        self.own = log_format.MARKER in self.frame.columns
         if self.own:
             roles = self._adopt_own_format() | {k: v for k, v in roles.items() if v is not None}
         self.roles = {
@@ -66,7 +66,7 @@ class LogReader:
             arms, available = self._available(arm, arms)
         contexts, left_out = self._contexts(arm, reward)
         text = self.roles.get("text")
-        vectors = self.own and list(contexts) == [str(i) for i in range(contexts.shape[1])]
+        vectors = self.own and bool(log_format.shape_of_entries(list(contexts.columns)))
         return {
             "arms": tuple(arms),
             "arm": arm,
@@ -92,11 +92,11 @@ class LogReader:
 
     def _adopt_own_format(self) -> dict[str, str]:
         """Undo what `LogWriter` added, and return the roles that it gave its columns."""
-        versions = pd.to_numeric(self.frame[log_writer.MARKER], errors="coerce")
-        if (versions != log_writer.FORMAT).any():
+        versions = pd.to_numeric(self.frame[log_format.MARKER], errors="coerce")
+        if (versions != log_format.FORMAT).any():
             raise ValueError(
-                f"row {versions.index[versions != log_writer.FORMAT][0]} of the log is not in "
-                f"format {log_writer.FORMAT}, the one that this version of torchbandits reads"
+                f"row {versions.index[versions != log_format.FORMAT][0]} of the log is not in "
+                f"format {log_format.FORMAT}, the one that this version of torchbandits reads"
             )
         words = self.frame.select_dtypes(exclude=["number", "bool"])
         plain = {name: _words(words[name]).str.removeprefix("'") for name in words.columns}
@@ -105,7 +105,7 @@ class LogReader:
 
     def _find(self, key: str, wanted: Any) -> str:
         if self.own and key not in ("arm", "reward", "propensity", "available"):
-            prefixed = f"{log_writer.CONTEXT_PREFIX}{wanted}"
+            prefixed = f"{log_format.CONTEXT_PREFIX}{wanted}"
             wanted = prefixed if prefixed in self.frame.columns else wanted
         return find_column(self.frame, wanted, f"{self.section}.{key}")
 
@@ -174,7 +174,7 @@ class LogReader:
         ]
         left_out = {}
         if self.own:
-            names = [name for name in names if name.startswith(log_writer.CONTEXT_PREFIX)]
+            names = [name for name in names if name.startswith(log_format.CONTEXT_PREFIX)]
         elif "context" not in self.lists:
             arms, rewards = arm.numpy(), reward.numpy()
             reasons = {name: why_left_out(self.frame[name], arms, rewards) for name in names}
@@ -213,4 +213,4 @@ def _listed(cell: Any) -> Any:
 
 
 def _without_prefix(name: str) -> str:
-    return name.removeprefix(log_writer.CONTEXT_PREFIX)
+    return name.removeprefix(log_format.CONTEXT_PREFIX)

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from torchbandits.data.log_format import shape_of_entries
 from torchbandits.editions import CURRENT_EDITION
 from torchbandits.features import linear_maps
 from torchbandits.features.inputs.contexts import Contexts
@@ -33,7 +35,7 @@ class Log:
     available: Tensor | None = None  # `[rows, arms]`, or None for all arms in every row
     contexts: "pd.DataFrame | None" = None  # the context's columns, as they were read
     text: str | None = None  # which of them holds text
-    vectors: bool = False  # whether they are the entries of a vector that `Bandit` was given
+    vectors: bool = False  # whether they are the entries of an array that `Bandit` was given
     left_out: Mapping[str, str] = field(default_factory=dict)  # other columns, and why
 
     def __len__(self) -> int:
@@ -62,6 +64,17 @@ class Log:
         if self.contexts is None or self.text is None:
             return None
         return self.contexts[self.text].tolist()
+
+    def arrays(self, dtype: str = "float64") -> np.ndarray:
+        """The contexts of a log of `vectors`, `[rows, ...]`, in the shape that `Bandit` got."""
+        if self.contexts is None or not self.vectors:
+            raise ValueError("the contexts of this log are not arrays")
+        if len(blank := self.contexts.index[self.contexts.isna().all(axis=1)]):
+            raise ValueError(
+                f"row {blank[0]} of the log has no context: it had another shape than the first"
+            )
+        shape = shape_of_entries(self.context_names) or (-1,)
+        return self.contexts.to_numpy(dtype=dtype).reshape(len(self), *shape)
 
     def require_propensity(self) -> Tensor:
         if self.propensity is None:
@@ -97,7 +110,7 @@ class Log:
         if self.contexts is None or not self.context_names:
             return Contexts(torch.zeros(len(self), 1, device="cpu"))
         if self.vectors:
-            numbers = torch.tensor(self.contexts.to_numpy(dtype="float64"), device="cpu")
+            numbers = torch.tensor(self.arrays(), device="cpu")
             return Contexts(numbers, names=self.contexts.index.tolist())
         return self.contexts
 

@@ -54,7 +54,7 @@ def _contexts_of(log: Log, settings: Settings) -> list[Context]:
     if frame is None or frame.columns.empty:
         return [None] * len(log)
     if log.vectors:
-        return list(frame.to_numpy(dtype=settings.dtype))
+        return list(log.arrays(settings.dtype))
     if log.text is not None and settings.text is None:
         if len(frame.columns) > 1:
             raise ValueError(

@@ -58,13 +58,6 @@ class RowEncoder(nn.Module):
         slots = [name for name, count in self.slots.items() for _ in range(count)]
         return [*self.numeric, *self.flagged, *slots]
 
-    @property
-    def names(self) -> list[str]:
-        """The columns that have a place."""
-        late = [] if self.late is None else [*self.late.numbers, *self.late.words]
-        text = [] if self.text is None else [self.text]
-        return list(dict.fromkeys([*text, *self.numeric, *self.slots, *late]))
-
     def fit(self, rows: Any) -> "RowEncoder":
         """Take the columns and their statistics from a data set, with no slot to spare."""
         columns = self._inputs(as_columns(rows))
