@@ -34,15 +34,23 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
+def _ordinary_tensors() -> torch.inference_mode:
+    """State that was made in a caller's inference mode could not be updated outside it."""
+    return torch.inference_mode(False)
+
+
 def _locked(
     method: Callable[Concatenate["Bandit", Arguments], Result],
 ) -> Callable[Concatenate["Bandit", Arguments], Result]:
-    """One thread at a time, and without autograd's bookkeeping."""
+    """One thread at a time."""
 
     @wraps(method)
     def guarded(self: "Bandit", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with self._lock, torch.inference_mode():
-            return method(self, *args, **kwargs)
+        with self._lock:
+            if not torch.is_inference_mode_enabled():
+                return method(self, *args, **kwargs)
+            with _ordinary_tensors():
+                return method(self, *args, **kwargs)
 
     return guarded
 
@@ -112,7 +120,7 @@ class Bandit:
         make = policy if callable(policy) else policy_factory(policy, settings.options)
         all_arms, candidates = Arms.of(arms, descriptions, arm_features), Candidates.of(features)
         live = LivePolicy(Features(settings, torch.device(device), all_arms, candidates), make)
-        with torch.inference_mode():
+        with _ordinary_tensors():
             if sample is not None:
                 if not (contexts := snapshots(sample)):
                     raise ValueError("sample must hold at least one context")
@@ -212,7 +220,7 @@ class Bandit:
 
         Other threads go on choosing and learning meanwhile.
         """
-        with torch.inference_mode():
+        with _ordinary_tensors():
             add_maps(self._live, flatten({name: module}), self._lock)
 
     @_locked
@@ -236,7 +244,7 @@ class Bandit:
         device: torch.device | str = "cpu",
     ) -> Self:
         """Pass the user's own maps again, and the `policy` if a factory made it."""
-        with torch.inference_mode():
+        with _ordinary_tensors():
             state = load_state(path, features, policy, torch.device(device))
         bandit = cls.__new__(cls)
         bandit._open(state, log, tensorboard)
@@ -258,7 +266,8 @@ class Bandit:
     ) -> Decision:
         """`columns`, `[arms or 1, columns]`, are from that `version` of the features."""
         live, pending = self._live, self._pending
-        self._expire(room=1)
+        if pending.may_be_overdue():
+            self._expire(room=1)
         if live.version != version:  # an expired decision's reward has moved the statistics
             columns = live.features.columns([context])[0]
         answer, names = live.answer(columns, offered), live.features.arms.names

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -111,6 +112,9 @@ class Features:
 
     def columns(self, contexts: Sequence[Context]) -> np.ndarray:
         """`[contexts, arms or 1, columns]`"""
+        first = contexts[0]
+        if len(contexts) == 1 and type(first) is np.ndarray and self._takes_plain_vectors:
+            return self.pipeline.arrays(first[None])[None]
         return self._checked(self.pipeline.arrays(self._inputs(contexts)), len(contexts))
 
     def adapt(self, contexts: Sequence[Context]) -> np.ndarray:
@@ -162,10 +166,15 @@ class Features:
             self.columns([self.first])
         return self
 
+    @cached_property
+    def _takes_plain_vectors(self) -> bool:
+        """Whether a vector goes to the pipeline as it is, and its columns need no check."""
+        is_vector = type(self.first) is np.ndarray
+        return is_vector and self.arms.features is None and self.settings.steps.unit_length
+
     def _inputs(self, contexts: Sequence[Context]) -> Any:
-        one_vector = len(contexts) == 1 and type(contexts[0]) is type(self.first) is np.ndarray
-        if one_vector and self.arms.features is None:
-            return contexts[0][None]
+        if self._takes_plain_vectors and set(map(type, contexts)) == {np.ndarray}:
+            return _batch(contexts)
         self._check_forms(contexts)
         return _batch([row for context in contexts for row in self.arms.inputs(context)])
 
@@ -191,7 +200,7 @@ class Features:
         return columns.reshape(contexts, -1, columns.shape[-1])
 
 
-def _batch(inputs: list[Context]) -> Any:
+def _batch(inputs: Sequence[Context]) -> Any:
     """Vectors as one array. If their shapes differ they stay a list, which the bank refuses."""
     if isinstance(inputs[0], np.ndarray):
         with suppress(ValueError):

@@ -58,18 +58,12 @@ class LivePolicy:
 
     def observe(self, contexts: Sequence[Context]) -> np.ndarray:
         """The columns of new contexts, `[contexts, arms or 1, columns]`."""
-        features = self.features if self.features.started else self.features.start(contexts[0])
-        seen = features.pipeline.bank.seen
-        columns = (features.adapt if self.adapts_on_choice else features.columns)(contexts)
-        if features is not self.features:
+        if self.policy is None:
+            features = self.features.start(contexts[0])
+            columns = (features.adapt if self.adapts_on_choice else features.columns)(contexts)
             self.adopt(features)
-        elif self.adapts_on_choice and any(
-            seen < n <= features.pipeline.bank.seen for n in RELEARN_AT
-        ):
-            memory = self.history.memory
-            if self.policy.rounds <= len(memory) and features.pipeline.has_statistics:
-                self._relearn(features, list(memory))
-        return columns
+            return columns
+        return self._adapt(contexts) if self.adapts_on_choice else self.features.columns(contexts)
 
     def answer(self, columns: np.ndarray, offered: Names) -> HostAnswer:
         """`columns` is `[arms or 1, columns]`."""
@@ -142,6 +136,7 @@ class LivePolicy:
                     self.features.unstarted(),
                     History(self.settings.memory),
                 )
+                self.policy = None  # type: ignore[assignment]
                 self.observe(contexts)
             self._teach_all(examples, observe=False)
 
@@ -186,6 +181,15 @@ class LivePolicy:
         maps = Reindex.between(self.policy.problem.layout.names, policy.problem.layout.names)
         policy.inherit(self.policy, Change(arms, maps, widened, trainees))
         self.adopt(features, policy)
+
+    def _adapt(self, contexts: Sequence[Context]) -> np.ndarray:
+        """The first edition takes its statistics from the contexts that it chooses for."""
+        features, memory = self.features, self.history.memory
+        before, columns = features.pipeline.bank.seen, features.adapt(contexts)
+        is_due = any(before < count <= features.pipeline.bank.seen for count in RELEARN_AT)
+        if is_due and self.policy.rounds <= len(memory) and features.pipeline.has_statistics:
+            self._relearn(features, list(memory))
+        return columns
 
     def _remember(self, examples: Sequence[Example]) -> None:
         if self.history.remember(examples, for_review=not self.adapts_on_choice):

@@ -45,7 +45,7 @@ class Pending:
         A bandit loaded from an old file counts the lost decisions' numbers again. The checksum
         keeps their rewards from being taken for those of the new ones.
         """
-        checksum = zlib.crc32(ascii((self.settings.seed, arm)).encode(), _checksum(context))
+        checksum = zlib.crc32(f"({self.settings.seed!a}, {arm!a})".encode(), _checksum(context))
         id = f"{self.issued}-{checksum:08x}"
         self.tickets[id] = Ticket(context, arm, propensity, offered, time.time())
         self.issued += 1
@@ -59,7 +59,7 @@ class Pending:
     def keep(self, id: str, columns: np.ndarray, version: int) -> None:
         kept = self.valid_columns(version)
         kept[id] = columns
-        if len(kept) > min(KEPT, KEPT_BYTES // columns.nbytes):
+        if len(kept) > KEPT or len(kept) * columns.nbytes > KEPT_BYTES:
             kept.popitem(last=False)
 
     def forget(self, id: str) -> None:
@@ -73,16 +73,19 @@ class Pending:
                 f"no decision {id!r:.80} is pending: it was rewarded already, it expired, or "
                 "this bandit never made it"
             )
-        if self._is_late(ticket):
+        if self.settings.expire_after is not None and self._is_late(ticket):
             waited = self.settings.expire_after
             raise UnknownError(f"the decision {id!r} expired after {waited:g} s (expire_after)")
         return ticket
 
+    def may_be_overdue(self) -> bool:
+        """Whether anything could have to expire before another decision."""
+        settings = self.settings
+        return len(self.tickets) >= settings.max_pending or settings.expire_after is not None
+
     def overdue(self, room: int = 0) -> list[tuple[str, Ticket]]:
         """The tickets that are too old, or too many to leave `room` for more."""
         excess = len(self.tickets) + room - self.settings.max_pending
-        if excess <= 0 and self.settings.expire_after is None:
-            return []
         found: list[tuple[str, Ticket]] = []
         for id, ticket in self.tickets.items():
             if len(found) >= excess and not self._is_late(ticket):
@@ -120,7 +123,7 @@ class Pending:
 
 def _checksum(context: Context) -> int:
     if isinstance(context, np.ndarray):
-        return zlib.crc32(context.data)
+        return zlib.crc32(context.tobytes())
     return zlib.crc32(
         context.tobytes() if hasattr(context, "getbands") else ascii(context).encode()
     )

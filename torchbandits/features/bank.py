@@ -132,19 +132,8 @@ class FeatureBank(Stateful):
         numbers = contexts.numbers is not None
         return {name: module for name, module in named if numbers or not _needs_numbers(module)}
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Puts the user's modules in eval mode for the length of a block."""
-        # Through `vars`, since setting an attribute of a module takes longer than a small map.
-        training = [vars(part) for part in self._parts if part.training]
-        for attributes in training:
-            attributes["training"] = False
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            for attributes in training:
-                attributes["training"] = True
+    def evaluating(self) -> "EvalMode":
+        return EvalMode(self._parts)
 
     def _features(
         self, name: str, module: nn.Module, contexts: Contexts, evaluation: Evaluation
@@ -186,6 +175,24 @@ class FeatureBank(Stateful):
                 step.load_state_dict(state, assign=True)
             self.rows.set_extra_state(schema)
             raise
+
+
+class EvalMode:
+    """For the length of a block, modules are in eval mode and no gradient is kept."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        # Through `vars`, since setting an attribute of a module takes longer than a small map.
+        self.training = [vars(module) for module in modules if module.training]
+
+    def __enter__(self) -> None:
+        self.gradients = torch.set_grad_enabled(False)
+        for attributes in self.training:
+            attributes["training"] = False
+
+    def __exit__(self, *error: Any) -> None:
+        self.gradients.__exit__(*error)
+        for attributes in self.training:
+            attributes["training"] = True
 
 
 def flatten(maps: Any, prefix: str = "") -> dict[str, nn.Module]:

@@ -14,7 +14,7 @@ from torchbandits.features.bank import FeatureBank
 from torchbandits.features.inputs.actions import takes_pairs
 from torchbandits.features.inputs.contexts import Contexts
 from torchbandits.features.maps.compose import Concatenate, Evaluation, cast_for, links_of
-from torchbandits.features.maps.robust import RobustScale
+from torchbandits.features.maps.robust import FEWEST_TO_WAKE, RobustScale
 from torchbandits.features.maps.steps import Intercept, Step
 
 
@@ -43,20 +43,40 @@ class FusedMaps:
         self.ends = np.array([self.widths, bank.widths.tolist()]).cumsum(1)
         self.constants = np.zeros(bank.layout.columns, self.dtype)
         self.constants[: len(constants)] = constants
+        self.quiet = self._quiet_inputs() if bank.seen else None
         self.finish = kernels.features.finish
 
     def __call__(self, numbers: ndarray) -> ndarray | None:
         """`[batch, *shape]` -> `[batch, columns]`"""
         if numbers.shape[1:] != self.shape:
             return None
-        values = [numbers.reshape(len(numbers), -1)]
-        if self.calls and (values := self._run(numbers, values[0])) is None:
-            return None
-        parts = [values[slot] for slot in self.outputs]
-        raw = np.concatenate(parts, 1) if len(parts) > 1 else parts[0]
+        raw = numbers if numbers.ndim == 2 else numbers.reshape(len(numbers), -1)
+        if self.outputs != [0]:
+            if (values := self._run(numbers, raw)) is None:
+                return None
+            raw = np.concatenate([values[slot] for slot in self.outputs], 1)
         raw = np.ascontiguousarray(raw, self.dtype)
         columns = self.finish(raw, self.scaling, self.ends, self.constants, self.unit)
         return columns if len(columns) else None
+
+    def is_calm(self, numbers: ndarray) -> bool:
+        """Whether a review of these contexts is sure to change nothing."""
+        if self.quiet is None or numbers.shape[1:] != self.shape:
+            return False
+        flat = numbers.reshape(len(numbers), -1)
+        return all(
+            (flat[:, columns].astype(self.dtype) != usual).sum(0).max() < FEWEST_TO_WAKE
+            for columns, usual in self.quiet
+        )
+
+    def _quiet_inputs(self) -> list[tuple[ndarray, ndarray]] | None:
+        """For each step with quiet columns, those and their values; None if it reads a module."""
+        firsts = {id(links[0]) for module in self.bank.maps if (links := _unrolled(module))}
+        steps = [part for part in self.bank.maps.modules() if getattr(part, "has_quiet", False)]
+        if not all(isinstance(step, RobustScale) and id(step) in firsts for step in steps):
+            return None
+        masks = [(step.get_buffer("quiet").numpy(), step.get_buffer("shift")) for step in steps]
+        return [(quiet.nonzero()[0], shift.numpy()[quiet]) for quiet, shift in masks]
 
     def _run(self, numbers: ndarray, flat: ndarray) -> Any:
         """The value in each slot that ends a map, as an array."""

@@ -122,6 +122,8 @@ class Pipeline:
 
     def review(self, batch: Any) -> bool:
         """Take in what was zero until these contexts came. Says if any feature has changed."""
+        if type(batch) is np.ndarray and self._fused is not None and self._fused.is_calm(batch):
+            return False
         placed = holds_rows(batch) and self.rows.review(batch)
         if woke := self.bank.review(self.encode(batch)):
             self._fused = None

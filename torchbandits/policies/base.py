@@ -79,6 +79,7 @@ class Policy(Stateful, ABC):
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         """The work of `update`, once `rounds` counts this reward."""
 
+    @torch.no_grad()
     def answer_arrays(self, columns: ndarray, available: ndarray | None) -> HostAnswer:
         """`columns` is `[arms or 1, columns]`, and `available` is `[arms]`."""
         answer = self.answer(self.offer_of(columns, available))
@@ -90,6 +91,7 @@ class Policy(Stateful, ABC):
             None if answer.maps is None else answer.maps[0],
         )
 
+    @torch.no_grad()
     def update_arrays(
         self, columns: ndarray, available: ndarray | None, arm: int, reward: float
     ) -> None:
@@ -191,5 +193,7 @@ def draw(probabilities: Tensor, random: Randomness) -> Tensor:
 
 def draw_one(probabilities: ndarray, uniform: float) -> int:
     """`draw` for a single row, given its uniform number."""
+    if probabilities[likeliest := int(probabilities.argmax())] == 1:  # the usual case of UCB
+        return likeliest
     cumulative = np.add.accumulate(probabilities, dtype=np.float64)
     return int(cumulative.searchsorted((1 - uniform) * cumulative[-1]))

@@ -69,6 +69,7 @@ class Selector(AgentPolicy):
     def admit(self, newcomers: list[int], veterans: list[int]) -> None:
         """Start new agents level with the leader: they answer for no reward before their time."""
 
+    @torch.no_grad()
     def train_newcomers(self, trainees: Self, rounds: Iterable[Round]) -> None:
         for offer, arm, reward in rounds:
             reward = reward if self.units is None else self.units.convert(reward)
