@@ -22,6 +22,7 @@ from torchbandits.bandit.pending import Pending, Ticket
 from torchbandits.bandit.reporting import Reports
 from torchbandits.bandit.settings import Settings
 from torchbandits.bandit.storage.saving import State, load_state, save_state
+from torchbandits.devices import pick_device
 from torchbandits.editions import CURRENT_EDITION
 from torchbandits.features.bank import flatten
 from torchbandits.policies import Policy
@@ -119,7 +120,7 @@ class Bandit:
         )
         make = policy if callable(policy) else policy_factory(policy, settings.options)
         all_arms, candidates = Arms.of(arms, descriptions, arm_features), Candidates.of(features)
-        live = LivePolicy(Features(settings, torch.device(device), all_arms, candidates), make)
+        live = LivePolicy(Features(settings, pick_device(device), all_arms, candidates), make)
         with _ordinary_tensors():
             if sample is not None:
                 if not (contexts := snapshots(sample)):
@@ -245,7 +246,7 @@ class Bandit:
     ) -> Self:
         """Pass the user's own maps again, and the `policy` if a factory made it."""
         with _ordinary_tensors():
-            state = load_state(path, features, policy, torch.device(device))
+            state = load_state(path, features, policy, pick_device(device))
         bandit = cls.__new__(cls)
         bandit._open(state, log, tensorboard)
         return bandit

@@ -158,7 +158,9 @@ class Features:
         if descriptions is None:
             return layout, None
         # No map reads text, but the agents keep the defaults of described arms.
-        return layout, self.pipeline.bank.like.new_zeros(layout.models, len(names), layout.width)
+        return layout, self.pipeline.bank.like.cpu().new_zeros(
+            layout.models, len(names), layout.width
+        )
 
     def _tried(self) -> Self:
         """The maps must be able to read every arm. That also gives them their widths."""

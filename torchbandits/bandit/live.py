@@ -15,6 +15,7 @@ from torchbandits.bandit.inputs.examples import Example
 from torchbandits.editions import FIRST_EDITION
 from torchbandits.features.described import SUFFIX
 from torchbandits.features.maps.steps import WARM_UP
+from torchbandits.memory import moved
 from torchbandits.policies import Policy
 from torchbandits.policies.base import HostAnswer
 from torchbandits.policies.catalogue import PolicyFactory
@@ -168,7 +169,7 @@ class LivePolicy:
         policy = self.make(features.problem())
         if not isinstance(policy, Policy):
             raise ValueError(f"the policy factory must return a Policy, not {policy!r:.60}")
-        return policy.to(features.device)
+        return moved(policy, features.device)
 
     def change(
         self, features: Features, trainees: Policy | None = None, widened: bool = False

@@ -13,7 +13,13 @@ from torchbandits import kernels
 from torchbandits.features.bank import FeatureBank
 from torchbandits.features.inputs.actions import takes_pairs
 from torchbandits.features.inputs.contexts import Contexts
-from torchbandits.features.maps.compose import Concatenate, Evaluation, cast_for, links_of
+from torchbandits.features.maps.compose import (
+    Concatenate,
+    Evaluation,
+    cast_for,
+    first_weight,
+    links_of,
+)
 from torchbandits.features.maps.robust import FEWEST_TO_WAKE, RobustScale
 from torchbandits.features.maps.steps import Intercept, Step
 
@@ -110,7 +116,7 @@ class FusedMaps:
             return lambda x: Evaluation(like).run(module, x)
         if isinstance(module, Step):
             return lambda x: module.forward((x if x.ndim == 2 else x.reshape(len(x), -1)).to(like))
-        if next(module.parameters(), None) is None:
+        if first_weight(module) is None:
             return lambda x: module(x.clone() if isinstance(x, Tensor) else x)
         return lambda x: module(cast_for(x, module) if isinstance(x, Tensor) else x)
 

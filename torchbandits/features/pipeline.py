@@ -98,7 +98,9 @@ class Pipeline:
         if descriptions is None:
             return self.bank.layout.with_shared(self.late_width), None
         layout, prior_mean = describe(self.bank, arms, descriptions)
-        return layout.with_shared(self.late_width), functional.pad(prior_mean, (0, self.late_width))
+        return layout.with_shared(self.late_width), functional.pad(
+            prior_mean.cpu(), (0, self.late_width)
+        )
 
     def fit(self, sample: Any, seed: int = 0, fit_rows: Tensor | None = None) -> Contexts:
         """Take the statistics from a sample, for good, and return it encoded.
@@ -175,7 +177,7 @@ class Pipeline:
         """`[len(rows), columns]`. The last batch is filled up, since its size affects rounding."""
         shape = len(rows), self.layout()[0].columns
         needed = shape[0] * shape[1] * self.dtype.itemsize
-        require_memory(f"the features of {shape[0]:,} rows", needed)
+        require_memory(f"the features of {shape[0]:,} rows", needed, self.device)
         columns = self.bank.like.new_empty(shape)
         size = BLOCK if contexts.images is None else FIT_ROWS
         for block, target in zip(rows.split(size), columns.split(size), strict=True):

@@ -24,9 +24,9 @@ def task(config: DictConfig) -> None:
     with fast_imports():
         from torchbandits.checks import require_count
         from torchbandits.data.logs import read_log
+        from torchbandits.devices import pick_device
         from torchbandits.evaluation.ranking import rank_maps
         from torchbandits.harness.jobs.building import build_features, seed_modules
-        from torchbandits.harness.jobs.settings import pick_device
         from torchbandits.harness.reports.rank_report import RankReport
 
     seed, confidence = settings["seed"], settings["confidence"]

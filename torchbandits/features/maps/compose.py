@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import chain
 from pathlib import PurePath
 from typing import Any, Literal
 
@@ -141,11 +142,16 @@ def links_of(module: nn.Module) -> Sequence[nn.Module]:
 
 def cast_for(x: Tensor, module: nn.Module) -> Tensor:
     """A copy of `x`, which the module may overwrite, cast as the module's weights are."""
-    weight = next(module.parameters(), None)
+    weight = first_weight(module)
     if weight is None:
         return x.clone()
     dtype = weight.dtype if x.is_floating_point() and weight.is_floating_point() else x.dtype
     return x.to(weight.device, dtype, copy=True)
+
+
+def first_weight(module: nn.Module) -> Tensor | None:
+    """A parameter, or else a buffer."""
+    return next(chain(module.parameters(), module.buffers()), None)
 
 
 def _in_batches(module: nn.Module, x: Any) -> Any:

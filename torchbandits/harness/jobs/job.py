@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from torchbandits.devices import pick_device
 from torchbandits.evaluation import Hindsight
 from torchbandits.harness.imports import fast_imports
 from torchbandits.harness.jobs.building import build_hindsight, build_simulation
@@ -15,8 +16,9 @@ from torchbandits.harness.jobs.checkpoints import load_checkpoint, save_checkpoi
 from torchbandits.harness.jobs.curves import save_curves
 from torchbandits.harness.jobs.recorder import Recorder
 from torchbandits.harness.jobs.records import CHECKPOINT, CURVES, FAILURE, SUMMARY, Job, write_json
-from torchbandits.harness.jobs.settings import Settings, pick_device
+from torchbandits.harness.jobs.settings import Settings
 from torchbandits.harness.jobs.summary import hindsight_figures, summarise
+from torchbandits.memory import moved
 from torchbandits.policies import tiles
 
 COMPILING_ROUNDS = 2  # torch.compile works during these, so they are left out of the timing
@@ -57,7 +59,8 @@ def _prepare(
     tiles.set_budget(settings.tile_megabytes)
     if settings.threads is not None:
         torch.set_num_threads(settings.threads)
-    simulation = build_simulation(job.config).to(pick_device(settings.device))
+    simulation = build_simulation(job.config)
+    simulation = moved(simulation, pick_device(settings.device, simulation.policy.problem))
     hindsight = build_hindsight(job.config, simulation.environment)
     recorder = Recorder(simulation, settings.chart_points)
     if source is not None and (source / CHECKPOINT).exists():

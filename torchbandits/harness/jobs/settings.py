@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
+from torchbandits.devices import pick_device
 from torchbandits.editions import CURRENT_EDITION
 from torchbandits.features.preparation import Preparation
 
@@ -53,17 +54,3 @@ class Settings:
         require_between("checkpoint_seconds", self.checkpoint_seconds, 0)
         Preparation.of(self.preparation, self.edition)
         pick_device(self.device)
-
-
-def pick_device(name: object) -> torch.device:
-    """`auto` takes the first GPU if there is one."""
-    gpus = torch.cuda.device_count()
-    if name == "cpu" or (name == "auto" and not gpus):
-        return torch.device("cpu")
-    if name in ("auto", "cuda") and gpus:
-        return torch.device("cuda", 0)
-    if name in [f"cuda:{index}" for index in range(gpus)]:
-        return torch.device(str(name))
-    if str(name).startswith("cuda"):
-        raise ValueError(f"device={name} needs a GPU, and torch finds {gpus}; use device=cpu")
-    raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")

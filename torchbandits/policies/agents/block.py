@@ -47,7 +47,7 @@ class Block(nn.Module):
         self.problem, self.shape = problem, (problem.runs, problem.layout.models)
         self.estimator = (kind.estimator or default_estimator)(problem)
         self.exploration = with_defaults(kind.exploration, problem, self.estimator)
-        self.members = list(places)
+        self.members, self.bytes_to_come = list(places), bytes_needed(problem)
         self.places = self.places_of(slice(None))
         self.register_buffer("index", problem.layout.index, persistent=False)
         self._last_view: list[Offer] = []

@@ -1,0 +1,72 @@
+"""These need no GPU: what torch says of one is replaced."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from torchbandits import Bandit, memory
+from torchbandits.devices import pick_device
+from torchbandits.environments import Legendre, Logistic
+from torchbandits.policies.selection import Evidence
+
+
+def pretend(monkeypatch, gpus, available):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+
+
+def test_auto_takes_a_gpu_for_large_jobs_if_its_driver_works(monkeypatch):
+    small, large = Legendre(runs=20).problem, Logistic(10, 100, runs=10_000).problem
+    pretend(monkeypatch, 1, available=True)
+    assert [pick_device("auto", problem).type for problem in (small, large)] == ["cpu", "cuda"]
+    pretend(monkeypatch, 1, available=False)
+    assert pick_device("auto", large).type == "cpu"
+
+
+@pytest.mark.parametrize("device", ["mps", "cuda", torch.device("cuda", 1), "meta"])
+def test_a_bandit_refuses_a_device_that_it_cannot_use(monkeypatch, tmp_path, device):
+    pretend(monkeypatch, 0, available=False)
+    with pytest.raises(ValueError, match="device"):
+        Bandit([0, 1], device=device)
+    Bandit([0, 1]).save(tmp_path / "bandit")
+    with pytest.raises(ValueError, match="device"):
+        Bandit.load(tmp_path / "bandit", device=device)
+
+
+def test_state_that_the_gpu_has_no_room_for_is_refused_with_its_size(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (10**7, 10**9))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 0)
+    policy = Evidence(Legendre(degree=20, terms=3, grid=2, runs=300).problem)
+    with pytest.raises(ValueError, match=r"need 0\.1 GB, and 0\.0 GB is free on cuda:0"):
+        memory.moved(policy, torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize(("folder", "limit", "used", "cached"), memory.CGROUP_VERSIONS)
+def test_a_containers_limit_counts(monkeypatch, tmp_path, folder, limit, used, cached):
+    monkeypatch.setattr(memory, "CGROUP", tmp_path)
+    (tmp_path / folder).mkdir(exist_ok=True)
+    files = {limit: "300000000\n", used: "250000000\n", "memory.stat": f"a 1\n{cached} 50000000\n"}
+    for name, text in files.items():
+        (tmp_path / folder / name).write_text(text)
+    memory.require_memory("this", 0.9e8)
+    with pytest.raises(ValueError, match=r"0\.1 GB is free"):
+        memory.require_memory("this", 1.1e8)
+    (tmp_path / folder / limit).write_text("max\n")
+    memory.require_memory("this", 1.1e8)
+
+
+class Projection(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("matrix", torch.eye(3))
+
+    def forward(self, x):
+        return x @ self.matrix
+
+
+def test_a_map_with_buffers_alone_is_given_inputs_like_them():
+    bandit = Bandit([0, 1], {"mine": Projection()})
+    assert [bandit.choose(np.ones(3)).arm in (0, 1) for _ in range(2)] == [True, True]
