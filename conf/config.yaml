@@ -19,7 +19,7 @@ threads: null           # torch's CPU threads; null leaves them as they are
 chart_points: 128       # about how many rounds are sampled for charts
 checkpoint_seconds: 10  # the least time between checkpoints
 edition: null           # of the defaults; null is the latest, and 1 is that of version 0.1.0
-preparation:            # steps around the maps, on data; false leaves one out (docs/features.md)
+preparation:            # steps around the maps, on data; false leaves one out (docs/pipeline.md)
   standardise_inputs: null
   centre_outputs: null
   intercept: null

@@ -25,7 +25,7 @@ confidence: 0.95
 seed: 0
 device: auto            # where the feature maps run: auto, cpu, cuda or cuda:N
 edition: null           # of the defaults; null is the latest, and 1 is that of version 0.1.0
-preparation:            # steps around the maps, on data; false leaves one out (docs/features.md)
+preparation:            # steps around the maps, on data; false leaves one out (docs/pipeline.md)
   standardise_inputs: null
   centre_outputs: null
   intercept: null

@@ -13,7 +13,7 @@ OUTPUT_STEPS = ("centre_outputs", "intercept", "unit_length")
 
 @dataclass(frozen=True)
 class Preparation:
-    """`docs/features.md` explains each step."""
+    """`docs/pipeline.md` explains each step."""
 
     standardise_inputs: bool = True
     centre_outputs: bool = True
