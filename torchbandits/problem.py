@@ -22,6 +22,7 @@ class Layout:
     names: tuple[str, ...]
     index: Tensor
     columns: int
+    shared: int = 0  # how many of the last columns of every map are the same ones
 
     @classmethod
     def side_by_side(cls, names: Sequence[str], widths: Sequence[int]) -> Self:
@@ -39,7 +40,8 @@ class Layout:
         offsets = torch.arange(self.width + count, device="cpu") - self.widths[:, None]
         shared = (offsets + self.index.max() + 1).where(offsets < count, -1)
         own = torch.nn.functional.pad(self.index, (0, count))
-        return Layout(self.names, own.where(offsets < 0, shared), self.columns + count)
+        index = own.where(offsets < 0, shared)
+        return Layout(self.names, index, self.columns + count, self.shared + count)
 
     @property
     def models(self) -> int:

@@ -68,6 +68,14 @@ def _uniform(count: int, generator: torch.Generator) -> Tensor:
     return torch.rand(count, generator=generator, device="cpu", dtype=torch.float32)
 
 
+def continue_streams(new: nn.Module, old: nn.Module) -> None:
+    """Let a module that replaces `old` go on with its random numbers, and not repeat them."""
+    streams = dict(old.named_modules())
+    for name, module in new.named_modules():
+        if isinstance(module, Randomness) and name in streams:
+            module.set_extra_state(streams[name].get_extra_state())
+
+
 def _hand_over(draws: Tensor, like: Tensor) -> Tensor:
     if like.is_cuda:  # a copy from pinned memory does not wait for queued kernels
         draws = draws.pin_memory().to(like.device, non_blocking=True)

@@ -32,13 +32,3 @@ def test_regret_is_also_against_the_best_map_when_none_is_true(shell, without_pi
 def test_the_lassos_radius_is_infinite_where_maps_share_columns(shell, without_pictures):
     shell.job("job")
     assert np.isinf(np.load(Path("job/curves.npz"))["lasso/radius_bound"]).all()
-
-
-def test_a_learned_map_joins_the_fixed_ones(shell, without_pictures):
-    table = ["env=table", "env.path=rows.csv", "env.label=side", "features=learned", "runs=2"]
-    assert "policy=evidence" in shell.refusal(*table, "policy=alexp")
-    early = "features.learned.first_refresh=16"
-    assert shell.run(*table, early, "policy=evidence", "hydra.run.dir=job").code == 0
-    summary = shell.summary("job")
-    assert summary["models"][-1] == "learned"
-    assert len(summary["q"]) == 11

@@ -186,6 +186,17 @@ JOBS = {
         "features.random.width=8",
         "policy=evidence",
     ],
+    "learned": [
+        *TABLE[:3],
+        "features=learned",
+        "features.auto=null",
+        "+features.squares._target_=my_parts.Squares",
+        "features.learned.network.width=6",
+        "features.learned.first_refresh=8",
+        "features.learned.batch_size=16",
+        "policy=evidence",
+        "policy/exploration=thompson",
+    ],
     "legendre": ["env.degree=4", "env.grid=20", "policy=alexp"],
     "logistic": ["env=logistic", "policy=ofu_ecolog"],
     "replay": [

@@ -24,6 +24,8 @@ def transfer(old: OnlineEstimator, new: OnlineEstimator, models: Reindex, arms: 
         sizes = zip(kept.shape[len(source) :], buffer.shape[len(source) :], strict=True)
         corner = [slice(min(pair)) for pair in sizes]
         source_corner: Where = (..., *corner)
+        if name == "belief.factor" and getattr(new.belief, "low_rank", False):
+            buffer[target] = 0  # `new` may hold more rows than it is given
         buffer[(*target, *corner)] = kept[source_corner]
     new.updates = max(new.updates, old.updates)
 

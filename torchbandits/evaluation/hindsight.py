@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchbandits.environments.base import Environment
 from torchbandits.evaluation.loop import Simulation
+from torchbandits.features.maps.learned import feeds_a_network
 from torchbandits.policies import SingleAgent
 from torchbandits.policies.defaults import EstimatorFactory
 from torchbandits.policies.exploration import Exploration
@@ -23,11 +24,12 @@ class Hindsight:
     ) -> None:
         self.environment, self.estimator, self.exploration = environment, estimator, exploration
         self.start = copy.deepcopy(environment.state_dict())
+        self.names = [n for n in environment.problem.layout.names if not feeds_a_network(n)]
 
     def regrets(self, rounds: int, device: torch.device | str = "cpu") -> Tensor:
         """Of one agent on each map, with the same problems and noise, `[runs, models]`."""
         problem, regrets = self.environment.problem, []
-        for name in problem.layout.names:
+        for name in self.names:
             self.environment.load_state_dict(self.start)
             agent = SingleAgent(problem, self.estimator, self.exploration, name)
             regrets.append(Simulation(agent, self.environment).to(device).play(rounds))

@@ -21,6 +21,7 @@ from torchbandits.features.inputs.contexts import Contexts, Kind
 from torchbandits.features.inputs.rows import RowEncoder
 from torchbandits.features.maps.compose import BATCH, Chain
 from torchbandits.features.maps.families import with_defaults
+from torchbandits.features.maps.learned import NetworkInputs
 from torchbandits.features.maps.robust import RobustRescale
 from torchbandits.features.maps.steps import Constant, Fitted, Intercept, Rescale, Step
 from torchbandits.features.preparation import Preparation
@@ -219,7 +220,7 @@ def _prepared(modules: Modules, preparation: Preparation) -> Modules:
     def finished(module: nn.Module) -> nn.Module:
         steps: list[nn.Module] = [rescale()] if preparation.centre_outputs else []
         steps += [Intercept(INTERCEPT)] if preparation.intercept else []
-        is_ready = isinstance(module, Constant) or _holds(module, Fitted)
+        is_ready = isinstance(module, Constant | NetworkInputs) or _holds(module, Fitted)
         return Chain(module, *steps) if steps and not is_ready else module
 
     return {name: finished(module) for name, module in copy.deepcopy(modules, stand_ins).items()}

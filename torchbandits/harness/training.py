@@ -4,18 +4,14 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from torchbandits.harness.jobs.trainer import plain_trainer, quiet_lightning
-
-WEIGHT_DECAY = 0.05
+from torchbandits.policies.learned.training import optimiser_for
 
 
 class Refresh(LightningModule):
-    """AdamW, at a rate that falls to 0 over `steps`."""
-
     def __init__(self, loss: nn.Module, steps: int, learning_rate: float) -> None:
         super().__init__()
         self.loss, self.steps, self.learning_rate = loss, steps, learning_rate
@@ -24,10 +20,7 @@ class Refresh(LightningModule):
         return self.loss(*batch)
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.AdamW(
-            self.parameters(), self.learning_rate, weight_decay=WEIGHT_DECAY, fused=True
-        )
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
+        optimizer, schedule = optimiser_for(self.loss, self.steps, self.learning_rate)
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 

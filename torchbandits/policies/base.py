@@ -141,6 +141,13 @@ class Policy(Stateful, ABC):
     def train_newcomers(self, trainees: Self, rounds: Iterable[Round]) -> None:
         """Teach past rounds to `trainees`, a fresh policy on maps that are about to be added."""
 
+    def renew_maps(self, trainees: Self, rounds: Iterable[Round]) -> None:
+        """The maps of `trainees`, a fresh policy, have been trained, and give other features now.
+
+        `rounds` is the past with the new features. A policy that selects may learn from them
+        again, but must not judge the maps by them: the maps have seen those rewards.
+        """
+
     def in_reward_units(self, values: Tensor) -> Tensor:
         """Estimates, `[..., runs, arms]`, from the units in which `learn` is given rewards."""
         if self.units is not None:

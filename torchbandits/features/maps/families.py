@@ -12,6 +12,7 @@ from torchbandits.features.encoders.image import DINOV2, ImageEmbedding
 from torchbandits.features.encoders.text import MINILM, TextEmbedding
 from torchbandits.features.inputs.contexts import Kind
 from torchbandits.features.maps.compose import Chain, Concatenate, IfNumbers
+from torchbandits.features.maps.learned import DefaultInputs, NetworkInputs, feeds_a_network
 from torchbandits.features.maps.random import Noise, Project, RandomFourier, RandomReLU
 from torchbandits.features.maps.steps import Centre, Intercept, Rescale, UnitLength
 
@@ -81,7 +82,19 @@ def with_defaults(
     if not isinstance(features, Mapping | nn.ModuleDict):
         raise ValueError("features must map names to torch modules, as in {'mine': module}")
     own = {name: entry for name, entry in features.items() if entry != AUTO}
-    return own if len(own) == len(features) else _default_maps(kind, seed, edition) | own
+    maps = own if len(own) == len(features) else _default_maps(kind, seed, edition) | own
+    return with_inputs_for(kind, maps)
+
+
+def with_inputs_for(kind: Kind, maps: dict[str, Any]) -> dict[str, Any]:
+    """On texts and images, a learned map reads a fixed one, or if it is alone an encoder."""
+    unset = [name for name, entry in maps.items() if isinstance(entry, DefaultInputs)]
+    if kind == "numbers" or not unset:
+        return maps
+    if not all(map(feeds_a_network, maps)):
+        return {name: entry for name, entry in maps.items() if name not in unset}
+    encoder = TextEmbedding() if kind == "texts" else ImageEmbedding()
+    return maps | dict.fromkeys(unset, NetworkInputs(encoder, Rescale()))
 
 
 def _default_maps(kind: Kind, seed: int, edition: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""The recipe of a feature map that is trained while the bandit plays."""
+"""The recipe of a feature map that is trained while the bandit plays, and what it reads."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,11 @@ from typing import Any
 from torch import nn
 
 from torchbandits.checks import require_between, require_count, require_positive
+from torchbandits.editions import CURRENT_EDITION, FIRST_EDITION
+from torchbandits.features.maps.compose import Chain
+from torchbandits.features.maps.steps import Intercept, Numbers, Rescale
+
+INPUTS = "'s inputs"  # follows a learned map's name in that of the map that feeds it
 
 
 def perceptron(inputs: int, width: int = 128, depth: int = 2) -> nn.Module:
@@ -23,38 +29,97 @@ def perceptron(inputs: int, width: int = 128, depth: int = 2) -> nn.Module:
 class LearnedMap:
     """It is a recipe and not a module, since each run trains a network of its own.
 
-    The network reads the features of the fixed map named `inputs`: by default the linear map,
-    or else the first. `network` makes a module from the number of those features. It is trained
-    after `first_refresh` rewards, and again whenever their number has grown by `growth`, each
-    time for `epochs` passes over them but at most `max_steps` batches.
+    `network` is a function from the number of inputs to a module, whose inputs are then centred
+    and scaled. Or it is a module, whose weights each run starts from a copy of, and which gets
+    its inputs as they are. They are the numbers of the context, or else the features of `inputs`:
+    a module such as a pretrained encoder, or the name of a fixed map.
+
+    The network is trained after `first_refresh` rewards, and again whenever their number has
+    grown by `growth`. Each time it makes `epochs` passes over the last `memory` rewards, but takes
+    at most `max_steps` batches. In a `Bandit` the new weights take effect `delay` rewards later.
     """
 
-    inputs: str | None = None
-    network: Callable[[int], nn.Module] = perceptron
+    inputs: str | nn.Module | None = None
+    network: Callable[..., nn.Module] | nn.Module = perceptron
     first_refresh: int = 256
     growth: float = 1.3
     epochs: int = 30
     max_steps: int = 1_500
     batch_size: int = 128
     learning_rate: float = 0.005
+    memory: int = 20_000
+    delay: int = 64
 
     def __post_init__(self) -> None:
-        for name in ("first_refresh", "epochs", "max_steps", "batch_size"):
+        for name in ("first_refresh", "epochs", "max_steps", "batch_size", "memory"):
             require_count(name, getattr(self, name))
+        require_count("delay", self.delay, least=0)
         require_between("growth", self.growth, 1.01, 10)
         require_positive("learning_rate", self.learning_rate)
-        if isinstance(self.network, nn.Module) or not callable(self.network):
+        if not callable(self.network):
             raise ValueError(
-                "a learned map's network must be a function from the number of inputs to a "
-                "module: in a config, add `_partial_: true` to it"
+                "a learned map's network must be a torch module, or a function from the number "
+                f"of inputs to one, not {self.network!r:.60}"
             )
+        if not isinstance(self.inputs, str | int | nn.Module | None):
+            raise ValueError(
+                "a learned map's inputs must be a torch module or the name of a fixed map, "
+                f"not {self.inputs!r:.60}"
+            )
+
+    @property
+    def adapts_to_inputs(self) -> bool:
+        """Whether the network is made for its inputs, and so expects no particular ones."""
+        if isinstance(self.network, nn.Module):
+            return False
+        parameters = inspect.signature(self.network).parameters.values()
+        return any(p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD) for p in parameters)
+
+
+class NetworkInputs(Chain):
+    """A map that only feeds a learned one. The policy does not see it, and nothing centres it.
+
+    It ends in a constant 1. Dividing by that undoes a bank's scaling to unit length.
+    """
+
+    def __init__(self, *parts: nn.Module) -> None:
+        super().__init__(*parts, Intercept())
+
+
+class DefaultInputs(NetworkInputs):
+    """The rescaled numbers. For other kinds of context, `with_defaults` replaces it."""
+
+    def __init__(self) -> None:
+        super().__init__(Rescale())
+
+
+def feeds_a_network(name: str) -> bool:
+    """Whether the map of this name is a learned map's inputs, or a twin of such a map."""
+    return INPUTS in name
+
+
+def input_maps(
+    learned: Mapping[str, LearnedMap], edition: int = CURRENT_EDITION
+) -> dict[str, nn.Module]:
+    """The maps that must be evaluated beside the fixed ones, to feed these."""
+    maps: dict[str, nn.Module] = {}
+    for name, recipe in learned.items():
+        if isinstance(recipe.inputs, nn.Module):
+            scaling = [Rescale()] if recipe.adapts_to_inputs else []
+            maps[name + INPUTS] = NetworkInputs(recipe.inputs, *scaling)
+        elif recipe.inputs is None and not recipe.adapts_to_inputs:
+            maps[name + INPUTS] = NetworkInputs(Numbers())
+        elif recipe.inputs is None and edition != FIRST_EDITION:
+            maps[name + INPUTS] = DefaultInputs()
+    return maps
 
 
 def split_learned(
-    features: Mapping[str, Any] | None,
+    features: Mapping[str, Any] | None, edition: int = CURRENT_EDITION
 ) -> tuple[dict[str, Any] | None, dict[str, LearnedMap]]:
     """The maps that an environment evaluates, and those that the policy trains."""
     if features is None:
         return None, {}
     learned = {name: entry for name, entry in features.items() if isinstance(entry, LearnedMap)}
-    return {name: entry for name, entry in features.items() if name not in learned}, learned
+    fixed = {name: entry for name, entry in features.items() if name not in learned}
+    return fixed | input_maps(learned, edition if fixed else CURRENT_EDITION), learned

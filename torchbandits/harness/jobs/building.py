@@ -44,7 +44,8 @@ def build_hindsight(config: dict[str, Any], environment: Environment) -> Hindsig
         wanted = environment.true_model() is None and not environment.problem.per_arm
     options = _factory("policy", config["policy"]).keywords
     agent = options.get("estimator"), options.get("exploration")
-    return Hindsight(environment, *agent) if wanted else None
+    hindsight = Hindsight(environment, *agent) if wanted else None
+    return hindsight if hindsight and hindsight.names else None  # learned maps alone leave none
 
 
 def build_environment(config: dict[str, Any]) -> tuple[Environment, dict[str, LearnedMap]]:
@@ -54,7 +55,8 @@ def build_environment(config: dict[str, Any]) -> tuple[Environment, dict[str, Le
     if config.get("features") not in (None, DEFAULT_FEATURES) and not on_data:
         raise ValueError("this environment brings its own feature maps; leave `features` out")
     seed_modules(settings.seed)
-    fixed, learned = split_learned(build_features(config.get("features")) if on_data else None)
+    maps = build_features(config.get("features")) if on_data else None
+    fixed, learned = split_learned(maps, settings.edition)
     extra = {"features": fixed} if on_data else {}
     extra |= _pipeline_options(settings, make, on_data)
     environment = make(
@@ -89,7 +91,16 @@ def build_features(features: object) -> dict[str, Any] | None:
     if not isinstance(features, Mapping) or "_target_" in features:
         raise ValueError("features must name each map, as in +features.mine._target_=my.Module")
     maps = {str(name): node for name, node in features.items() if node is not None}
-    return _option("features", maps)
+    return _option("features", {name: _without_unset_sizes(node) for name, node in maps.items()})
+
+
+def _without_unset_sizes(node: Any) -> Any:
+    """The default network's options are null until they are set, so that another can replace it."""
+    if not (isinstance(node, Mapping) and isinstance(node.get("network"), Mapping)):
+        return node
+    options = node["network"].items()
+    network = {k: v for k, v in options if v is not None or k not in ("width", "depth")}
+    return {**node, "network": network}
 
 
 def seed_modules(seed: int) -> None:

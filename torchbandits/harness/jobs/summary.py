@@ -41,9 +41,8 @@ def hindsight_figures(hindsight: Hindsight, recorder: Recorder) -> dict[str, Any
     """Each run's regret less that of the map that did best in it. This replays the environment."""
     regret = recorder.simulation.regret
     alone = hindsight.regrets(recorder.horizon, regret.device)
-    names = hindsight.environment.problem.layout.names
     excess = (regret - alone.amin(-1)).cpu().numpy()
-    by_map = dict(zip(names, alone.mean(0).tolist(), strict=True))
+    by_map = dict(zip(hindsight.names, alone.mean(0).tolist(), strict=True))
     return regret_figures("hindsight_regret", excess) | {"single_map_regret": by_map}
 
 

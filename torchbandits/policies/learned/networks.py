@@ -1,63 +1,113 @@
 """A learned map's networks, one for each run, and the loss that trains them."""
 
+import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torchbandits.features.maps.learned import LearnedMap
 from torchbandits.features.maps.steps import unit_length
 from torchbandits.problem import Problem
 from torchbandits.randomness import seeded_generator
 
+LARGEST_SCORE = 1e3  # in standard units; a wild prediction must not overflow an agent's sums
+
 
 class RewardNetworks(nn.Module):
-    """Each has a user's body, and a linear head that predicts the reward of every arm."""
+    """Each has a user's body, and a linear head that predicts rewards.
 
-    def __init__(
-        self, body: Callable[[int], nn.Module], inputs: int, problem: Problem, name: str
-    ) -> None:
+    The head has an output for each arm in the per-arm form, and one in the shared form.
+    """
+
+    def __init__(self, recipe: LearnedMap, inputs: int, problem: Problem, name: str) -> None:
         super().__init__()
-        self.gain = math.sqrt(inputs)  # from unit length to about unit variance
-        self.binary, self.exclusive = problem.reward == "binary", problem.exclusive
+        # From a mean square length of 1 to about unit variance.
+        self.gain = math.sqrt(inputs) if recipe.adapts_to_inputs else 1.0
+        self.binary, self.per_arm = problem.reward == "binary", problem.per_arm
+        self.exclusive = problem.exclusive and problem.per_arm
+        outputs = problem.arms if problem.per_arm else 1
         self.bodies, self.heads = nn.ModuleList(), nn.ModuleList()
         for run in range(problem.runs):
-            with seeded_modules(problem.seed, f"{name}/{run}"), torch.device("cpu"):
-                self.bodies.append(body(inputs))
-                hidden = _width(self.bodies[run].to(problem.dtype).eval(), inputs, problem.dtype)
-                self.heads.append(nn.Linear(hidden, problem.arms, dtype=problem.dtype))
-        self.width = hidden + problem.arms
+            generator = seeded_generator(problem.seed, f"{name}/{run}")
+            with drawing_from(generator), torch.device("cpu"), torch.inference_mode(False):
+                self.bodies.append(_body(recipe, inputs).to("cpu", problem.dtype).eval())
+                hidden = _width(self.bodies[run], inputs, problem.dtype)
+                self.heads.append(nn.Linear(hidden, outputs, dtype=problem.dtype))
+        self.width = hidden + outputs
 
     def features(self, x: Tensor) -> Tensor:
         """The last layer and the predictions: `[runs, batch, inputs]` -> `[runs, batch, width]`."""
         hidden, scores = self._evaluate(x)
         if self.binary:
             scores = scores.softmax(-1) if self.exclusive else scores.sigmoid()
-        return torch.cat([unit_length(hidden), scores], -1)
+        return torch.cat([unit_length(hidden), scores.clamp(-LARGEST_SCORE, LARGEST_SCORE)], -1)
 
     def forward(self, x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
         """The sum of the runs' mean losses. `arm` and `reward` are `[runs, batch]`."""
+        return self._loss(self._played(x, arm), reward, "mean") * len(reward)
+
+    def losses(self, x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
+        """Of each row, `[runs, batch]`."""
+        return self._loss(self._played(x, arm), reward, "none")
+
+    def blank_loss(self, reward: Tensor) -> Tensor:
+        """The mean loss of a score of 0, `[runs]`."""
+        return self._loss(torch.zeros_like(reward), reward, "none").mean(-1)
+
+    def silence_heads(self) -> None:
+        """An untrained head's predictions would be noise for a selector to fit."""
+        for weight in self.heads.parameters():
+            nn.init.zeros_(weight)
+
+    def is_finite(self, run: int) -> bool:
+        state = [*self.bodies[run].state_dict().values(), *self.heads[run].parameters()]
+        return all(part.isfinite().all() for part in state if isinstance(part, Tensor))
+
+    def take_run(self, other: "RewardNetworks", run: int) -> None:
+        self.bodies[run], self.heads[run] = other.bodies[run], other.heads[run]
+
+    def _played(self, x: Tensor, arm: Tensor) -> Tensor:
         scores, arm = self._evaluate(x)[1], arm.unsqueeze(-1)
+        if not self.per_arm:
+            return scores.squeeze(-1)
         played = scores.gather(-1, arm).squeeze(-1)
         if self.exclusive:  # the log odds of the played arm under a softmax
             played = played - scores.scatter(-1, arm, -torch.inf).logsumexp(-1)
+        return played
+
+    def _loss(self, scores: Tensor, reward: Tensor, reduction: str) -> Tensor:
         loss = functional.binary_cross_entropy_with_logits if self.binary else functional.mse_loss
-        return loss(played, reward) * len(reward)
+        return loss(scores, reward, reduction=reduction)
 
     def _evaluate(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = [body(rows) for body, rows in zip(self.bodies, x * self.gain, strict=True)]
+        hidden = [body(rows * self.gain) for body, rows in zip(self.bodies, x, strict=True)]
         scores = [head(rows) for head, rows in zip(self.heads, hidden, strict=True)]
         return torch.stack(hidden), torch.stack(scores)
 
 
 @contextmanager
-def seeded_modules(seed: int, stream: str) -> Iterator[None]:
-    """Modules draw first weights and dropout from torch's global generator. It is put back."""
-    with torch.random.fork_rng(range(torch.cuda.device_count())):
-        torch.manual_seed(seeded_generator(seed, stream).initial_seed())
+def drawing_from(generator: torch.Generator, device: torch.device | None = None) -> Iterator[None]:
+    """Modules draw first weights and dropout from torch's global generators. They are put back."""
+    gpus = [device] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.set_rng_state(generator.get_state())
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(generator.initial_seed())
         yield
+
+
+def _body(recipe: LearnedMap, inputs: int) -> nn.Module:
+    if isinstance(recipe.network, nn.Module):
+        return copy.deepcopy(recipe.network)
+    body = recipe.network(inputs) if recipe.adapts_to_inputs else recipe.network()
+    if not isinstance(body, nn.Module):
+        raise ValueError(f"its network must be a torch module, not {body!r:.60}")
+    return body
 
 
 def _width(body: nn.Module, inputs: int, dtype: torch.dtype) -> int:

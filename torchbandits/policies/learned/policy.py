@@ -1,96 +1,168 @@
-"""Evidence weights over fixed maps and learned ones."""
+"""Any policy, over fixed maps and learned ones."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchbandits.features.maps.learned import LearnedMap
-from torchbandits.policies.base import Policy
-from torchbandits.policies.learned.trained_map import Train, TrainedMap
+from torchbandits.policies.base import Answer, Policy, Round
+from torchbandits.policies.learned import first_edition
+from torchbandits.policies.learned.columns import alone, with_learned_maps
+from torchbandits.policies.learned.history import History, Rows
+from torchbandits.policies.learned.trained_map import TrainedMap
+from torchbandits.policies.learned.training import Start, Train, train_in_torch
 from torchbandits.policies.selection import Evidence
-from torchbandits.problem import Layout, Offer, Problem
+from torchbandits.problem import Offer, Problem
+from torchbandits.randomness import continue_streams
 
 
 class WithLearnedMaps(Policy):
-    """`make` builds an `Evidence` policy: one for the fixed maps, and one for each learned map.
+    """`make` builds `policy`, which sees the learned maps as further columns of each offer.
 
-    A reward is scored before any network is trained on it, so a network gains no weight by
-    fitting its history. `self.problem` names the learned maps after the fixed ones.
+    It learns each reward before any network is trained on it. When a network has changed, a
+    policy that selects keeps its weights, and only that map's agents learn the history again: so
+    a network gains no weight by fitting its history. Any other policy is built and taught anew.
+    `self.problem` names the learned maps after the fixed ones.
     """
+
+    kept: Tensor  # the bank's columns that `policy` sees
 
     def __init__(
         self,
         problem: Problem,
         maps: Mapping[str, LearnedMap],
-        train: Train,
-        make: Callable[[Problem], Evidence] = Evidence,
+        train: Train = train_in_torch,
+        make: Callable[[Problem], Policy] = Evidence,
+        background: Start | None = None,
     ) -> None:
-        if not problem.per_arm:
-            raise ValueError("learned maps need features of the context alone, as env=table has")
         if twice := maps.keys() & set(problem.layout.names):
             raise ValueError(f"two feature maps are named {min(twice)!r}")
-        fixed = make(problem)
-        if not isinstance(fixed, Evidence):
-            raise ValueError(
-                "a learned map changes as it trains, and only policy=evidence can weigh one: "
-                "use that, or fixed maps (features=auto)"
-            )
-        trained_maps = [
-            _trained_map(name, recipe, make, problem, train) for name, recipe in maps.items()
-        ]
-        widths = [*problem.layout.widths.tolist(), *(each.networks.width for each in trained_maps)]
-        layout = Layout.side_by_side([*problem.layout.names, *maps], widths)
-        super().__init__(replace(problem, layout=layout, prior_mean=None))
-        self.fixed, self.trained_maps = fixed, trained_maps
-        self._learners = nn.ModuleList(trained_maps)  # checkpoints hold this name
+        in_parts = background is None and first_edition.applies(problem, make)
+        kind = first_edition.FirstTrainedMap if in_parts else TrainedMap
+        trained_maps = [_built(kind, *entry, problem, train, background) for entry in maps.items()]
+        joined, kept = with_learned_maps(problem, {each.name: each.width for each in trained_maps})
+        super().__init__(joined)
+        self.in_parts, self.compiles = in_parts, False
+        self.make = partial(first_edition.EvidenceInParts, make, list(maps)) if in_parts else make
+        self.policy = self._policy_for(joined)
+        self.trained_maps: Sequence[TrainedMap] = nn.ModuleList(trained_maps)  # type: ignore[assignment]
+        self.selects = self.policy.weights() is not None
+        self.fixed_history = None if self.selects else History(problem, len(kept))
+        self.register_buffer("kept", kept, persistent=False)
+        self._last_view: list[Offer] = []
 
-    def weights(self) -> Tensor:
-        policies = [self.fixed, *(trained.policy for trained in self.trained_maps)]
-        evidence = torch.cat([policy.log_evidence() for policy in policies], -1)
-        shares = evidence.softmax(-1).split([policy.agents.shape[1] for policy in policies], -1)
-        by_map = [p.agents.by_map(share) for p, share in zip(policies, shares, strict=True)]
-        return torch.cat(by_map, -1).to(self.problem.dtype)
+    def view(self, offer: Offer) -> Offer:
+        """The offer as `policy` sees it. Gradients flow through it to `offer.columns`."""
+        if not self._last_view or self._last_view[0] is not offer:
+            learned = [each.features(each.source(offer.columns)) for each in self.trained_maps]
+            columns = self._joined(offer.columns[..., self.kept], learned)
+            self._last_view[:] = offer, Offer(columns, self.layout_index, offer.available)
+        return self._last_view[1]
 
     def distribution(self, offer: Offer) -> Tensor:
-        fixed, *learned = self.weights().split(
-            [self._fixed_maps, *[1] * len(self.trained_maps)], -1
-        )
-        mixture = self.fixed.distribution(offer) * fixed.sum(-1, keepdim=True)
-        for weight, trained in zip(learned, self.trained_maps, strict=True):
-            mixture += weight * trained.policy.distribution(trained.view(offer))
-        return mixture
+        return self.policy.distribution(self.view(offer))
+
+    def answer(self, offer: Offer) -> Answer:
+        return self.policy.answer(self.view(offer))
 
     def update(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
-        self.fixed.update(offer, arm, reward)
-        for trained in self.trained_maps:
-            trained.policy.update(trained.view(offer), arm, reward)
-        super().update(offer, arm, reward)
+        self.policy.update(self.view(offer), arm, reward)
+        if self.in_parts:  # its history is in the standard units of each reward's own time
+            super().update(offer, arm, reward)
+        else:
+            self.rounds += 1
+            self.learn(offer, arm, reward)
 
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
+        played = offer.played(arm)
+        if self.fixed_history is not None:
+            self.fixed_history.append(played[:, self.kept], arm, reward)
         for trained in self.trained_maps:
-            trained.remember(offer, arm, reward)
+            trained.remember(played, arm, reward)
+        if changed := [trained for trained in self.trained_maps if trained.refresh()]:
+            self._relearn(changed)
+
+    def weights(self) -> Tensor | None:
+        return self.policy.weights()
+
+    def reliance(self) -> Tensor:
+        return self.policy.reliance()
+
+    def in_reward_units(self, values: Tensor) -> Tensor:
+        return self.policy.in_reward_units(values)
 
     def diagnostics(self) -> dict[str, Tensor]:
-        return {"learned/weight": self.weights()[:, self._fixed_maps :].sum(-1)}
+        figures = self.policy.diagnostics()
+        if (weights := self.weights()) is not None:
+            figures = figures | {"learned/weight": weights[:, -len(self.trained_maps) :].sum(-1)}
+        for trained in self.trained_maps:
+            figures = figures | trained.diagnostics()
+        return figures
 
     def compile_rounds(self) -> None:
-        self.fixed.compile_rounds()
+        self.policy.compile_rounds()
+        self.compiles = True
 
-    @property
-    def _fixed_maps(self) -> int:
-        return self.fixed.problem.layout.models
+    def _policy_for(self, problem: Problem) -> Policy:
+        policy = self.make(problem)
+        if not isinstance(policy, Policy):
+            raise ValueError(f"the policy factory must return a Policy, not {policy!r:.60}")
+        return policy
+
+    def _joined(self, fixed: Tensor, learned: list[Tensor]) -> Tensor:
+        parts = [fixed.expand(self.problem.runs, -1, -1), *learned]
+        zeros = self.problem.layout.columns - sum(part.shape[-1] for part in parts)
+        return torch.cat([*parts, fixed.new_zeros(*parts[0].shape[:2], zeros)], -1)
+
+    def _relearn(self, changed: Sequence[TrainedMap]) -> None:
+        self._last_view.clear()
+        if self.fixed_history is not None:
+            self._rebuild(self.fixed_history)
+            return
+        for trained in changed:
+            trainees = self._policy_for(alone(self.problem, trained.name)).to(self.kept.device)
+            blocks = trained.history.rows.blocks()
+            past = (rows._replace(columns=trained.features(rows.columns)) for rows in blocks)
+            self.policy.renew_maps(trainees, _rounds(past, trainees))
+
+    def _rebuild(self, history: History) -> None:
+        policy = self._policy_for(self.problem).to(self.kept.device)
+        history.keep_last(min(trained.history.stored for trained in self.trained_maps))
+        for past in _rounds(self._joined_blocks(history.rows), policy):
+            policy.update(*past)
+        continue_streams(policy, self.policy)
+        policy.rounds, self.policy = self.policy.rounds, policy
+        if self.compiles:
+            policy.compile_rounds()
+
+    def _joined_blocks(self, fixed: Rows) -> Iterator[Rows]:
+        inputs = [trained.history.rows.last(fixed.size).blocks() for trained in self.trained_maps]
+        for rows, *blocks in zip(fixed.blocks(), *inputs, strict=True):
+            pairs = zip(self.trained_maps, blocks, strict=True)
+            learned = [trained.features(block.columns) for trained, block in pairs]
+            yield rows._replace(columns=self._joined(rows.columns, learned))
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        first_edition.rename_keys(state_dict, prefix)
+        self._last_view.clear()
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def _trained_map(
-    name: str,
-    recipe: LearnedMap,
-    make: Callable[[Problem], Evidence],
-    problem: Problem,
-    train: Train,
-) -> TrainedMap:
+def _rounds(blocks: Iterator[Rows], policy: Policy) -> Iterator[Round]:
+    """Only the played arm's columns were kept, so in the shared form every arm shows those."""
+    problem, index = policy.problem, policy.layout_index
+    for columns, arms, rewards in blocks:
+        columns = columns.unsqueeze(2).expand(-1, -1, 1 if problem.per_arm else problem.arms, -1)
+        rewards = rewards.to(columns) if policy.units is None else rewards
+        for row, arm, reward in zip(*(p.unbind(1) for p in (columns, arms, rewards)), strict=True):
+            yield Offer(row, index), arm, reward
+
+
+def _built(kind: type[TrainedMap], name: str, *arguments: Any) -> TrainedMap:
     try:
-        return TrainedMap(name, recipe, make, problem, train)
+        return kind(name, *arguments)
     except (ValueError, TypeError) as error:
         raise ValueError(f"learned map {name!r}: {error}") from error

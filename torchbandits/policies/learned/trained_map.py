@@ -1,118 +1,138 @@
-"""One learned map in play: its networks, its history and its agent."""
+"""One learned map in play: its networks, its history, and when they are trained."""
 
+import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Self
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
 from torchbandits.features.maps.learned import LearnedMap
-from torchbandits.policies.learned.networks import RewardNetworks, seeded_modules
-from torchbandits.policies.selection import Evidence
-from torchbandits.problem import Layout, Offer, Problem
+from torchbandits.policies.learned.columns import Source
+from torchbandits.policies.learned.history import History, Rows
+from torchbandits.policies.learned.networks import RewardNetworks
+from torchbandits.policies.learned.training import Start, Train, Trained, Training
+from torchbandits.policies.units import SPREAD
+from torchbandits.problem import Problem
+from torchbandits.randomness import seeded_generator
 from torchbandits.state import Stateful
-
-# Given a module that turns a batch into its loss, the batches, their number and a learning rate.
-Train = Callable[[nn.Module, Iterable[tuple[Tensor, ...]], int, float], None]
-
-REPLAY_ROWS = 1_024  # whose features are computed at a time
 
 
 class TrainedMap(Stateful):
-    """`policy` has this map alone. Its evidence is kept when its agent is built anew."""
+    """Training begins when `seen` rewards reach `due`, on the `taken` rows of the history.
 
-    counters = ("stored",)
-    source: Tensor  # the bank's columns that the networks read
-    index: Tensor
-    inputs: Tensor  # `[runs, the round of the next refresh, inputs]`
-    arms: Tensor
-    rewards: Tensor
+    Its outcome takes effect at once. With a `background` to start it in, that is `recipe.delay`
+    rewards later, so the time that it takes changes no decision.
+    """
+
+    counters = ("seen", "due", "began", "taken", "learned")
+    losses: Tensor  # in training and in validation, `[2, runs]`
 
     def __init__(
         self,
         name: str,
         recipe: LearnedMap,
-        make: Callable[[Problem], Evidence],
         problem: Problem,
         train: Train,
+        background: Start | None = None,
     ) -> None:
         super().__init__()
-        self.name, self.recipe, self.make, self.train_networks = name, recipe, make, train
-        source = _source(problem.layout, recipe.inputs)
-        self.networks = RewardNetworks(recipe.network, len(source), problem, name)
-        layout = Layout.side_by_side([name], [self.networks.width])
-        self.policy = make(replace(problem, layout=layout, prior_mean=None))
-        self.register_buffer("source", source, persistent=False)
-        self.register_buffer("index", layout.index, persistent=False)
-        room = torch.zeros(problem.runs, recipe.first_refresh, dtype=problem.dtype, device="cpu")
-        self.register_buffer("inputs", room.new_zeros(*room.shape, len(source)))
-        self.register_buffer("arms", room.long())
-        self.register_buffer("rewards", room)
-        self.stored = 0
-        self._last_view: tuple[Offer, Offer] | None = None
+        self.name, self.recipe, self.problem = name, recipe, problem
+        self.train_networks, self.background = train, background
+        self.source = Source(problem.layout, name, recipe)
+        self.networks = self._first_networks()
+        self.width = self.networks.width + problem.layout.shared
+        self.history = History(problem, self.source.inputs + problem.layout.shared)
+        losses = torch.zeros(2, problem.runs, dtype=problem.dtype, device="cpu")
+        self.register_buffer("losses", losses)
+        self.seen, self.due, self.taken = 0, recipe.first_refresh, 0
+        self.began = self.learned = 0  # `seen` as the last training began, and the last to end
+        self._outcome: Callable[[], Trained] | None = None
 
-    def view(self, offer: Offer) -> Offer:
-        """The offer as this map's agent sees it."""
-        if self._last_view is None or self._last_view[0] is not offer:
-            features = self._features(self._inputs(offer))
-            self._last_view = offer, Offer(features, self.index, offer.available)
-        return self._last_view[1]
+    @property
+    def memory(self) -> int:
+        return self.recipe.memory
 
-    def remember(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
-        """Store a round that `policy` has been scored on, and refresh if the history is full."""
-        self.inputs[:, self.stored] = self._inputs(offer)[:, 0]
-        self.arms[:, self.stored], self.rewards[:, self.stored] = arm, reward
-        self.stored += 1
-        if self.stored == self.arms.shape[1]:
-            self._train()
-            self._rebuild_agent()
-            self._make_room()
+    def train(self, mode: bool = True) -> Self:
+        """A parent's `train()` must not turn dropout on."""
+        return self
 
-    def _inputs(self, offer: Offer) -> Tensor:
-        return offer.columns[..., self.source].expand(len(self.arms), -1, -1)
+    def features(self, inputs: Tensor) -> Tensor:
+        """From `source`'s columns: `[runs or 1, batch, columns]` -> `[runs, batch, width]`."""
+        inputs, count = inputs.expand(self.problem.runs, -1, -1), self.source.inputs
+        with torch.set_grad_enabled(inputs.requires_grad):
+            features = self.networks.features(inputs[..., :count])
+        if not features.is_cpu:  # looking would wait for the device; training reports the fault
+            features = features.nan_to_num(0, 0, 0)
+        elif not math.isfinite(features.detach().sum()):
+            self._warn("gave NaN or infinity, which count as 0")
+            features = features.nan_to_num(0, 0, 0)
+        shared = inputs[..., count:]
+        return torch.cat([features, shared], -1) if shared.numel() else features
 
-    @torch.no_grad()
-    def _features(self, inputs: Tensor) -> Tensor:
-        if self.networks.training:  # a parent's `train()` must not turn dropout on
-            self.networks.eval()
-        return self.networks.features(inputs)
+    def remember(self, columns: Tensor, arm: Tensor, reward: Tensor) -> None:
+        """Store a round that the policy has been scored on. `columns` is the played arms'."""
+        self.history.append(self.source(columns), arm, reward)
+        self.seen += 1
 
-    def _train(self) -> None:
-        recipe = self.recipe
-        steps = min(recipe.max_steps, math.ceil(recipe.epochs * self.stored / recipe.batch_size))
-        with seeded_modules(self.policy.problem.seed, f"{self.name}/at {self.stored}"):
-            rows = torch.randint(self.stored, (steps, recipe.batch_size), device="cpu")
-            batches = self._batches(rows.to(self.arms.device))
-            self.train_networks(self.networks.train(), batches, steps, recipe.learning_rate)
-        if not all(weight.isfinite().all() for weight in self.networks.parameters()):
-            raise ValueError(f"learned map {self.name!r} diverged: lower its learning_rate")
-        self._last_view = None
+    def refresh(self) -> bool:
+        """Do what is due after a reward. Says whether the weights have changed."""
+        if self.began == self.learned:
+            if self.seen < self.due:
+                return False
+            self.begin()
+        delay = 0 if self.background is None else self.recipe.delay
+        if self.seen < min(self.began + delay, self.due - 1):
+            self._outcome = self._outcome or self._start()  # a saved state holds no thread
+            return False
+        self.finish()
+        return True
 
-    def _batches(self, rows: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        for batch in rows:
-            yield self.inputs[:, batch], self.arms[:, batch], self.rewards[:, batch]
+    def begin(self) -> None:
+        self.history.keep_last(self.memory)
+        self.began, self.taken = self.seen, self.history.stored
+        self.due = self.seen + math.ceil(self.taken * self.recipe.growth) - self.taken
 
-    def _rebuild_agent(self) -> None:
-        agents = self.make(self.policy.problem).agents.to(self.arms.device)
-        history = (part.split(REPLAY_ROWS, 1) for part in (self.inputs, self.arms, self.rewards))
-        for inputs, arms, rewards in zip(*history, strict=True):
-            rounds = self._features(inputs).split(1, 1), arms.unbind(1), rewards.unbind(1)
-            for columns, arm, reward in zip(*rounds, strict=True):
-                agents.learn(Offer(columns, self.index), arm, reward)
-        agents.random = self.policy.agents.random
-        self.policy.agents = agents
+    def finish(self) -> None:
+        trained = (self._outcome or self._start())()
+        self.networks, self.learned, self._outcome = trained.networks, self.began, None
+        self.losses = torch.stack([trained.training_loss, trained.validation_loss])
+        if trained.fault is not None:
+            self._warn(f"{trained.fault} after {self.began:,} rewards: it keeps its last weights")
 
-    def _make_room(self) -> None:
-        more = math.ceil(self.stored * self.recipe.growth) - self.stored
-        self.inputs = functional.pad(self.inputs, (0, 0, 0, more))
-        self.arms, self.rewards = (functional.pad(t, (0, more)) for t in (self.arms, self.rewards))
+    def diagnostics(self) -> dict[str, Tensor]:
+        if not (self.taken and self.learned):
+            return {}
+        tags = f"learned/{self.name}/training_loss", f"learned/{self.name}/validation_loss"
+        return dict(zip(tags, self.losses, strict=True))
 
+    def _first_networks(self) -> RewardNetworks:
+        networks = RewardNetworks(self.recipe, self.source.inputs, self.problem, self.name)
+        networks.silence_heads()
+        return networks.eval()
 
-def _source(layout: Layout, inputs: str | None) -> Tensor:
-    if inputs is None:
-        linear = (name for name in layout.names if name.rpartition(".")[2] == "linear")
-        inputs = next(linear, layout.names[0])
-    columns = layout.index[layout.position(str(inputs))]
-    return columns[columns >= 0]
+    def _start(self) -> Callable[[], Trained]:
+        if self.background is None:
+            return partial(self._training().run, self.train_networks)
+        return self.background(self._training(), self.train_networks)
+
+    def _training(self) -> Training:
+        columns, arms, rewards = self.history.rows.at(slice(self.taken))
+        rows = Rows(columns[..., : self.source.inputs], arms, self._targets(rewards).to(columns))
+        generator = seeded_generator(self.problem.seed, f"{self.name}/at {self.began}")
+        with torch.inference_mode(False):
+            networks = copy.deepcopy(self.networks)
+        return Training(networks, rows, self.began - self.learned, self.recipe, generator)
+
+    def _targets(self, rewards: Tensor) -> Tensor:
+        """Real rewards in standard units, whatever their own."""
+        if self.problem.reward == "binary":
+            return rewards
+        spread, mean = torch.std_mean(rewards, -1, correction=0, keepdim=True)
+        return (rewards - mean) * SPREAD / spread.where(spread > 0, 1)
+
+    def _warn(self, fault: str) -> None:
+        warnings.warn(f"learned map {self.name!r} {fault}", stacklevel=2)

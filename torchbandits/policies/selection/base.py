@@ -75,6 +75,10 @@ class Selector(AgentPolicy):
             reward = reward if self.units is None else self.units.convert(reward)
             trainees.agents.learn(offer, arm, reward.to(offer.columns.dtype))
 
+    def renew_maps(self, trainees: Self, rounds: Iterable[Round]) -> None:
+        self.train_newcomers(trainees, rounds)
+        self.agents.take_over(trainees.agents, Reindex.unchanged(self.problem.arms))
+
 
 class EqualWeights(Selector):
     """The same agents with no selection: the baseline that shows what selecting is worth."""
