@@ -34,9 +34,9 @@ def test_a_log_as_people_save_it_gives_the_clean_result(tmp_path, content):
         (CLEAN + "b,1,0,30\n", "row 14.*propensity"),
         (CLEAN + "b,1,1.5,30\n", "row 14.*propensity"),
         (CLEAN + "b,,0.5,30\n", "row 14.*reward"),
-        (CLEAN.replace("reward", "click"), "log.reward"),
-        (CLEAN.replace(",", ";").replace(".", ","), "log.decimal"),
-        ("Clicks\n" + CLEAN, "log.skip_rows=1"),
+        (CLEAN.replace("reward", "click"), "`reward=reward`"),
+        (CLEAN.replace(",", ";").replace(".", ","), "`decimal="),
+        ("Clicks\n" + CLEAN, "`skip_rows=1`"),
     ],
 )
 def test_a_faulty_log_is_refused_with_its_cause(tmp_path, content, message):

@@ -53,15 +53,15 @@ def test_a_file_as_people_save_it_gives_the_clean_result(tmp_path, form):
 @pytest.mark.parametrize(
     ("content", "message", "remedy"),
     [
-        (EUROPEAN, "env.decimal", {"decimal": ","}),
-        ("Sales of May\n\n" + CLEAN, "env.skip_rows=2", {"skip_rows": 2}),
-        ("Sales of May,,\n" + CLEAN, "env.skip_rows=1", {"skip_rows": 1}),
-        (CLEAN.partition("\n")[2], "env.header=false", {"header": False, "label": 2}),
-        (CLEAN.replace("red", "röd").encode("cp1252"), "env.encoding", {"encoding": "cp1252"}),
-        (CLEAN.encode("utf-16"), "env.encoding", {"encoding": "utf-16"}),
+        (EUROPEAN, "`decimal`", {"decimal": ","}),
+        ("Sales of May\n\n" + CLEAN, "`skip_rows=2`", {"skip_rows": 2}),
+        ("Sales of May,,\n" + CLEAN, "`skip_rows=1`", {"skip_rows": 1}),
+        (CLEAN.partition("\n")[2], "`header=False`", {"header": False, "label": 2}),
+        (CLEAN.replace("red", "röd").encode("cp1252"), "`encoding`", {"encoding": "cp1252"}),
+        (CLEAN.encode("utf-16"), "`encoding`", {"encoding": "utf-16"}),
     ],
 )
-def test_an_ambiguous_file_names_the_key_that_mends_it(tmp_path, content, message, remedy):
+def test_an_ambiguous_file_names_the_argument_that_mends_it(tmp_path, content, message, remedy):
     with pytest.raises(ValueError, match=message):
         environment(tmp_path, content)
     assert_like_clean(tmp_path, content, **remedy)

@@ -23,13 +23,10 @@ HEAD_LINES = 200
 
 @dataclass(frozen=True)
 class DelimitedFile:
-    """`section` is the part of the config that holds these settings, for messages."""
-
     path: Path
     separator: str | None
     encoding: str
     skip_rows: int
-    section: str
 
     def cells(self) -> pd.DataFrame:
         """All rows that are not empty, the header too, indexed by their number from 1."""
@@ -42,7 +39,7 @@ class DelimitedFile:
             cells = self._parse(separator, width)
         except UnicodeError:
             raise ValueError(
-                f"{self.path.name} is not {self.encoding} text: set {self.section}.encoding, "
+                f"{self.path.name} is not {self.encoding} text: set `encoding`, "
                 "to cp1252 or utf-16 for example"
             ) from None
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -58,7 +55,7 @@ class DelimitedFile:
         try:
             text = opener(self.path, "rt", encoding=encoding)
         except LookupError:
-            raise ValueError(f"{self.section}.encoding={self.encoding} is not known") from None
+            raise ValueError(f"`encoding={self.encoding}` is not known") from None
         for _ in range(self.skip_rows):
             if not text.readline(limits.MAX_LINE_CHARACTERS):
                 break
@@ -88,7 +85,7 @@ class DelimitedFile:
         if self.separator is not None:
             given = SEPARATOR_NAMES.get(str(self.separator), str(self.separator))
             if len(given) != 1 and given != SPACES:
-                raise ValueError(f"{self.section}.separator must be one character, tab or space")
+                raise ValueError("`separator` must be one character, tab or space")
             return given
         scores = {separator: _agreement(head, separator) for separator in SEPARATORS}
         best = max(scores, key=scores.__getitem__)
@@ -107,7 +104,7 @@ class DelimitedFile:
                 if position:
                     raise ValueError(
                         f"{self.path.name} seems to have a title above its columns: "
-                        f"set {self.section}.skip_rows={self.skip_rows + line}"
+                        f"set `skip_rows={self.skip_rows + line}`"
                     )
                 return max(usual, len(cells))
         return usual
@@ -143,7 +140,7 @@ class DelimitedFile:
     def _ragged(self, cause: str) -> str:
         return (
             f"{self.path.name} is not a regular table ({cause}): check its quotes, "
-            f"or set {self.section}.separator"
+            f"or set `separator`"
         )
 
 

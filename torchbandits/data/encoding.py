@@ -10,11 +10,11 @@ from torchbandits.limits import MAX_ARMS, require_within
 
 def encode_labels(column: pd.Series, key: str) -> tuple[Tensor, list[str]]:
     """Each row's class, `[rows]`, and the classes' names, sorted as numbers if they all are."""
-    words = column.astype(str)
+    words, where = column.astype(str), f"the column {column.name!r} (`{key}`)"
     if len(blank := column.index[column.isna() | (words == "")]):
-        raise ValueError(f"row {blank[0]} has nothing in the column {column.name!r} ({key})")
+        raise ValueError(f"row {blank[0]} has nothing in {where}")
     names = sorted(words.unique())
-    require_within(MAX_ARMS, len(names), f"the column {column.name!r} ({key})", "different values")
+    require_within(MAX_ARMS, len(names), where, "different values")
     values = pd.to_numeric(pd.Series(names), errors="coerce")
     if values.notna().all():
         names = [names[position] for position in np.argsort(values.to_numpy(), kind="stable")]

@@ -17,11 +17,11 @@ def read_images(path: str | Path) -> tuple[Contexts, Tensor, list[str]]:
     """The files, each one's class, `[files]`, and the classes' names. No image is opened yet."""
     root = Path(str(path)).expanduser()
     if not root.is_dir():
-        raise FileNotFoundError(f"env.path: there is no folder {root}")
+        raise FileNotFoundError(f"`path`: there is no folder {root}")
     folders = sorted(each for each in root.iterdir() if each.is_dir() and _visible(each.name))
     require_within(MAX_ARMS, len(folders), str(root), "subfolders")
     if len(folders) < 2:
-        raise ValueError(f"env.path={root} must have a subfolder for each class, and two or more")
+        raise ValueError(f"`path={root}` must have a subfolder for each class, and two or more")
     files: list[Path] = []
     labels: list[int] = []
     for label, folder in enumerate(folders):

@@ -32,16 +32,14 @@ class LogReader:
         roles: Mapping[str, Any],
         lists: Mapping[str, Any],
         last_rows: int | None,
-        section: str,
         options: Mapping[str, Any],
     ) -> None:
-        self.section = section
-        self.numbers = NumberFormat(options.get("decimal", "."), options.get("thousands"), section)
+        self.numbers = NumberFormat(options.get("decimal", "."), options.get("thousands"))
         wanted = {key: _as_list(names) for key, names in lists.items() if names is not None}
         as_text = [*roles.values(), *wanted.get("ignore", []), *wanted.get("categories", [])]
         self.frame = self._table(source, [*as_text, *log_format.TEXT_COLUMNS], options)
         if last_rows is not None:
-            require_count(f"{section}.last_rows", last_rows)
+            require_count("`last_rows`", last_rows)
             self.frame = self.frame.tail(last_rows)
         self.own = log_format.MARKER in self.frame.columns
         if self.own:
@@ -56,7 +54,7 @@ class LogReader:
 
     def read(self) -> dict[str, Any]:
         """The fields of the `Log`, by name."""
-        arm, arms = encode_labels(self.frame[self.roles["arm"]], f"{self.section}.arm")
+        arm, arms = encode_labels(self.frame[self.roles["arm"]], "arm")
         reward = self._numbers("reward", -LARGEST_REWARD, LARGEST_REWARD, "a finite number")
         propensity = available = None
         if "propensity" in self.roles:
@@ -81,9 +79,9 @@ class LogReader:
 
     def _table(self, source: Any, as_text: list[Any], options: Mapping[str, Any]) -> pd.DataFrame:
         if isinstance(source, str | Path):
-            return read_table(source, **options, as_text=as_text, section=self.section)
+            return read_table(source, **options, as_text=as_text)
         if not isinstance(source, pd.DataFrame):
-            raise ValueError(f"{self.section}.path must be a log's file, not {source!r:.40}")
+            raise ValueError(f"`path` must be a log's file, not {source!r:.40}")
         frame = source.rename(columns=str)
         if frame.empty or frame.columns.has_duplicates:
             raise ValueError("the log's DataFrame needs some rows, and one name for each column")
@@ -107,7 +105,7 @@ class LogReader:
         if self.own and key not in ("arm", "reward", "propensity", "available"):
             prefixed = f"{log_format.CONTEXT_PREFIX}{wanted}"
             wanted = prefixed if prefixed in self.frame.columns else wanted
-        return find_column(self.frame, wanted, f"{self.section}.{key}")
+        return find_column(self.frame, wanted, key)
 
     def _require_one_role_each(self) -> None:
         keys: dict[str, str] = {}
@@ -117,7 +115,7 @@ class LogReader:
         ]
         for key, name in named:
             if keys.setdefault(name, key) != key and {keys[name], key} != {"text", "context"}:
-                both = f"{self.section}.{keys[name]} and {self.section}.{key}"
+                both = f"`{keys[name]}` and `{key}`"
                 raise ValueError(f"{both} both name the column {name!r}")
 
     def _numbers(self, key: str, least: float, most: float, expected: str) -> Tensor:
@@ -132,8 +130,8 @@ class LogReader:
             comma = np.isnan(values[bad][0]) and "," in cell and self.numbers.decimal != ","
             raise ValueError(
                 f"row {cells.index[bad][0]} has {f'{cell!r:.40}' if cell else 'nothing'} in the "
-                f"column {cells.name!r} ({self.section}.{key}), which must be {expected}"
-                + (f"; for decimal commas, set \"{self.section}.decimal=','\"" if comma else "")
+                f"column {cells.name!r} (`{key}`), which must be {expected}"
+                + ('; for decimal commas, set `decimal=","`' if comma else "")
             )
         return torch.tensor(values, device="cpu")
 
@@ -151,7 +149,7 @@ class LogReader:
         if (absent := ~available.gather(1, arm[:, None])[:, 0]).any():
             raise ValueError(
                 f"row {cells.index[absent.numpy()][0]} plays an arm that is not in its column "
-                f"{cells.name!r} ({self.section}.available)"
+                f"{cells.name!r} (`available`)"
             )
         return arms, None if available.all() else available
 
@@ -162,7 +160,7 @@ class LogReader:
             names = None
         if not isinstance(names, list):
             raise ValueError(
-                f"row {row} has {cell!r:.40} in the column of {self.section}.available, which "
+                f"row {row} has {cell!r:.40} in the column of `available`, which "
                 'must be empty or a JSON list of arms, as in ["a", "b"]'
             )
         return {str(name).strip() for name in names}

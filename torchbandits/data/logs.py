@@ -133,11 +133,12 @@ def read_log(
     """Read a delimited file, a Parquet file or a DataFrame. The arguments name its columns.
 
     With no `context`, it is all other columns but those in `ignore` and those that would leak;
-    see `Log.left_out`. `table_options` are `read_table`'s, and `section` starts keys in messages.
+    see `Log.left_out`. `table_options` are `read_table`'s. `section` is accepted for programs
+    that were written for version 0.1.0, and has no effect.
     """
     from torchbandits.data.log_reader import LogReader  # pandas is slow to import
 
     roles = {"arm": arm, "reward": reward, "propensity": propensity}
     roles |= {"text": text, "available": available}
     lists = {"context": context, "ignore": ignore, "categories": categories}
-    return Log(**LogReader(path, roles, lists, last_rows, section, table_options).read())
+    return Log(**LogReader(path, roles, lists, last_rows, table_options).read())

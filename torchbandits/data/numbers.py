@@ -17,15 +17,14 @@ STRAY_SHARE = 0.1  # fewer words than this among numbers are slips, and more are
 class NumberFormat:
     decimal: str
     thousands: str | None
-    section: str
 
     def __post_init__(self) -> None:
         if self.decimal not in (".", ","):
-            raise ValueError(f"{self.section}.decimal must be '.' or ',', not {self.decimal!r}")
+            raise ValueError(f"`decimal` must be '.' or ',', not {self.decimal!r}")
         if self.thousands is not None and self.thousands not in {*".,' "} - {self.decimal}:
             raise ValueError(
-                f"{self.section}.thousands must be a comma, a point, an apostrophe or a space, "
-                f"and differ from {self.section}.decimal"
+                "`thousands` must be a comma, a point, an apostrophe or a space, "
+                "and differ from `decimal`"
             )
 
     def parse(self, cells: pd.Series) -> pd.Series:
@@ -53,15 +52,15 @@ class NumberFormat:
         cell = f"{column[stray].iloc[0]!r:.40}"
         if spellings[words].str.fullmatch(DRESSED).all() and not _dotted(spellings[words]):
             raise ValueError(
-                f"{where} holds {cell}, which is not a plain number: set {self.section}.decimal "
-                f"(\"{self.section}.decimal=','\") or {self.section}.thousands, remove any unit, "
-                f"or list the column in {self.section}.categories"
+                f"{where} holds {cell}, which is not a plain number: set `decimal` "
+                '(`decimal=","`) or `thousands`, remove any unit, '
+                f"or list the column in `categories`"
             )
         numbers = (~np.isnan(values))[codes].sum()
         if stray.sum() <= max(1, STRAY_SHARE * numbers) < numbers:
             raise ValueError(
-                f"{where} holds {cell} among numbers: correct it, set {self.section}.header=true "
-                f"if it is a name, or list the column in {self.section}.categories"
+                f"{where} holds {cell} among numbers: correct it, set `header=True` "
+                f"if it is a name, or list the column in `categories`"
             )
         return column
 

@@ -26,22 +26,21 @@ def read_table(
     *,
     thousands: str | None = None,
     as_text: Iterable[Column | None] = (),
-    section: str = "env",
 ) -> pd.DataFrame:
     """Columns of numbers as float64 with NaN for gaps, and the others as strings with "".
 
     The index is each row's number in the file. `header=None` expects a header, and refuses one
     that looks like data. The columns `as_text` stay as written; one that is not there is left
-    for `find_column` to report. `section` starts the keys in messages, as in `env.header`.
+    for `find_column` to report.
     """
-    path, numbers = Path(str(path)).expanduser(), NumberFormat(decimal, thousands, section)
-    require_count(f"{section}.skip_rows", skip_rows, least=0)
+    path, numbers = Path(str(path)).expanduser(), NumberFormat(decimal, thousands)
+    require_count("`skip_rows`", skip_rows, least=0)
     if header not in (None, True, False):
-        raise ValueError(f"{section}.header must be true or false, not {header!r}")
-    if _is_parquet(path, section):
+        raise ValueError(f"`header` must be true or false, not {header!r}")
+    if _is_parquet(path):
         frame = _read_parquet(path)
     else:
-        cells = DelimitedFile(path, separator, str(encoding), skip_rows, section).cells()
+        cells = DelimitedFile(path, separator, str(encoding), skip_rows).cells()
         frame = _name_columns(cells, header, numbers)
     if frame.empty:
         raise ValueError(f"{path.name} has no rows")
@@ -51,15 +50,15 @@ def read_table(
 
 
 def find_column(frame: pd.DataFrame, wanted: Column | None, key: str) -> str:
-    """The column's name as the frame spells it. `key` is the setting that asked for it."""
+    """The column's name as the frame spells it. `key` is the argument that asked for it."""
     matches = _matches(frame, wanted)
     if len(matches) == 1:
         return matches[0]
     if matches:
-        raise ValueError(f"{key}={wanted} could be any of {', '.join(map(repr, matches))}")
+        raise ValueError(f"`{key}={wanted}` could be any of {', '.join(map(repr, matches))}")
     shown = ", ".join(f"{name!r:.30}" for name in frame.columns[:12])
     shown += ", …" if frame.shape[1] > 12 else ""
-    raise ValueError(f"{key}={wanted} is not a column: give one of {shown}, or a position from 0")
+    raise ValueError(f"`{key}={wanted}` is not a column: give one of {shown}, or a position from 0")
 
 
 def _matches(frame: pd.DataFrame, wanted: Column | None) -> list[str]:
@@ -73,9 +72,9 @@ def _matches(frame: pd.DataFrame, wanted: Column | None) -> list[str]:
     return [name for name in names if str(name).casefold() == str(wanted).strip().casefold()]
 
 
-def _is_parquet(path: Path, section: str) -> bool:
+def _is_parquet(path: Path) -> bool:
     if not path.is_file():
-        raise FileNotFoundError(f"{section}.path: there is no file {path}")
+        raise FileNotFoundError(f"`path`: there is no file {path}")
     with path.open("rb") as file:
         start = file.read(4)
     if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
@@ -109,7 +108,7 @@ def _name_columns(cells: pd.DataFrame, header: bool | None, numbers: NumberForma
     if header is None and _looks_like_data(names, body.head(1000), numbers):
         raise ValueError(
             f"the first row ({', '.join(names[:4]):.60}…) looks like data: set "
-            f"{numbers.section}.header=false, or {numbers.section}.header=true if it is a header"
+            f"`header=False`, or `header=True` if it is a header"
         )
     if names.iloc[0] == "" and body.iloc[:, 0].is_unique:  # row labels, as pandas and R write
         names, body = names.iloc[1:], body.iloc[:, 1:]

@@ -17,7 +17,7 @@ class Digits(Labelled):
         try:
             from sklearn.datasets import load_digits
         except ImportError:
-            raise ImportError("env=digits needs: pip install 'torchbandits[digits]'") from None
+            raise ImportError("`Digits` needs: pip install 'torchbandits[digits]'") from None
         pixels, labels = load_digits(return_X_y=True)
         super().__init__(
             torch.from_numpy(pixels).float() / 16, labels, features=features, **options
@@ -64,14 +64,14 @@ class Table(Labelled):
             thousands=thousands,
             as_text=as_text,
         )
-        label = find_column(frame, label, "env.label")
-        text = None if text is None else find_column(frame, text, "env.text")
+        label = find_column(frame, label, "label")
+        text = None if text is None else find_column(frame, text, "text")
         for column in categories:
-            find_column(frame, column, "env.categories")
-        unused = {label, *(find_column(frame, column, "env.ignore") for column in ignore)}
+            find_column(frame, column, "categories")
+        unused = {label, *(find_column(frame, column, "ignore") for column in ignore)}
         if text in unused:
-            raise ValueError(f"env.text={text} is also env.label or in env.ignore")
-        labels, arms = encode_labels(frame[label], "env.label")
+            raise ValueError(f"`text={text}` is also `label` or in `ignore`")
+        labels, arms = encode_labels(frame[label], "label")
         contexts = frame.drop(columns=list(unused))
         super().__init__(contexts, labels, arms, features=features, text=text, **options)
 

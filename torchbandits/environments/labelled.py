@@ -68,7 +68,7 @@ class Labelled(Environment):
         require_count("runs", runs)
         order = torch.stack([_shuffle(len(labels), seed, run, horizon) for run in range(runs)])
         if describe_arms and text is None and getattr(contexts, "texts", None) is None:
-            raise ValueError("env.describe_arms needs contexts that are text: set env.text")
+            raise ValueError("`describe_arms` needs contexts that are text: set `text`")
         steps = Preparation.for_data_set(preparation, edition)
         fit_rows = _shuffle(len(labels), seed, 0, FIT_ROWS) if edition == FIRST_EDITION else None
         pipeline, self.contexts = Pipeline.for_data_set(
@@ -129,7 +129,7 @@ class Labelled(Environment):
 
     def set_extra_state(self, state: Tensor) -> None:
         if bytes(state.tolist()) != self.fingerprint:
-            raise ValueError("the data (env.path) has changed since this run was saved")
+            raise ValueError("the data (`path`) has changed since this run was saved")
 
 
 def _arm_names(labels: Tensor, arms: Sequence[str] | None, rows: int) -> tuple[str, ...]:

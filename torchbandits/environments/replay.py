@@ -55,7 +55,7 @@ class Replay(Environment):
     ) -> None:
         super().__init__()
         require_count("runs", runs)
-        log = self.log = path if isinstance(path, Log) else read_log(path, section="env", **options)
+        log = self.log = path if isinstance(path, Log) else read_log(path, **options)
         self.floor = _checked_floor(log, floor)
         keep = (self.floor / log.require_propensity()).clamp_max(1)
         self.most_rounds, self.top_reward = _most_rounds(log, keep), log.reward_range[1]
@@ -128,7 +128,7 @@ class Replay(Environment):
 
     def set_extra_state(self, state: Tensor) -> None:
         if not state.cpu().equal(self.get_extra_state()):
-            raise ValueError("the log (env.path) has changed since this run was saved")
+            raise ValueError("the log (`path`) has changed since this run was saved")
 
     def _rows(self) -> Tensor:
         rows = self.queue.gather(1, self.cursor).squeeze(1)
@@ -144,9 +144,9 @@ class Replay(Environment):
             f"the log's {len(self.log):,} rows, at a propensity floor of {self.floor:.2g}, "
             f"are sure to give only {self.most_rounds:,} rounds"
         )
-        more = "a longer log, or a higher env.floor, which adds a bias"
+        more = "a longer log, or a higher `floor`, which adds a bias"
         if self.most_rounds == 0:
-            raise ValueError(f"{supply}: use torchbandits-rank, {more}")
+            raise ValueError(f"{supply}: use `rank_maps`, {more}")
         if horizon is None:
             return min(self.most_rounds, DEFAULT_HORIZON)
         require_count("horizon", horizon)
@@ -159,9 +159,9 @@ def _checked_floor(log: Log, floor: float | None) -> float:
     """With no `floor`, each arm must occur as often as the least propensity implies."""
     propensity = log.require_propensity()
     if len(log.arms) < 2:
-        raise ValueError("the log has one arm, so there is nothing to choose: check env.arm")
+        raise ValueError("the log has one arm, so there is nothing to choose: check `arm`")
     if floor is not None:
-        require_between("env.floor", floor, 1e-12, 1)
+        require_between("`floor`", floor, 1e-12, 1)
         return float(floor)
     floor = float(propensity.min())
     offered = len(log) if log.available is None else log.available.sum(0)
@@ -171,7 +171,7 @@ def _checked_floor(log: Log, floor: float | None) -> float:
         raise ValueError(
             f"the arm {log.arms[int(short.nonzero()[0])]!r} is rarer than the log's propensities "
             "imply, so some rows gave it no chance and a replay would be biased: check "
-            "env.propensity, set env.available, or accept the bias with env.floor"
+            "`propensity`, set `available`, or accept the bias with `floor`"
         )
     return floor
 

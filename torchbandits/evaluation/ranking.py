@@ -95,11 +95,11 @@ def _require_rankable(log: Log) -> None:
     if not log.context_names:
         reasons = "".join(f"{name!r} {why}; " for name, why in list(log.left_out.items())[:5])
         raise ValueError(
-            f"the log has no context for maps to read: {reasons}set log.text or log.context"
+            f"the log has no context for maps to read: {reasons}set `text` or `context`"
         )
     if log.reward.min() == log.reward.max():
         raise ValueError(
-            f"the log is too thin to tell: every reward is {float(log.reward[0]):g} (log.reward)"
+            f"the log is too thin to tell: every reward is {float(log.reward[0]):g} (`reward`)"
         )
 
 

@@ -14,7 +14,7 @@ def build_policy(make: Callable[..., Policy], environment: Environment) -> Polic
     true_model = environment.true_model()
     if true_model is None:
         raise ValueError(
-            "policy=oracle needs a true feature map, and this environment has none; "
-            "use policy=evidence, or policy=ucb policy.map=NAME for one map"
+            "`Oracle` needs a true feature map, and this environment has none; "
+            'use `policy="evidence"`, or `policy="ucb"` with `map=NAME` for one map'
         )
     return make(environment.problem, true_model=true_model.cpu())

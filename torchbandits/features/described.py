@@ -37,7 +37,7 @@ def describe(
     """
     layout, features = bank.layout, bank.of_texts(_texts(arms, descriptions))
     if not features:
-        raise ValueError("described arms need a map that reads text: use features=text")
+        raise ValueError("described arms need a map that reads text: use `features=text_maps()`")
     twins = [layout.position(name) for name in features]
     priors = [bank.like.new_zeros(len(arms), layout.width)] * layout.models
     for described in features.values():

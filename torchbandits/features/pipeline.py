@@ -233,7 +233,7 @@ def _holds(module: nn.Module, kind: type) -> bool:
 def _require_usable(encoder: RowEncoder, rows: int) -> None:
     unused = ", ".join(repr(name) for name, slots in encoder.slots.items() if not slots)
     if not encoder.width and encoder.text is None:
-        advice = f"; if {unused} is text, name it as the text column (env.text)" if unused else ""
+        advice = f"; if {unused} is text, name it as the text column (`text`)" if unused else ""
         raise ValueError(f"the table has no column of numbers or categories to learn from{advice}")
     if unused:
         warnings.warn(f"left out {unused}: nearly every row has a value of its own", stacklevel=2)

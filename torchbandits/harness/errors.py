@@ -10,12 +10,14 @@ from typing import NoReturn
 from hydra.errors import HydraException, InstantiationException
 from omegaconf.errors import OmegaConfBaseException
 
+from torchbandits.harness.keys import in_command_words
+
 _FULL_ERROR = "HYDRA_FULL_ERROR"
 _EXPLAINED = (ValueError, OSError, ImportError, HydraException, OmegaConfBaseException)
 
 
 @contextmanager
-def one_line_errors(command: str) -> Iterator[None]:
+def one_line_errors(command: str, section: str = "env") -> Iterator[None]:
     """Wrap a command's `main`. With HYDRA_FULL_ERROR=1, tracebacks are shown after all."""
     wants_traceback = os.environ.get(_FULL_ERROR) == "1"
     os.environ[_FULL_ERROR] = "1"  # Hydra then raises, and prints nothing of its own
@@ -27,7 +29,7 @@ def one_line_errors(command: str) -> Iterator[None]:
     except Exception as error:
         if wants_traceback:
             raise
-        print(f"{command}: {describe(error)}", file=sys.stderr)
+        print(f"{command}: {describe(error, section)}", file=sys.stderr)
         raise SystemExit(1) from None
     finally:
         signal.signal(signal.SIGTERM, on_sigterm)
@@ -35,8 +37,8 @@ def one_line_errors(command: str) -> Iterator[None]:
             del os.environ[_FULL_ERROR]
 
 
-def describe(error: BaseException) -> str:
-    """The error in one line, without the wrappers and footnotes that Hydra adds."""
+def describe(error: BaseException, section: str = "env") -> str:
+    """The error in one line, without Hydra's footnotes, and with keys under `section`."""
     while isinstance(error, InstantiationException) and error.__cause__ is not None:
         error = error.__cause__
     message = str(error)
@@ -44,7 +46,7 @@ def describe(error: BaseException) -> str:
         message = f"{error.full_key}: {message}"
     for footnote in ("Config search path:", "full_key:", "See https://hydra.cc"):
         message = message.partition(footnote)[0]
-    message = " ".join(message.split())
+    message = in_command_words(" ".join(message.split()), section)
     if isinstance(error, _EXPLAINED) and message:
         return message
     return f"{type(error).__name__}: {message} (set {_FULL_ERROR}=1 for the traceback)"

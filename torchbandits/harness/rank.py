@@ -12,7 +12,7 @@ from torchbandits.harness.imports import fast_imports
 
 
 def main() -> None:
-    with one_line_errors("torchbandits-rank"):
+    with one_line_errors("torchbandits-rank", section="log"):
         run_with_hydra(task, "rank")
 
 

@@ -160,7 +160,7 @@ class Policy(Stateful, ABC):
 
     def compile_rounds(self) -> None:
         """Run the rounds' tensor work through `torch.compile`."""
-        raise ValueError("compile=true needs a policy of ridge or ECOLog agents")
+        raise ValueError("`compile_rounds` needs a policy of ridge or ECOLog agents")
 
     def uniform(self, offer: Offer) -> Tensor:
         """Equal shares of the available arms, `[runs, arms]`."""

@@ -30,5 +30,5 @@ def require_clicks(problem: Problem) -> None:
     if problem.reward != "binary":
         raise ValueError(
             "logistic policies need rewards of 0 or 1, and these are real numbers: use "
-            "policy=ucb or policy=thompson with a ridge estimator, or env=logistic"
+            '`policy="ucb"` or `policy="thompson"` with a ridge estimator, or `Logistic`'
         )

@@ -9,9 +9,10 @@ from torch import Tensor
 Kind = Literal["numbers", "texts", "images"]
 
 REMEDIES = {
-    "numbers": "use features=text",
-    "texts": "name the text column (env.text=…), or use features=random for numbers",
-    "images": "use env=images, or features=random for numbers and features=text for text",
+    "numbers": "use `features=text_maps()`",
+    "texts": "name the text column (`text=…`), or use `features=random_maps()` for numbers",
+    "images": "use `Images`, or `features=random_maps()` for numbers "
+    "and `features=text_maps()` for text",
 }
 
 

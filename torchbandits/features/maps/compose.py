@@ -101,7 +101,7 @@ class Evaluation:
         if self.split is None:
             raise ValueError(
                 f"{name} takes a context and an action, and there are no actions here: "
-                "use env=function, or a Bandit whose arm_features are vectors or dicts"
+                "they come from the arms' features, such as a Bandit's arm_features"
             )
         if not isinstance(x, Contexts):
             raise ValueError(f"{name} takes a context and an action, so it must start its chain")

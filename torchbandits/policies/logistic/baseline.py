@@ -35,8 +35,8 @@ class Baseline(Policy):
         norm_bound = problem.norm_bound if norm_bound is None else norm_bound
         if problem.per_arm or norm_bound is None:
             raise ValueError(
-                "this baseline needs features for each arm and a bound on θ*, as env=logistic "
-                "has; on tables use policy=evidence or policy=ts_ecolog"
+                "this baseline needs features for each arm and a bound on θ*, as `Logistic` "
+                'has; on tables use `policy="evidence"` or `policy="ts_ecolog"`'
             )
         require_between("norm_bound", norm_bound, 1e-6, LARGEST_NORM_BOUND)
         require_between("delta", delta, 1e-12, 1)
