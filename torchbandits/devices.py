@@ -21,7 +21,7 @@ def pick_device(name: object, problem: Problem | None = None) -> torch.device:
     if name in [f"cuda:{index}" for index in range(gpus)]:
         return torch.device(name)
     if name.startswith("cuda"):
-        raise ValueError(f"device={name} needs a GPU, and torch finds {gpus}; use device=cpu")
+        raise ValueError(f'device={name} needs a GPU, and torch finds {gpus}; use `device="cpu"`')
     raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
 
 

@@ -10,6 +10,7 @@ MAX_MAPS = 200_000
 MAX_TEXT_CHARACTERS = 1_000_000
 MAX_IMAGE_PIXELS = 64_000_000
 MAX_IMAGE_RATIO = 200
+LARGEST_REWARD = 1e15  # its square is still finite in float32
 
 
 def require_within(limit: int, count: int, subject: str, unit: str) -> None:

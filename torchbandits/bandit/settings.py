@@ -13,9 +13,9 @@ from torch import Tensor
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
 from torchbandits.editions import FIRST_EDITION
 from torchbandits.features.preparation import OUTPUT_STEPS, Preparation
+from torchbandits.limits import LARGEST_REWARD
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
-LARGEST_REWARD = 1e15  # its square is still finite in float32
 
 
 @dataclass(frozen=True)

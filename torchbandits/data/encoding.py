@@ -1,11 +1,12 @@
-"""A column of classes or arms as a tensor."""
+"""Columns of classes, arms or rewards as tensors."""
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from torchbandits.limits import MAX_ARMS, require_within
+from torchbandits.data.numbers import NumberFormat
+from torchbandits.limits import LARGEST_REWARD, MAX_ARMS, require_within
 
 
 def encode_labels(column: pd.Series, key: str) -> tuple[Tensor, list[str]]:
@@ -19,3 +20,10 @@ def encode_labels(column: pd.Series, key: str) -> tuple[Tensor, list[str]]:
     if values.notna().all():
         names = [names[position] for position in np.argsort(values.to_numpy(), kind="stable")]
     return torch.tensor(pd.Index(names).get_indexer(pd.Index(words)), device="cpu"), names
+
+
+def encode_rewards(cells: pd.DataFrame, decimal: str, thousands: str | None) -> Tensor:
+    """`[rows, arms]` in float64, from a column for each arm."""
+    numbers, allowed = NumberFormat(decimal, thousands), (-LARGEST_REWARD, LARGEST_REWARD)
+    columns = [numbers.require(cells[name], "arms", *allowed, "a finite number") for name in cells]
+    return torch.from_numpy(np.stack(columns, -1))

@@ -15,11 +15,10 @@ from torchbandits.checks import require_count
 from torchbandits.data import log_format
 from torchbandits.data.encoding import encode_labels
 from torchbandits.data.leaks import is_identifier_name, why_left_out
-from torchbandits.data.numbers import NumberFormat
+from torchbandits.data.numbers import NumberFormat, as_words
 from torchbandits.data.tables import find_column, read_table
-from torchbandits.limits import require_within
+from torchbandits.limits import LARGEST_REWARD, require_within
 
-LARGEST_REWARD = 1e15  # its square must fit float32
 SMALLEST_PROPENSITY = 1e-100
 
 
@@ -97,7 +96,7 @@ class LogReader:
                 f"format {log_format.FORMAT}, the one that this version of torchbandits reads"
             )
         words = self.frame.select_dtypes(exclude=["number", "bool"])
-        plain = {name: _words(words[name]).str.removeprefix("'") for name in words.columns}
+        plain = {name: as_words(words[name]).str.removeprefix("'") for name in words.columns}
         self.frame = self.frame.assign(**plain)
         return {key: key for key in ("arm", "reward", "available", "text") if key in self.frame}
 
@@ -120,25 +119,12 @@ class LogReader:
 
     def _numbers(self, key: str, least: float, most: float, expected: str) -> Tensor:
         cells = self.frame[self.roles[key]]
-        if pd.api.types.is_numeric_dtype(cells):
-            values = cells.to_numpy(dtype="float64", na_value=np.nan)
-        else:
-            codes, spellings = pd.factorize(_words(cells))
-            values = self.numbers.parse(pd.Series(spellings)).to_numpy()[codes]
-        if (bad := ~((values >= least) & (values <= most))).any():
-            cell = _words(cells[bad]).iloc[0]
-            comma = np.isnan(values[bad][0]) and "," in cell and self.numbers.decimal != ","
-            raise ValueError(
-                f"row {cells.index[bad][0]} has {f'{cell!r:.40}' if cell else 'nothing'} in the "
-                f"column {cells.name!r} (`{key}`), which must be {expected}"
-                + ('; for decimal commas, set `decimal=","`' if comma else "")
-            )
-        return torch.tensor(values, device="cpu")
+        return torch.tensor(self.numbers.require(cells, key, least, most, expected), device="cpu")
 
     def _available(self, arm: Tensor, arms: list[str]) -> tuple[list[str], Tensor | None]:
         """The arms with those that were offered and never played, and each row's mask."""
         cells = self.frame[self.roles["available"]]
-        codes, spellings = pd.factorize(_words(cells.map(_listed)))
+        codes, spellings = pd.factorize(as_words(cells.map(_listed)))
         first_rows = cells.index[np.unique(codes, return_index=True)[1]]
         offers = [self._offer(cell, row) for cell, row in zip(spellings, first_rows, strict=True)]
         arms = arms + sorted(set().union(*offers) - set(arms))
@@ -179,7 +165,7 @@ class LogReader:
             left_out = {name: reason for name, reason in reasons.items() if reason}
         columns = {name: self._typed(name) for name in names if name not in left_out}
         if "text" in self.roles:
-            columns[self.roles["text"]] = _words(self.frame[self.roles["text"]])
+            columns[self.roles["text"]] = as_words(self.frame[self.roles["text"]])
         contexts = pd.DataFrame(columns, index=self.frame.index)
         if self.own:
             contexts = contexts.rename(columns=_without_prefix)
@@ -190,7 +176,7 @@ class LogReader:
         """Codes such as `country_id` are categories, though they are written as numbers."""
         column = self.frame[name]
         if name in self.lists.get("categories", []) or (is_identifier_name(name) and not self.own):
-            return _words(column)
+            return as_words(column)
         if pd.api.types.is_numeric_dtype(column):
             return column.astype("float64")
         if column.dtype == object and column.map(pd.api.types.is_list_like).any():
@@ -200,10 +186,6 @@ class LogReader:
 
 def _as_list(names: Any) -> list[Any]:
     return [names] if isinstance(names, str) or not np.iterable(names) else list(names)
-
-
-def _words(column: pd.Series) -> pd.Series:
-    return column.astype(str).where(column.notna(), "").str.strip()
 
 
 def _listed(cell: Any) -> Any:

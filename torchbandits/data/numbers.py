@@ -39,6 +39,25 @@ class NumberFormat:
         valid = cells.str.fullmatch(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)")
         return cells.where(valid, "nan").astype("float64")
 
+    def require(
+        self, cells: pd.Series, key: str, least: float, most: float, expected: str
+    ) -> np.ndarray:
+        """A column that must hold a number within limits in every row. `key` has asked for it."""
+        if pd.api.types.is_numeric_dtype(cells):
+            values = cells.to_numpy(dtype="float64", na_value=np.nan)
+        else:
+            codes, spellings = pd.factorize(as_words(cells))
+            values = self.parse(pd.Series(spellings)).to_numpy()[codes]
+        if (bad := ~((values >= least) & (values <= most))).any():
+            cell = as_words(cells[bad]).iloc[0]
+            comma = np.isnan(values[bad][0]) and "," in cell and self.decimal != ","
+            raise ValueError(
+                f"row {cells.index[bad][0]} has {f'{cell!r:.40}' if cell else 'nothing'} in the "
+                f"column {cells.name!r} (`{key}`), which must be {expected}"
+                + ('; for decimal commas, set `decimal=","`' if comma else "")
+            )
+        return values
+
     def convert(self, column: pd.Series) -> pd.Series:
         """The column as float64 if it holds numbers, and as it is if it holds categories."""
         codes, distinct = pd.factorize(column)  # each spelling is parsed once
@@ -63,6 +82,11 @@ class NumberFormat:
                 f"if it is a name, or list the column in `categories`"
             )
         return column
+
+
+def as_words(column: pd.Series) -> pd.Series:
+    """Strings without outer spaces, and "" for gaps."""
+    return column.astype(str).where(column.notna(), "").str.strip()
 
 
 def _dotted(spellings: pd.Series) -> bool:

@@ -10,7 +10,7 @@ from pyarrow import parquet
 from torchbandits import limits
 from torchbandits.checks import require_count
 from torchbandits.data.delimited import DelimitedFile
-from torchbandits.data.numbers import NumberFormat
+from torchbandits.data.numbers import NumberFormat, as_words
 from torchbandits.limits import require_within
 
 Column = str | int  # a name, or a position from 0
@@ -136,5 +136,5 @@ def _typed(column: pd.Series, as_text: bool, numbers: NumberFormat) -> pd.Series
         return column.astype("float64")
     if column.dtype == object and column.map(pd.api.types.is_list_like).any():
         raise ValueError(f"the column {column.name!r} holds lists: give each number its own column")
-    words = column.astype(str).where(column.notna(), "").str.strip()
+    words = as_words(column)
     return words if as_text else numbers.convert(words)

@@ -1,8 +1,9 @@
 """Environments offer arms, pay rewards and know the regret."""
 
 from torchbandits.environments.base import Environment, Outcome
-from torchbandits.environments.datasets import Digits, Images, Table
+from torchbandits.environments.datasets import Digits, Images, Rewards, Table
 from torchbandits.environments.drifting import Drifting
+from torchbandits.environments.known_rewards import KnownRewards
 from torchbandits.environments.labelled import Labelled
 from torchbandits.environments.legendre import Legendre
 from torchbandits.environments.logistic import Logistic, RareClicks
@@ -13,11 +14,13 @@ __all__ = [
     "Drifting",
     "Environment",
     "Images",
+    "KnownRewards",
     "Labelled",
     "Legendre",
     "Logistic",
     "Outcome",
     "RareClicks",
     "Replay",
+    "Rewards",
     "Table",
 ]

@@ -1,5 +1,6 @@
-"""Labelled data from scikit-learn, from a user's table and from a folder of images."""
+"""Data sets from scikit-learn, from a user's table and from a folder of images."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from torchbandits.data.images import read_images
+from torchbandits.environments.known_rewards import KnownRewards
 from torchbandits.environments.labelled import Labelled
 
 
@@ -49,31 +51,48 @@ class Table(Labelled):
         features: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        from torchbandits.data.encoding import encode_labels  # these load pandas
-        from torchbandits.data.tables import find_column, read_table
+        from torchbandits.data.encoding import encode_labels  # it loads pandas
 
-        categories, ignore = _listed(categories), _listed(ignore)
-        as_text = [label, text, *categories, *ignore]
-        frame = read_table(
-            path,
-            header,
-            separator,
-            decimal,
-            encoding,
-            skip_rows,
-            thousands=thousands,
-            as_text=as_text,
-        )
-        label = find_column(frame, label, "label")
-        text = None if text is None else find_column(frame, text, "text")
-        for column in categories:
-            find_column(frame, column, "categories")
-        unused = {label, *(find_column(frame, column, "ignore") for column in ignore)}
-        if text in unused:
-            raise ValueError(f"`text={text}` is also `label` or in `ignore`")
-        labels, arms = encode_labels(frame[label], "label")
-        contexts = frame.drop(columns=list(unused))
+        reading: dict[str, Any] = {"header": header, "separator": separator, "decimal": decimal}
+        reading |= {"thousands": thousands, "encoding": encoding, "skip_rows": skip_rows}
+        contexts, classes, text = _read(path, "label", [label], text, categories, ignore, reading)
+        labels, arms = encode_labels(classes.iloc[:, 0], "label")
         super().__init__(contexts, labels, arms, features=features, text=text, **options)
+
+
+class Rewards(KnownRewards):
+    """A table with a column of rewards for each of the `arms`. The other columns are the context.
+
+    `Table` explains the arguments for reading, and `KnownRewards` the other options.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        arms: Sequence[str | int],
+        text: str | int | None = None,
+        *,
+        categories: Sequence[str | int] = (),
+        ignore: Sequence[str | int] = (),
+        header: bool | None = None,
+        separator: str | None = None,
+        decimal: str = ".",
+        thousands: str | None = None,
+        encoding: str = "utf-8",
+        skip_rows: int = 0,
+        features: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        from torchbandits.data.encoding import encode_rewards  # it loads pandas
+
+        if len(arms := _listed(arms)) < 2:
+            raise ValueError("`arms` must list two columns of rewards or more, as in `arms=[a,b]`")
+        reading: dict[str, Any] = {"header": header, "separator": separator, "decimal": decimal}
+        reading |= {"thousands": thousands, "encoding": encoding, "skip_rows": skip_rows}
+        contexts, cells, text = _read(path, "arms", arms, text, categories, ignore, reading)
+        rewards = encode_rewards(cells, decimal, thousands)
+        options |= {"features": features, "text": text}
+        super().__init__(None if contexts.empty else contexts, rewards, list(cells), **options)
 
 
 class Images(Labelled):
@@ -83,6 +102,35 @@ class Images(Labelled):
         self, path: str | Path, *, features: Mapping[str, Any] | None = None, **options: Any
     ) -> None:
         super().__init__(*read_images(path), features=features, **options)
+
+
+def _read(
+    path: str | Path,
+    key: str,
+    outcomes: Sequence[str | int],
+    text: str | int | None,
+    categories: Sequence[str | int],
+    ignore: Sequence[str | int],
+    reading: Mapping[str, Any],
+) -> tuple[Any, Any, str | None]:
+    """The context's columns, the `outcomes` as they are written, and the text column's name.
+
+    `key` is the argument that names the outcomes, and `reading` holds `read_table`'s settings.
+    """
+    from torchbandits.data.tables import find_column, read_table
+
+    categories, ignore = _listed(categories), _listed(ignore)
+    frame = read_table(path, **reading, as_text=[*outcomes, text, *categories, *ignore])
+    names = [find_column(frame, column, key) for column in outcomes]
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"`{key}` lists the column {twice[0]!r} twice")
+    text = None if text is None else find_column(frame, text, "text")
+    for column in categories:
+        find_column(frame, column, "categories")
+    unused = {*names, *(find_column(frame, column, "ignore") for column in ignore)}
+    if text in unused:
+        raise ValueError(f"`text={text}` is also in `{key}` or in `ignore`")
+    return frame.drop(columns=list(unused)), frame[names], text
 
 
 def _listed(columns: Sequence[str | int] | int | None) -> Sequence[str | int]:

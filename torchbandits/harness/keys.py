@@ -11,16 +11,15 @@ import yaml
 
 from torchbandits.harness.configs import config_path
 
+TOP_LEVEL = ("policy", "device")
 # Names whose counterpart is neither a key nor an environment.
 OTHER_NAMES = {
     "rank_maps": "torchbandits-rank",
     "compile_rounds": "compile=true",
-    "features=None": "features=auto",
     "features=random_maps()": "features=random",
     "features=text_maps()": "features=text",
     "map=NAME": "policy.map=NAME",
     "Oracle": "policy=oracle",
-    "functools.partial": "`_partial_: true`",
 }
 
 # Users' text is shown between quotes, and is matched first so that it stays as it is.
@@ -44,9 +43,9 @@ def _override(code: str, section: str) -> str:
         return OTHER_NAMES[code]
     if code in by_class:
         return f"env={by_class[code]}"
-    if name != "policy" and not any(name in node for node in nodes):
+    if name not in TOP_LEVEL and not any(name in node for node in nodes):
         return f"`{code}`"
-    key = name if name == "policy" else f"{section}.{name}"
+    key = name if name in TOP_LEVEL else f"{section}.{name}"
     value = value.lower() if value in ("True", "False") else value.strip('"')
     # An unquoted comma would ask Hydra for a sweep.
     return f"\"{key}=','\"" if value == "," else f"{key}{equals}{value}"

@@ -30,6 +30,7 @@ COLUMNS = {
     "median": "{regret_median:.2f}",
     "paired difference": "{difference_mean:+.2f} ± {difference_stderr:.2f} to {baseline}",
     "against best map": "{hindsight_regret_mean:.2f} ± {hindsight_regret_stderr:.2f}",
+    "best fixed arm": "{best_fixed_arm_regret:.2f}",
     "covered": "{covered:.1%}",
     "seconds": "{loop_seconds:.2f}",
 }
@@ -45,6 +46,7 @@ FROM_SUMMARY = (
     "hindsight_regret_mean",
     "hindsight_regret_stderr",
 )
+FROM_FACTS = ("best_fixed_arm_regret",)
 
 Row = dict[str, Any]
 
@@ -102,6 +104,7 @@ def _rows(problems: Problems, baseline: str | None) -> list[Row]:
         for policy, result in policies.items():
             row = {"problem": problem, "policy": policy, "status": "finished"}
             row |= {key: result.summary[key] for key in FROM_SUMMARY if key in result.summary}
+            row |= {k: v for k, v in result.summary.get("facts", {}).items() if k in FROM_FACTS}
             if policy != base and base in policies:
                 row |= {"baseline": base, **_paired_difference(result, policies[base])}
             rows.append(row)
@@ -142,7 +145,7 @@ def _fill(template: str, row: Row) -> str:
 def _write_csv(path: Path, rows: list[Row], others: dict[str, str]) -> None:
     rows = rows + [{"policy": title, "status": state} for title, state in others.items()]
     names = ["problem", "policy", "status", *FROM_SUMMARY]
-    names += ["baseline", "difference_mean", "difference_stderr", "format"]
+    names += ["baseline", "difference_mean", "difference_stderr", "format", *FROM_FACTS]
     with replacing(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, names)
         writer.writeheader()

@@ -77,6 +77,8 @@ def details(summary: dict[str, Any]) -> list[str]:
     facts = {name: value for name, value in summary["facts"].items() if value is not None}
     if (top := facts.pop("regret_is_shortfall_from_reward", None)) is not None:
         lines.append(f"a log hides the best arm, so regret is the shortfall from {top:g} a round")
+    if (fixed := facts.pop("best_fixed_arm_regret", None)) is not None:
+        lines.append(f"always playing the arm that is best overall has regret {fixed:.4g}")
     if facts:
         lines.append(", ".join(f"{name}: {value:,.6g}" for name, value in facts.items()))
     return lines

@@ -1,0 +1,14 @@
+# A table with a column of rewards for each arm; the rest is the context. See docs/experiments.md.
+_target_: torchbandits.environments.Rewards
+path: ???
+arms: ???  # the columns of rewards: a list of names, or of positions from 0
+text: null  # a column of free text
+categories: []  # columns that look like numbers but are not
+ignore: []  # columns to leave out
+
+header: null  # null expects a header, and refuses one that looks like data
+separator: null  # null finds commas, semicolons, tabs, bars or spaces
+decimal: "."
+thousands: null
+encoding: utf-8
+skip_rows: 0  # lines above the header
