@@ -26,4 +26,9 @@ def encode_rewards(cells: pd.DataFrame, decimal: str, thousands: str | None) -> 
     """`[rows, arms]` in float64, from a column for each arm."""
     numbers, allowed = NumberFormat(decimal, thousands), (-LARGEST_REWARD, LARGEST_REWARD)
     columns = [numbers.require(cells[name], "arms", *allowed, "a finite number") for name in cells]
-    return torch.from_numpy(np.stack(columns, -1))
+    rewards = np.stack(columns, -1)
+    above, last = rewards[:-1], rewards[-1]
+    # With few rewards that are not 0, a row may equal their sums by chance.
+    if (above != 0).sum(0).max() > 3 and np.allclose(above.sum(0), last, rtol=1e-3, atol=0):
+        raise ValueError(f"row {cells.index[-1]} holds the totals of the rows above it: remove it")
+    return torch.from_numpy(rewards)
