@@ -12,6 +12,7 @@ seed: 0
 device: auto            # auto, cpu, cuda or cuda:N
 dtype: float32          # or float64
 compile: false          # run the estimators' updates through torch.compile
+kernels: null           # fused CPU loops; false runs torch code only, and null follows TORCHBANDITS_KERNELS
 resume: null            # the folder of a job or a sweep to go on with
 hindsight: null         # also play each map alone; null does so in simulations with no true map
 tile_megabytes: null    # scratch memory for scoring agents; null picks by device
@@ -45,6 +46,6 @@ hydra:
         torchbandits resume=FOLDER horizon=500        go on with a job
 
       $APP_CONFIG_GROUPS
-      Top-level keys: horizon, runs, seed, device, dtype, compile, resume, hindsight,
+      Top-level keys: horizon, runs, seed, device, dtype, compile, kernels, resume, hindsight,
       tile_megabytes, threads, chart_points, checkpoint_seconds, edition, preparation.
       Add `--cfg job` to a command to see all of its keys and values.

@@ -97,6 +97,8 @@ class BeliefViews:
             kernels.in_threads(
                 kernels.scoring.per_arm, agents * arms, work, *self.state, pairs, x, out
             )
+        elif self.dim > MOST_SHARED_DIM:
+            raise ValueError(f"no kernel scores more than {MOST_SHARED_DIM} shared features")
         elif work:
             x = np.ascontiguousarray(x.swapaxes(-1, -2), self.dtype).reshape(-1, self.dim, arms)
             kernels.in_threads(

@@ -84,7 +84,7 @@ class Gaussian(Stateful):
         return self._views(*buffers.values())
 
     def score_arrays(self, x: ndarray, where: Where = (), spreads: bool = True) -> ndarray:
-        """`score` on arrays, where `fuses()` holds: `[..., arms, dim]` -> `[2, ..., arms]`."""
+        """`score` on arrays, where a kernel applies: `[..., arms, dim]` -> `[2, ..., arms]`."""
         return self.views().score(x, where, spreads)
 
     def _scores_fused(self, x: Tensor) -> bool:

@@ -1,8 +1,11 @@
 """The bare loop of a policy against an environment."""
 
+import math
+
 import torch
 from torch import Tensor
 
+from torchbandits.checks import require_finite
 from torchbandits.environments.base import Environment, Outcome
 from torchbandits.policies.base import Policy, draw
 from torchbandits.problem import Offer
@@ -21,14 +24,19 @@ class Simulation(Stateful):
         self.policy, self.environment = policy, environment
         problem = environment.problem
         self.random = Randomness(problem.seed, "arms")
+        self._checked: Offer | None = None
         self.register_buffer("regret", torch.zeros(problem.runs, dtype=torch.float64, device="cpu"))
 
     def choose(self, offer: Offer) -> Tensor:
+        if offer is not self._checked:
+            _check_offer(offer)
+            self._checked = offer
         return draw(self.policy.distribution(offer), self.random)
 
     def round(self) -> Outcome:
         offer, arm = self.environment.agree(self.choose)
         outcome = self.environment.pay(arm)
+        _check_on_cpu("the environment's reward", outcome.reward)
         self.policy.update(offer, arm, outcome.reward)
         self.regret.add_(outcome.regret)
         return outcome
@@ -39,3 +47,16 @@ class Simulation(Stateful):
         for _ in range(rounds):
             self.round()
         return self.regret.clone()
+
+
+def _check_offer(offer: Offer) -> None:
+    _check_on_cpu("the environment's offer", offer.columns)
+    available = offer.available
+    if available is not None and available.is_cpu and not available.any(-1).all():
+        raise ValueError("the environment's offer leaves a run with no available arm")
+
+
+def _check_on_cpu(name: str, values: Tensor) -> None:
+    """Reading a value would stall a GPU. A finite sum is the quickest proof of finite values."""
+    if values.is_cpu and not math.isfinite(values.detach().sum()):
+        require_finite(name, values)

@@ -15,7 +15,7 @@ from numpy import ndarray
 
 from torchbandits.kernels.jit import helper
 from torchbandits.kernels.lanes import LANES, entry, load, repeat, store
-from torchbandits.kernels.vectors import all_finite, combine, dot
+from torchbandits.kernels.vectors import SHORT, all_finite, combine, dot
 
 Belief = tuple[ndarray, ndarray, ndarray, float]
 Samples = tuple[ndarray, ndarray, ndarray]
@@ -54,25 +54,29 @@ def project(
     rows, whitened, gain = factor[at, arm], along[0], along[1]
     low_rank = len(rows) < dim
     used = min(pulls[at, arm], len(rows)) if low_rank else dim
-    for row in range(used):
-        whitened[row] = dot(rows[row], x, dim)
     combine(gain, along[2], prior if low_rank else 0.0, x, dim)
-    _add_rows(gain, whitened, -1 if low_rank else 1, rows, used, dim)
+    for first in range(0, used, 8):  # eight rows stay in the nearest cache for their second use
+        for row in range(first, min(first + 8, used)):
+            whitened[row] = dot(rows[row], x, dim)
+        _add_rows(gain, whitened, -1 if low_rank else 1, rows, first, min(first + 8, used), dim)
     variance = dot(gain if low_rank else whitened, x if low_rank else whitened, dim)
     return dot(mean[at, arm], x, dim), max(variance, 0.0)
 
 
 @helper
 def _add_rows(
-    out: ndarray, weights: ndarray, sign: int, rows: ndarray, used: int, dim: int
+    out: ndarray, weights: ndarray, sign: int, rows: ndarray, first: int, stop: int, dim: int
 ) -> None:
-    """out += sign·Σ weights[i]·rows[i], over the first `used` rows."""
-    for first in range(0, used, 8):  # eight rows are few enough to be read as streams
-        for column in range(0, dim, LANES):
-            count, sums = min(dim - column, LANES), repeat(0, out)
-            for row in range(first, min(first + 8, used)):
-                sums += entry(weights, row) * load(rows, row * dim + column, count)
-            store(out, column, count, load(out, column, count) + sign * sums)
+    """out += sign·Σ weights[i]·rows[i], over the rows from `first` to `stop`."""
+    if dim <= SHORT:
+        for row in range(first, stop):
+            combine(out, out, sign * weights[row], rows[row], dim)
+        return
+    for column in range(0, dim, LANES):
+        count, sums = min(dim - column, LANES), repeat(0, out)
+        for row in range(first, stop):
+            sums += entry(weights, row) * load(rows, row * dim + column, count)
+        store(out, column, count, load(out, column, count) + sign * sums)
 
 
 @helper

@@ -35,6 +35,11 @@ def helper(function: Function) -> Function:
     return _compiled(function, _nrt=False, no_cpython_wrapper=True, forceinline=True)
 
 
+def subroutine(function: Function) -> Function:
+    """A helper that need not be copied into each of its callers, which compiles sooner."""
+    return _compiled(function, _nrt=False, no_cpython_wrapper=True)
+
+
 def _compiled(function: Function, **options: Any) -> Any:
     return numba.njit(**OPTIONS, **options)(function)
 

@@ -232,3 +232,26 @@ def prefetch(typing: Any, array: Any, place: Any) -> Any:
         builder.call(function, [address, INDEX(0), INDEX(3), INDEX(1)])  # to read, keep, data
 
     return types.void(array, types.intp), emit
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(typing: Any, size: Any, like: Any) -> Any:
+    """A vector of constant `size` and of `like`'s dtype, which lasts until the function returns."""
+    kind = types.Array(like.dtype, 1, "C")
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        element, array = (
+            context.get_data_type(like.dtype),
+            context.make_array(kind)(context, builder),
+        )
+        data = cgutils.alloca_once(builder, ir.ArrayType(element, size.literal_value))
+        data.align = 64
+        length, step = (
+            context.get_constant(types.intp, n)
+            for n in (size.literal_value, like.dtype.bitwidth // 8)
+        )
+        layout = {"shape": [length], "strides": [step], "itemsize": step, "meminfo": None}
+        context.populate_array(array, data=builder.bitcast(data, element.as_pointer()), **layout)
+        return array._getvalue()
+
+    return (kind(size, like), emit) if isinstance(size, types.IntegerLiteral) else None

@@ -8,12 +8,13 @@
 import math
 from typing import Any
 
-import numpy as np
 from numpy import ndarray
 
-from torchbandits.kernels.jit import bare_kernel, helper, kernel
-from torchbandits.kernels.lanes import LANES, entry, load, repeat, sqrt, store
+from torchbandits.kernels.jit import bare_kernel, helper
+from torchbandits.kernels.lanes import LANES, entry, load, on_stack, repeat, sqrt, store
 from torchbandits.kernels.vectors import dot
+
+TILE = 64 * LANES  # room for x of the widest agents that `estimators.fused` sends here
 
 
 @bare_kernel
@@ -45,13 +46,13 @@ def per_arm(
         out[1, agent, arm] = math.sqrt(variance)
 
 
-@kernel
+@bare_kernel
 def shared(
     start: int, stop: int, mean: ndarray, factor: ndarray, pairs: ndarray, x: ndarray, out: ndarray
 ) -> None:
     """One problem is one agent. `x` is `[offers, dim, arms]`, so that arms fill the lanes."""
     _, dim, arms = x.shape
-    tile = np.empty((dim, LANES), x.dtype)
+    tile = on_stack(TILE, x)
     for agent in range(start, stop):
         belief, offer = pairs[0, agent], pairs[1, agent]
         for arm in range(0, arms, LANES):

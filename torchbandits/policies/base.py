@@ -9,6 +9,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from torchbandits import kernels
 from torchbandits.policies.units import RunningUnits
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import Randomness
@@ -193,9 +194,16 @@ def share_best(scores: Tensor, offer: Offer) -> Tensor:
 
 def draw(probabilities: Tensor, random: Randomness) -> Tensor:
     """One index from each row, `[runs, choices]` -> `[runs]`; never one of probability 0."""
+    uniform = random.uniform((len(probabilities), 1), probabilities)
+    if kernels.applies(probabilities):
+        chosen = np.empty(len(probabilities), np.int64)
+        if not kernels.drawing.draw(kernels.array(probabilities), uniform.numpy(), chosen):
+            raise ValueError(
+                "no arm has a probability above 0: none is available, or a score is NaN"
+            )
+        return torch.from_numpy(chosen)
     cumulative = probabilities.cumsum(-1)
-    level = (1 - random.uniform((len(cumulative), 1), cumulative)) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, level).squeeze(-1)
+    return torch.searchsorted(cumulative, (1 - uniform) * cumulative[:, -1:]).squeeze(-1)
 
 
 def draw_one(probabilities: ndarray, uniform: float) -> int:

@@ -56,7 +56,7 @@ class Design(NamedTuple):
             held = WorkingSet(self.columns, self.groups, scale)
             return solve_on_working_set(held, targets, goal, start)
         scaled = self.columns if scale is None else self.columns * scale.unsqueeze(2)
-        system = GramSystem(second_moments(scaled, targets), self.groups.membership)
+        system = GramSystem(second_moments(scaled, targets), self.groups)
         return system.solve(goal, start.norms)
 
     def _in_subspaces(

@@ -167,7 +167,7 @@ class OnlineGroupLasso(Stateful):
         if self.from_moments:
             unit = self.moments[:, -1, -1]
             goal = Goal(thresholds, self.tol * unit, self.max_steps, fixed)
-            return GramSystem(self.moments, self.groups.membership).solve(goal, start.norms), unit
+            return GramSystem(self.moments, self.groups).solve(goal, start.norms), unit
         columns, rewards, arm = self.history
         targets = rewards.double()
         unit = gap_unit(targets, self.loss)

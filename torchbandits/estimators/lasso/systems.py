@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from torchbandits import kernels
 from torchbandits.estimators.lasso.newton import Point, minimise
-from torchbandits.estimators.lasso.task import Goal, Solution
+from torchbandits.estimators.lasso.task import Goal, Groups, Solution
 
 FEW_COLUMNS = 96  # up to here, a `GramSystem` of all columns beats any working set
 
@@ -15,7 +17,11 @@ class GramSystem(NamedTuple):
     """For few columns, however many rows and groups there are. Groups may share columns."""
 
     moments: Tensor  # [X y]ᵀ[X y], `[batch, columns + 1, columns + 1]`
-    membership: Tensor  # `[models, columns]`
+    groups: Groups
+
+    @property
+    def membership(self) -> Tensor:
+        return self.groups.membership
 
     def evaluate(self, eta: Tensor) -> Point:
         spread = eta @ self.membership
@@ -31,12 +37,40 @@ class GramSystem(NamedTuple):
         return parts.bmm(point.factor).bmm(parts.mT)
 
     def select(self, problems: Tensor) -> "GramSystem":
-        return GramSystem(self.moments[problems], self.membership)
+        return GramSystem(self.moments[problems], self.groups)
 
     def solve(self, goal: Goal, norms: Tensor) -> Solution:
+        if kernels.applies(self.moments, norms):
+            return self._solve_fused(goal, norms)
         end = minimise(self, goal, goal.per_threshold(norms))
         eta = goal.with_fixed(end.eta)
         return Solution((eta @ self.membership) * end.dual, eta * end.lengths, end.gap)
+
+    def _solve_fused(self, goal: Goal, start: Tensor) -> Solution:
+        index, batch, side = self.groups.index, len(start), self.groups.columns + 1
+        shape = batch, len(index)
+        fixed = (
+            np.empty((batch, 0)) if goal.fixed is None else kernels.array(goal.fixed.expand(shape))
+        )
+        given = self.moments.expand(batch, side, side), index, goal.thresholds.expand(shape)
+        tolerance, norms = (
+            kernels.array(goal.tolerance.expand(batch)),
+            start.expand(shape).numpy().copy(),
+        )
+        coef, gap = np.empty((batch, side - 1)), np.empty(batch)
+        arguments = (
+            *map(kernels.array, given),
+            fixed,
+            tolerance,
+            int(goal.max_steps),
+            norms,
+            coef,
+            gap,
+        )
+        kernels.in_threads(
+            kernels.lasso.solve, batch, 100 * batch * (index.numel() + side**2), *arguments
+        )
+        return Solution(*map(torch.from_numpy, (coef, norms, gap)))
 
 
 class RowSystem(NamedTuple):
@@ -103,8 +137,8 @@ def smaller_system(features: Tensor, targets: Tensor) -> GramSystem | RowSystem:
     _, models, width, rows = features.shape
     columns = features.flatten(1, 2).mT
     if models * width <= min(FEW_COLUMNS, rows):
-        identity = torch.eye(models, dtype=features.dtype, device=features.device)
-        return GramSystem(second_moments(columns, targets), identity.repeat_interleave(width, 1))
+        groups = Groups.in_order(models, width, features.device)
+        return GramSystem(second_moments(columns, targets), groups)
     if rows > models * width:  # a rotation leaves only columns + 1 rows that are not zero
         rotated = torch.linalg.qr(torch.cat([columns, targets.unsqueeze(2)], dim=2), mode="r").R
         features, targets = rotated[..., :-1].mT.unflatten(1, (models, width)), rotated[..., -1]

@@ -21,6 +21,7 @@ FREE_KEYS = (
     "horizon",
     "device",
     "compile",
+    "kernels",
     "hindsight",
     "tile_megabytes",
     "threads",

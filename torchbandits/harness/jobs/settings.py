@@ -28,6 +28,7 @@ class Settings:
     threads: int | None
     chart_points: int
     checkpoint_seconds: float
+    kernels: bool | None = None
     edition: int = CURRENT_EDITION
     preparation: dict[str, bool | None] | None = None
 
@@ -43,8 +44,9 @@ class Settings:
         for name, most in (("horizon", MAX_HORIZON), ("runs", MAX_RUNS), ("threads", 1024)):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name), most=most)
-        for name in ("compile",) if self.hindsight is None else ("compile", "hindsight"):
-            if not isinstance(getattr(self, name), bool):
+        for name in ("compile", "hindsight", "kernels"):
+            may_be_null = name != "compile" and getattr(self, name) is None
+            if not (may_be_null or isinstance(getattr(self, name), bool)):
                 raise ValueError(f"{name} must be true or false, not {getattr(self, name)!r}")
         if self.tile_megabytes is not None:
             require_positive("tile_megabytes", self.tile_megabytes)

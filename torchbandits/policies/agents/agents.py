@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from torchbandits.editions import FIRST_EDITION
 from torchbandits.estimators import Forecast, OnlineEstimator
 from torchbandits.estimators.transfer import transfer
 from torchbandits.memory import require_memory
+from torchbandits.policies.agents import fused
 from torchbandits.policies.agents.block import AgentKind, Block, Statistic, bytes_needed
+from torchbandits.policies.agents.mixture import RunningMixture
 from torchbandits.policies.defaults import EstimatorFactory
 from torchbandits.policies.exploration import Exploration
 from torchbandits.problem import Layout, Offer, Problem
@@ -53,6 +56,7 @@ class Agents(nn.Module):
         self.register_buffer("maps", torch.tensor(maps, device="cpu"), persistent=False)
         self.blocks: Sequence[Block] = nn.ModuleList(_blocks(problem, kinds, pairs))  # type: ignore[assignment]
         self.random = Randomness(problem.seed, "exploration")
+        self._laid_out: fused.LaidOutOffer | None = None
 
     @property
     def estimator(self) -> OnlineEstimator:
@@ -82,10 +86,36 @@ class Agents(nn.Module):
 
     def mix(self, offer: Offer, weights: Tensor) -> Tensor:
         """Σ_j weights_j·p_j, `[runs, arms]`, where p_j is the distribution of agent j."""
+        if self._fuses(offer, weights):
+            laid_out = self._lay_out(offer)
+            parts = (fused.weighted_plays(b, laid_out, weights[:, b.places]) for b in self.blocks)
+            return reduce(Tensor.add_, parts)
         first = self.blocks[0]
         if self.shape[1] == 1 and first.fits_one_tile:  # its weight can only be 1
             return first.plays(first.view(offer), (), self.random).squeeze(1)
         return self.average(lambda block, *at: block.plays(*at, self.random), offer, weights)
+
+    def mix_by_gains(
+        self, offer: Offer, gains: Tensor, rate: float, estimates: Tensor | None
+    ) -> Tensor:
+        """`mix` with the weights softmax(rate·gains). `gains` is `[runs, agents]`, in float64.
+
+        First each agent's gain grows, in place, by the mean of `estimates`, `[runs, arms]`, under
+        its distribution.
+        """
+        mixture = RunningMixture(offer.columns.new_zeros(len(gains), self.problem.arms))
+        if self._fuses(offer, gains):
+            for block in self.blocks:
+                own = gains[:, block.places].contiguous()
+                parts = fused.softmax_plays(block, self._lay_out(offer), own, rate, estimates)
+                gains[:, block.places] = own
+                mixture.add(slice(None), *parts)
+            return mixture.value
+        for runs, agents, plays in self.all_plays(offer):
+            if estimates is not None:
+                gains[runs, agents] += (estimates[runs, None] @ plays.mT).squeeze(1)
+            mixture.add(runs, rate * gains[runs, agents], plays)
+        return mixture.value
 
     def average(self, statistic: Statistic, offer: Offer, weights: Tensor) -> Tensor:
         """Σ_j weights_j·statistic_j, `[runs, size]`. On a CPU, agents of weight 0 do no work."""
@@ -131,6 +161,17 @@ class Agents(nn.Module):
                 shared = Reindex.between(names, [self.names[agent] for agent in block.members])
                 if shared.source:
                     transfer(source.estimator, block.estimator, shared, arms)
+
+    def _fuses(self, offer: Offer, weights: Tensor) -> bool:
+        return all(fused.fuses(block, offer, weights) for block in self.blocks)
+
+    def _lay_out(self, offer: Offer) -> fused.LaidOutOffer:
+        if self._laid_out is None or self._laid_out.offer is not offer:
+            dtype = self.blocks[0].estimator.theta.dtype
+            self._laid_out = fused.LaidOutOffer(
+                offer, self.shape[0], self.problem.layout.columns, dtype
+            )
+        return self._laid_out
 
     def _in_order(self, parts: Sequence[Tensor]) -> Tensor:
         """One `[runs, models]` from each block -> `[runs, agents]`."""

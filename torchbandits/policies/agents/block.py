@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchbandits import kernels
 from torchbandits.compiling import compiled
 from torchbandits.estimators import Forecast, Ridge
 from torchbandits.estimators.gaussian import Where
@@ -50,6 +52,9 @@ class Block(nn.Module):
         self.members, self.bytes_to_come = list(places), bytes_needed(problem)
         self.places = self.places_of(slice(None))
         self.register_buffer("index", problem.layout.index, persistent=False)
+        self.columns_of_maps = np.ascontiguousarray(
+            problem.layout.index.numpy() % problem.layout.columns
+        )
         self._last_view: list[Offer] = []
 
     def places_of(self, models: slice) -> slice | list[int]:
@@ -121,7 +126,7 @@ class Block(nn.Module):
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor, active: Tensor | None) -> Forecast:
         """Teach every agent, or those `active`. Returns their forecasts, `[runs, models]`."""
         if not self.problem.per_arm:
-            x = offer.played(arm)[:, offer.index]
+            x = self._played(offer, arm)
             return self.estimator.learn(x, reward.unsqueeze(1), None, active)
         x = offer.features.squeeze(2).expand(*self.shape, -1)
         arm, reward = arm.unsqueeze(1), reward.unsqueeze(1)
@@ -134,6 +139,17 @@ class Block(nn.Module):
         known = known.expand(*self.shape, -1) if active is None else known * active[..., None]
         forecast = self.estimator.learn(x, played * reward[..., None], None, known)
         return Forecast(*((part * played).sum(-1) for part in forecast))
+
+    def _played(self, offer: Offer, arm: Tensor) -> Tensor:
+        """Each agent's features of the arm played, `[runs, models, width]`."""
+        (runs, _), (offers, _, width) = self.shape, offer.columns.shape
+        fits = offers in (1, runs) and width == self.problem.layout.columns and arm.shape == (runs,)
+        if fits and kernels.applies(offer.columns, arm) and offer.columns.is_contiguous():
+            columns, index = offer.columns.numpy(), self.columns_of_maps
+            x = np.empty((runs, index.size), columns.dtype)
+            if kernels.drawing.gather(columns, index.ravel(), kernels.array(arm), x):
+                return torch.from_numpy(x.reshape(runs, *index.shape))
+        return offer.played(arm)[:, offer.index]
 
     def _tile_size(self, copied: int) -> int:
         theta, arms = self.estimator.theta, self.problem.arms

@@ -12,7 +12,6 @@ from torchbandits.policies.exploration import Exploration
 from torchbandits.policies.regimes import regime_of
 from torchbandits.policies.selection.base import Selector
 from torchbandits.policies.selection.lasso_model import LassoModel
-from torchbandits.policies.selection.mixture import RunningMixture
 from torchbandits.policies.selection.schedules import Decay, Schedule, filled
 from torchbandits.policies.single import SingleAgent
 from torchbandits.problem import Offer, Problem
@@ -105,14 +104,9 @@ class ALEXP(Selector):
 
     def _consult(self, offer: Offer) -> Tensor:
         """Score each agent's next action, once for each reward, and return Σ_j q_j·p_j."""
-        estimates = self._estimates(offer)
-        unscored, self.scored = self.scored < self.rounds, self.rounds
-        mixture = RunningMixture(estimates)
-        for runs, agents, plays in self.agents.all_plays(offer):
-            if unscored:
-                self.gains[runs, agents] += (estimates[runs, None] @ plays.mT).squeeze(1)
-            mixture.add(runs, self._step_size() * self.gains[runs, agents], plays)
-        return mixture.value
+        estimates = self._estimates(offer) if self.scored < self.rounds else None
+        self.scored = self.rounds
+        return self.agents.mix_by_gains(offer, self.gains, self._step_size(), estimates)
 
     def _estimates(self, offer: Offer) -> Tensor:
         """The reward that each arm is taken to pay, `[runs, arms]`."""

@@ -1,0 +1,51 @@
+"""Drawing the arms to play, and gathering their features."""
+
+import math
+
+from numpy import ndarray
+
+from torchbandits.kernels.jit import bare_kernel, helper
+from torchbandits.kernels.lanes import LANES, bits, entry, load, lowest_bit, prefetch
+
+
+@bare_kernel
+def draw(probabilities: ndarray, uniform: ndarray, out: ndarray) -> bool:
+    """`policies.base.draw`. `uniform` is `[runs, 1]`. Returns False if a row has no mass."""
+    rounded = probabilities.dtype.type  # as torch rounds, so that both draw the same
+    for run in range(len(out)):
+        _, mass = _first_to_reach(probabilities[run], rounded(math.inf))
+        if not mass > 0:
+            return False
+        level = rounded(1 - uniform[run, 0]) * mass
+        out[run], _ = _first_to_reach(probabilities[run], level)
+    return True
+
+
+@helper
+def _first_to_reach(row: ndarray, level: float) -> tuple[int, float]:
+    """The first choice whose cumulative sum reaches `level`, or else the last; and that sum."""
+    choice, mass = 0, 0.0
+    for first in range(0, len(row), LANES):
+        positive = bits(load(row, first, min(len(row) - first, LANES)) > 0)
+        while positive:
+            choice = first + lowest_bit(positive)
+            mass += row[choice]
+            if row.dtype.type(mass) >= level:
+                return choice, row.dtype.type(mass)
+            positive &= positive - 1
+    return choice, row.dtype.type(mass)
+
+
+@bare_kernel
+def gather(columns: ndarray, index: ndarray, arm: ndarray, out: ndarray) -> bool:
+    """`offer.played(arm)[:, index]`, with `index` flat. Returns False if there is no such arm."""
+    offers, arms, width = columns.shape
+    for run in range(len(out)):
+        if not 0 <= arm[run] < arms:
+            return False
+        prefetch(columns, (min(run, offers - 1) * arms + arm[run]) * width)
+    for run in range(len(out)):
+        start = (min(run, offers - 1) * arms + arm[run]) * width
+        for place in range(len(index)):
+            out[run, place] = entry(columns, start + index[place])
+    return True

@@ -1,0 +1,100 @@
+"""Narrow UCB and greedy agents, scored and mixed by one kernel."""
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from torchbandits import kernels
+from torchbandits.estimators.fused import MOST_SHARED_DIM
+from torchbandits.policies.agents.block import Block
+from torchbandits.policies.exploration import UCB, Greedy
+from torchbandits.problem import Offer
+
+PART = 512  # the most maps of a run that one thread mixes at a time
+NO_RUNS = np.zeros((0, 0))
+
+
+def fuses(block: Block, offer: Offer, weights: Tensor) -> bool:
+    """Whether the kernel plays what `Block.plays` does."""
+    if block.problem.per_arm or type(block.exploration) not in (UCB, Greedy):
+        return False
+    estimator = block.estimator
+    narrow = estimator.dim <= MOST_SHARED_DIM and estimator.batch_shape == block.shape
+    return narrow and estimator.belief.fuses(offer.columns, offer.available, weights)
+
+
+class LaidOutOffer:
+    """An offer as `kernels.mixture` takes it."""
+
+    def __init__(self, offer: Offer, runs: int, columns: int, dtype: torch.dtype) -> None:
+        offers, self.arms, given = offer.columns.shape
+        mask = np.ones((1, self.arms), bool) if offer.available is None else offer.available.numpy()
+        masks_fit = mask.shape in ((1, self.arms), (runs, self.arms))
+        if offers not in (1, runs) or given != columns or not masks_fit:
+            raise ValueError(
+                f"an offer of shape {list(offer.columns.shape)} with a mask of {list(mask.shape)} "
+                f"does not fit {runs} runs of {columns} columns"
+            )
+        lanes = kernels.lanes.LANES
+        padded = torch.nn.functional.pad(offer.columns.to(dtype), (0, 0, 0, -self.arms % lanes))
+        by_group = padded.unflatten(1, (-1, lanes)).mT.contiguous()
+        self.offer, self.arrays = offer, (by_group.numpy(), np.ascontiguousarray(mask, bool))
+
+
+def weighted_plays(block: Block, offer: LaidOutOffer, weights: Tensor) -> Tensor:
+    """Σ_j weights_j·p_j, `[runs, arms]`."""
+    shares = np.ascontiguousarray(weights.numpy(), np.float64)
+    parts = _mix(block, offer, shares, 0.0, None, NO_RUNS)
+    return torch.from_numpy(parts[:, 0] if parts.shape[1] == 1 else parts.sum(1))
+
+
+def softmax_plays(
+    block: Block, offer: LaidOutOffer, gains: Tensor, rate: float, estimates: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """For parts of the maps, the log of Σ_j exp(rate·gains_j), and the mixture under that softmax.
+
+    They are `[runs, parts]` and `[runs, parts, arms]`. First `gains`, which must be contiguous,
+    grow by the mean of `estimates` under each agent's distribution.
+    """
+    log_mass = np.empty((block.shape[0], _parts(block)))
+    parts = _mix(block, offer, gains.numpy(), float(rate), estimates, log_mass)
+    return torch.from_numpy(log_mass), torch.from_numpy(parts)
+
+
+def _parts(block: Block) -> int:
+    return -(-block.shape[1] // PART)
+
+
+def _mix(
+    block: Block,
+    offer: LaidOutOffer,
+    weights: ndarray,
+    rate: float,
+    estimates: Tensor | None,
+    log_mass: ndarray,
+) -> ndarray:
+    belief, (runs, models) = block.estimator.belief.views(), block.shape
+    paid = np.ascontiguousarray(NO_RUNS if estimates is None else estimates.numpy(), belief.dtype)
+    if (
+        weights.shape != block.shape
+        or belief.batch != block.shape
+        or paid.shape not in (NO_RUNS.shape, (runs, offer.arms))
+    ):
+        raise ValueError(f"weights and estimates do not fit {runs} runs of {models} agents")
+    agents = belief.mean, belief.factor, block.columns_of_maps, _bonus(block, belief.dtype)
+    out = np.zeros((runs, _parts(block), offer.arms), belief.dtype)
+    work = weights.size * offer.arms * (belief.dim**2 + 20)
+    arguments = agents, offer.arrays, weights, rate, paid, out, log_mass
+    kernels.in_threads(kernels.mixture.mix, runs * out.shape[1], work, *arguments)
+    return out
+
+
+def _bonus(block: Block, dtype: np.dtype) -> ndarray:
+    """The factor on the spread, `[agents or 1]`."""
+    bonus = getattr(block.exploration, "bonus", 0.0)
+    if bonus is None:
+        bonus = block.estimator.radius()
+    if isinstance(bonus, Tensor):
+        return np.ascontiguousarray(bonus.expand(*block.shape, 1).numpy(), dtype).reshape(-1)
+    return np.array([bonus], dtype)
