@@ -12,7 +12,7 @@ seed: 0
 device: auto            # auto, cpu, cuda or cuda:N
 dtype: float32          # or float64
 compile: false          # run the estimators' updates through torch.compile
-kernels: null           # fused CPU loops; false runs torch code only, and null follows TORCHBANDITS_KERNELS
+kernels: null           # fused CPU loops; false runs the torch code alone, and null is true
 resume: null            # the folder of a job or a sweep to go on with
 hindsight: null         # also play each map alone; null does so in simulations with no true map
 tile_megabytes: null    # scratch memory for scoring agents; null picks by device

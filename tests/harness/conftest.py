@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from torchbandits.harness import cli, report
+from torchbandits.kernels.switch import NOTICE
 from torchbandits.policies import tiles
 
 SMALL = ["env.degree=4", "env.grid=20", "runs=3", "horizon=12", "device=cpu"]
@@ -38,7 +39,8 @@ class Shell:
             code = 0
         except SystemExit as stop:
             code = stop.code or 0
-        return Finished(code, *self.capsys.readouterr())
+        out, err = self.capsys.readouterr()
+        return Finished(code, out, err.replace(NOTICE, ""))  # only the first run has it
 
     def run(self, *arguments):
         return self.call(cli.main, *arguments)

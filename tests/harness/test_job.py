@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from torchbandits import kernels
 from torchbandits.environments import Legendre
 from torchbandits.evaluation import Simulation
 from torchbandits.harness.configs import config_path
@@ -57,10 +58,20 @@ def test_one_run_of_one_round(shell):
     assert summary["regret_stderr"] == 0
 
 
-def test_small_tiles_give_the_same_regret(shell):
+def test_the_torch_path_in_small_tiles_gives_the_same_regret(shell, monkeypatch):
     whole = shell.job("whole", "policy=evidence", "dtype=float64")
-    tiled = shell.job("tiled", "policy=evidence", "dtype=float64", "tile_megabytes=0.001")
+    monkeypatch.setattr(kernels, "in_threads", None)  # a kernel would now fail
+    options = "dtype=float64", "tile_megabytes=0.001", "kernels=false"
+    tiled = shell.job("tiled", "policy=evidence", *options)
     assert tiled["regret"] == pytest.approx(whole["regret"])
+    assert kernels.kernels_enabled()
+
+
+def test_a_job_goes_on_along_the_other_path(shell):
+    whole = shell.job("whole", "policy=evidence", "dtype=float64")
+    shell.job("job", "policy=evidence", "dtype=float64", "kernels=false", "horizon=6")
+    assert shell.run("resume=job", "kernels=true", "horizon=12").code == 0
+    assert shell.summary("job")["regret"] == pytest.approx(whole["regret"])
 
 
 def test_a_users_config_and_module_are_found_and_seeded(shell):
@@ -95,6 +106,7 @@ def test_values_reach_the_environment_as_typed(shell):
         ("device=cuda:99", "device=cpu"),
         ("compile=yes", "compile"),
         ("compile=true policy=uniform", "compile"),
+        ("kernels=2", "kernels must be true or false"),
         ("tile_megabytes=0", "tile_megabytes"),
         ("~runs", "runs"),
         ("env.terms=-1", "terms"),

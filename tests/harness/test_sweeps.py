@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from torchbandits.kernels.switch import NOTICE
+
 pytestmark = pytest.mark.usefixtures("without_pictures")
 
 SWEEP = ["-m", "env=stopping", "env.degree=4", "env.grid=20", "runs=3", "horizon=12", "threads=1"]
@@ -33,7 +35,7 @@ def test_joblib_gives_the_same_figures_and_outlives_a_failed_job(shell):
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.sweep.dir=joblib"]
     finished = in_a_process(*SWEEP, "policy=bad,alexp,naive", *launcher)
     assert finished.returncode == 1
-    assert len(finished.stderr.splitlines()) == 1
+    assert len(finished.stderr.replace(NOTICE, "").splitlines()) == 1
     assert "policy=bad" in finished.stderr
     assert_same_sweep(shell, "basic", "joblib")
 

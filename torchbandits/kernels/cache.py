@@ -23,6 +23,7 @@ from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 from torchbandits.files import replacing
+from torchbandits.kernels.switch import NOTICE
 
 PACKAGE = Path(__file__).parent
 DIGEST_BYTES = 32
@@ -92,4 +93,4 @@ def _sources(path: Path) -> str:
 
 @cache
 def _announce() -> None:
-    print("torchbandits: compiling CPU kernels, once for this install", file=sys.stderr, flush=True)
+    print(NOTICE, end="", file=sys.stderr, flush=True)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 VARIABLE = "TORCHBANDITS_KERNELS"
+NOTICE = "torchbandits: compiling CPU kernels, once for this install\n"
 DTYPES = frozenset({torch.float32, torch.float64, torch.int64, torch.bool})
 
 _enabled = os.environ.get(VARIABLE, "").strip().lower() not in ("0", "false", "no", "off")

@@ -45,6 +45,7 @@ def implicit_step(mean: Tensor, variance: Tensor, reward: Tensor) -> Tensor:
         beyond = move - mean
         excess = softplus(beyond).add_(size.log())
         size = size / excess.div_(move.mul_(beyond.sigmoid()).add_(1)).exp_()
+        size = size.clamp_min_(1e-30)  # it underflows where the reward was all but certain
     return -sign * size
 
 

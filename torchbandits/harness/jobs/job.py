@@ -18,6 +18,7 @@ from torchbandits.harness.jobs.recorder import Recorder
 from torchbandits.harness.jobs.records import CHECKPOINT, CURVES, FAILURE, SUMMARY, Job, write_json
 from torchbandits.harness.jobs.settings import Settings
 from torchbandits.harness.jobs.summary import hindsight_figures, summarise
+from torchbandits.kernels import kernels_enabled, use_kernels
 from torchbandits.memory import moved
 from torchbandits.policies import tiles
 
@@ -30,6 +31,11 @@ def run_job(job: Job, folder: Path, source: Path | None = None) -> dict[str, Any
     The config and the checkpoint are checked before any file is changed.
     """
     settings = Settings.of(job.config)
+    with use_kernels(kernels_enabled() if settings.kernels is None else settings.kernels):
+        return _run(job, settings, folder, source)
+
+
+def _run(job: Job, settings: Settings, folder: Path, source: Path | None) -> dict[str, Any]:
     recorder, hindsight = _prepare(job, settings, source)
     with fast_imports():  # Lightning takes seconds to load, so bad input is refused before it
         from torchbandits.harness.boards.charts import Charts
