@@ -72,7 +72,7 @@ def rank_maps(
         features, seed=seed, device=device, preparation=preparation, edition=edition
     )
     columns = columns.cpu()
-    losses, greedy, predictions = _fit_each(log, columns, layout, seed)
+    losses, greedy, predictions = _fit_each(log, columns, layout, seed, edition)
     means = losses.mean(-1)
     best = int(means[:-1].argmin())
     weights = [*log_evidence(losses[:-1].sum(-1), len(log), log.binary).softmax(0).tolist(), None]
@@ -104,12 +104,12 @@ def _require_rankable(log: Log) -> None:
 
 
 def _fit_each(
-    log: Log, columns: Tensor, layout: Layout, seed: int
+    log: Log, columns: Tensor, layout: Layout, seed: int, edition: int
 ) -> tuple[Tensor, list[Tensor], Tensor]:
     """Losses, `[maps + 1, rows]`, and greedy arms, the baseline last; the best's predictions."""
     losses, greedy, least = [], [], math.inf
     for index in [*layout.index, None]:
-        model = LogRidge(log, None if index is None else columns[:, index[index >= 0]], seed)
+        model = LogRidge(log, None if index is None else _own(columns, index), seed, edition)
         predictions = model.cross_fitted()
         losses.append(model.losses)
         hidden = None if log.available is None else ~log.available
@@ -118,6 +118,13 @@ def _fit_each(
         if (loss := float(model.losses.sum())) < least:
             least, best = loss, predictions
     return torch.stack(losses), greedy, best
+
+
+def _own(columns: Tensor, index: Tensor) -> Tensor:
+    """One map's columns: a view where they are adjacent, which saves a slow gather."""
+    index = index[index >= 0]
+    first, last = int(index[0]), int(index[-1])
+    return columns[:, first : last + 1] if last - first == len(index) - 1 else columns[:, index]
 
 
 def _lead(best: Tensor, other: Tensor) -> float:
@@ -141,7 +148,8 @@ def _lasso_norms(log: Log, columns: Tensor, layout: Layout, seed: int) -> Tensor
     arm, reward, design = log.arm[rows], log.reward[rows], columns[rows]
     residual = reward - (arm.bincount(reward) / arm.bincount().clamp_min(1))[arm]
     for index in layout.index:
-        design[:, index[index >= 0]] = unit_scale(design[:, index[index >= 0]]).to(design)
+        own = _own(design, index)
+        design.index_copy_(1, index[index >= 0], unit_scale(own, out=torch.empty_like(own)))
     noise = float(residual.square().mean().sqrt())
     lasso = OnlineGroupLasso(layout, 1, len(log.arms), tol=1e-4, dtype=design.dtype, device="cpu")
     for row in zip(design[:, None], residual[:, None] / (noise or 1), arm[:, None], strict=True):
