@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 import torch
 
-from torchbandits.environments import Labelled, Legendre, Logistic
+from torchbandits.environments import Function, Labelled, Legendre, Logistic
 from torchbandits.evaluation import Simulation, build_policy
-from torchbandits.features import RandomReLU, linear_maps
+from torchbandits.features import RandomReLU, linear_maps, pair_maps
 from torchbandits.policies import (
     Greedy,
     Oracle,
@@ -15,6 +15,7 @@ from torchbandits.policies import (
     Thompson,
     Uniform,
     logistic,
+    neural,
     selection,
 )
 
@@ -25,7 +26,13 @@ def table(**options):
     return Labelled(x, x.argmax(-1), features=features, **options)
 
 
+def box(**options):
+    features = linear_maps() | pair_maps()
+    return Function("network", 2, 2, "box", candidates=6, steps=1, features=features, **options)
+
+
 ENVIRONMENTS = {
+    "box": box,
     "legendre": partial(Legendre, degree=3, terms=2, grid=7),
     "bernoulli": partial(Legendre, degree=3, terms=2, grid=7, reward="bernoulli", scale=3.0),
     "logistic": partial(Logistic, dim=3, arms=5, arm_set="changing"),
@@ -46,6 +53,13 @@ ANYWHERE = {
     "greedy": partial(SingleAgent, exploration=Greedy()),
     "uniform": Uniform,
 }
+NEURAL = {
+    "neural_ucb": partial(neural.NeuralUCB, width=7, depth=2, encoding="disjoint", memory=6),
+    "neural_ts": partial(neural.NeuralTS, width=7, draws=3),
+    "squarecb": partial(neural.SquareCB, depth=0),
+    "epsilon_greedy": partial(neural.EpsilonGreedy, width=7, train_every=2),
+    "ed2rb": selection.ED2RB,
+}
 ON_CLICKS = {
     "ofu_ecolog": logistic.ofu_ecolog,
     "ts_ecolog": logistic.ts_ecolog,
@@ -62,12 +76,14 @@ BASELINES = {
     "gloc": logistic.GLOC,
     "ol2m": logistic.OL2M,
 }
-POLICIES = ANYWHERE | ON_CLICKS | BASELINES | {"oracle": Oracle}
+POLICIES = ANYWHERE | ON_CLICKS | BASELINES | NEURAL | {"oracle": Oracle}
 PAIRS = [
     ("legendre", "oracle"),
     *((kind, name) for kind in ("legendre", "bernoulli", "table") for name in ANYWHERE),
     *((kind, name) for kind in ("logistic", "table", "exclusive") for name in ON_CLICKS),
     *(("logistic", name) for name in BASELINES),
+    *((kind, name) for kind in ("legendre", "table") for name in NEURAL),
+    ("box", "alexp"),
     ("exclusive", "evidence"),
     ("exclusive", "alexp"),
 ]

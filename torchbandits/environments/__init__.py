@@ -3,6 +3,7 @@
 from torchbandits.environments.base import Environment, Outcome
 from torchbandits.environments.datasets import Digits, Images, Rewards, Table
 from torchbandits.environments.drifting import Drifting
+from torchbandits.environments.function import Function
 from torchbandits.environments.known_rewards import KnownRewards
 from torchbandits.environments.labelled import Labelled
 from torchbandits.environments.legendre import Legendre
@@ -13,6 +14,7 @@ __all__ = [
     "Digits",
     "Drifting",
     "Environment",
+    "Function",
     "Images",
     "KnownRewards",
     "Labelled",

@@ -9,6 +9,8 @@ from torch import Tensor
 from torchbandits.problem import Offer, Problem
 from torchbandits.state import Stateful
 
+Preferences = Callable[[Offer], Tensor | None]  # a policy's method of that name
+
 
 class Outcome(NamedTuple):
     """Both are `[runs]`. Regret is by expected reward, and the policy never sees it."""
@@ -31,6 +33,9 @@ class Environment(Stateful, ABC):
     @abstractmethod
     def offer(self) -> Offer:
         """This round's arms."""
+
+    def refine(self, preferences: Preferences) -> None:
+        """Before a round, where actions are continuous: seek those that the policy would pick."""
 
     def agree(self, choose: Callable[[Offer], Tensor]) -> tuple[Offer, Tensor]:
         """This round's offer and the arms chosen from it. A log may ask for several choices."""

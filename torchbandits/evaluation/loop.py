@@ -34,6 +34,7 @@ class Simulation(Stateful):
         return draw(self.policy.distribution(offer), self.random)
 
     def round(self) -> Outcome:
+        self.environment.refine(self.policy.preferences)
         offer, arm = self.environment.agree(self.choose)
         outcome = self.environment.pay(arm)
         _check_on_cpu("the environment's reward", outcome.reward)

@@ -69,6 +69,14 @@ class Policy(Stateful, ABC):
         """`distribution`, with the estimates behind it."""
         return Answer(self.distribution(offer))
 
+    def preferences(self, offer: Offer) -> Tensor | None:
+        """The scores by which the next choice will rank arms, `[runs, scores, arms]`, if any.
+
+        A search of continuous actions climbs them. So `offer` may have any number of arms, and
+        no state changes.
+        """
+        return None
+
     def update(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         """Learn that `arm` paid `reward`, both `[runs]`. Any policy may have chosen the arm."""
         self.rounds += 1

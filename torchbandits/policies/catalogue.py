@@ -17,6 +17,7 @@ from torchbandits.policies import (
     ridge,
 )
 from torchbandits.policies.logistic import ecolog, ofu_ecolog, ts_ecolog
+from torchbandits.policies.neural import EpsilonGreedy, NeuralTS, NeuralUCB, SquareCB
 from torchbandits.policies.selection import (
     ALEXP,
     Corral,
@@ -46,6 +47,10 @@ POLICIES: Table = {
     "uniform": Uniform,
     "ofu_ecolog": ofu_ecolog,
     "ts_ecolog": partial(ts_ecolog, draws=POOL),
+    "neural_ucb": NeuralUCB,
+    "neural_ts": partial(NeuralTS, draws=POOL),
+    "squarecb": SquareCB,
+    "epsilon_greedy": EpsilonGreedy,
 }
 ESTIMATORS: Table = {"auto": default_estimator, "ridge": ridge, "ecolog": ecolog}
 EXPLORATIONS: Table = {"ucb": UCB, "thompson": partial(Thompson, draws=POOL), "greedy": Greedy}

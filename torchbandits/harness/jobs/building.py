@@ -11,7 +11,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from torchbandits.editions import CURRENT_EDITION
-from torchbandits.environments import Environment
+from torchbandits.environments import Environment, Function
 from torchbandits.evaluation import Hindsight, Simulation, build_policy
 from torchbandits.features.maps.learned import LearnedMap, split_learned
 from torchbandits.harness.errors import describe
@@ -41,7 +41,8 @@ def build_hindsight(config: dict[str, Any], environment: Environment) -> Hindsig
     """What plays each map alone. By default only simulations with no true map do: it is slow."""
     wanted = Settings.of(config).hindsight
     if wanted is None:
-        wanted = environment.true_model() is None and not environment.problem.per_arm
+        own_maps = not (environment.problem.per_arm or isinstance(environment, Function))
+        wanted = environment.true_model() is None and own_maps
     options = _factory("policy", config["policy"]).keywords
     agent = options.get("estimator"), options.get("exploration")
     hindsight = Hindsight(environment, *agent) if wanted else None

@@ -84,6 +84,18 @@ class Agents(nn.Module):
                 plays = block.plays(block.view(offer), (runs, models), self.random)
                 yield runs, block.places_of(models), plays
 
+    def scores(self, offer: Offer) -> Tensor:
+        """By each agent's rule, `[runs, agents, arms]`. Its draws are put back, to come again."""
+        state = self.random.get_extra_state()
+        scores = offer.columns.new_empty(*self.shape, offer.columns.shape[1])
+        for block in self.blocks:
+            for runs, models in block.tiles():
+                x = block.features(block.view(offer), (runs, models))
+                draws = block.exploration(block.estimator, x, (runs, models), self.random)
+                scores[runs, block.places_of(models)] = draws[..., 0, :]
+        self.random.set_extra_state(state)
+        return scores
+
     def mix(self, offer: Offer, weights: Tensor) -> Tensor:
         """Σ_j weights_j·p_j, `[runs, arms]`, where p_j is the distribution of agent j."""
         if self._fuses(offer, weights):

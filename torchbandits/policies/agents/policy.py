@@ -10,6 +10,8 @@ from torchbandits.policies.base import Answer, Policy, share_best
 from torchbandits.policies.exploration import UCB
 from torchbandits.problem import Offer
 
+MOST_SEARCHED = 16  # agents; a search of continuous actions costs the square of their number
+
 
 class AgentPolicy(Policy):
     """Plays the mixture of its agents' distributions under `following`."""
@@ -34,6 +36,12 @@ class AgentPolicy(Policy):
 
     def distribution(self, offer: Offer) -> Tensor:
         return self.agents.mix(self.view(offer), self.following())
+
+    def preferences(self, offer: Offer) -> Tensor:
+        """Those of the agents that may be followed, the likeliest first."""
+        weights, order = self.following().sort(dim=-1, descending=True, stable=True)
+        order = order[:, : min(int(weights.any(0).sum()), MOST_SEARCHED)]
+        return self.agents.scores(self.view(offer)).take_along_dim(order.unsqueeze(-1), 1)
 
     def answer(self, offer: Offer) -> Answer:
         """Spreads are most of a wide agent's work, so the leader's serve its choice too."""

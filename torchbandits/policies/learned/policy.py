@@ -65,6 +65,9 @@ class WithLearnedMaps(Policy):
     def distribution(self, offer: Offer) -> Tensor:
         return self.policy.distribution(self.view(offer))
 
+    def preferences(self, offer: Offer) -> Tensor | None:
+        return self.policy.preferences(self.view(offer))
+
     def answer(self, offer: Offer) -> Answer:
         return self.policy.answer(self.view(offer))
 

@@ -3,12 +3,14 @@
 from torchbandits.policies.selection.alexp import ALEXP
 from torchbandits.policies.selection.base import EqualWeights, Selector
 from torchbandits.policies.selection.corral import Corral
+from torchbandits.policies.selection.ed2rb import ED2RB
 from torchbandits.policies.selection.evidence import Evidence
 from torchbandits.policies.selection.explore_first import ExploreThenCommit, ExploreThenSelect
 from torchbandits.policies.selection.schedules import Decay, TheoremPenalty
 
 __all__ = [
     "ALEXP",
+    "ED2RB",
     "Corral",
     "Decay",
     "EqualWeights",

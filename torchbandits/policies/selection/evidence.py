@@ -83,11 +83,19 @@ class Evidence(Selector):
     def distribution(self, offer: Offer) -> Tensor:
         if self.rule == "draw":
             return super().distribution(offer)
+        return share_best(self._mixture_scores(offer), offer)
+
+    def preferences(self, offer: Offer) -> Tensor:
+        if self.rule == "draw":
+            return super().preferences(offer)
+        return self._mixture_scores(offer).unsqueeze(1)
+
+    def _mixture_scores(self, offer: Offer) -> Tensor:
         moments = self.agents.average(_moments, offer, self.following())
         mean, mean_square, bonus_square = moments.chunk(3, -1)
         bonus = 1.0 if self.bonus is None else self.bonus
         spread = (mean_square - mean.square()).clamp_min_(0) * bonus**2
-        return share_best(mean + (spread + bonus_square).sqrt(), offer)
+        return mean + (spread + bonus_square).sqrt()
 
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         forecast = self.agents.learn(offer, arm, reward)
