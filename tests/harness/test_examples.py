@@ -7,11 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from torchbandits.harness import cli, rank, report
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 COMMANDS = {
     "torchbandits": cli.main,
@@ -24,8 +26,7 @@ def blocks(page):
     return BLOCK.findall(page.read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
-def test_a_page_runs_from_top_to_bottom(page, shell, without_pictures):
+def run_page(page, shell):
     for language, title, text in blocks(page):
         if title:
             Path(title).parent.mkdir(parents=True, exist_ok=True)
@@ -39,6 +40,20 @@ def test_a_page_runs_from_top_to_bottom(page, shell, without_pictures):
                 elif program != "make":
                     finished = shell.call(COMMANDS[program], *arguments)
                     assert finished.code == 0, finished.err
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p) and p != TUTORIAL], ids=lambda page: page.name
+)
+def test_a_page_runs_from_top_to_bottom(page, shell, without_pictures):
+    run_page(page, shell)
+
+
+def test_the_tutorial_ends_with_the_users_map_leading_in_tensorboard(shell, without_pictures):
+    run_page(TUTORIAL, shell)
+    events = EventAccumulator("runs/evidence").Reload()
+    assert events.Scalars("top_maps/waves")[-1].value > 0.9
+    assert events.Scalars("state/learned/trained/validation_loss")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
