@@ -72,19 +72,16 @@ def whole_jobs(arguments: argparse.Namespace) -> str:
 
 
 def million_updates(arguments: argparse.Namespace) -> str:
-    """ECOLog in float32, compiled, on random unit vectors."""
+    """ECOLog in float32, on random unit vectors."""
     generator, runs, dim = torch.Generator().manual_seed(0), 20, 5
     truth = torch.full((dim,), 5 / dim**0.5)
     estimator, rows = ECOLog(dim, 6.0, memory=0, batch_shape=(runs,), dtype=torch.float32), []
-    estimator.compile_step()
     for thousands in range(1, 1001):
         xs = torch.nn.functional.normalize(
             torch.randn(1000, runs, dim, generator=generator), dim=-1
         )
         clicks = torch.bernoulli((xs @ truth).sigmoid(), generator=generator)
-        with torch.no_grad():
-            for x, click in zip(xs, clicks, strict=True):
-                estimator.learn(x, click)
+        estimator.learn_block(xs, clicks)
         if thousands in (10, 100, 1000):
             error, covered = (estimator.theta - truth).norm(dim=-1), estimator.covers(truth)
             rows.append(

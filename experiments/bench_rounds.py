@@ -1,24 +1,79 @@
-"""Batched rounds beside NumPy, what `compile` gains, and how near the machine's limits they run."""
+"""Batched rounds beside version 0.1.0, NumPy, the torch path and the machine's limits."""
 
 import argparse
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
+import numpy as np
+import play_rounds
 import timing
 import torch
+from play_rounds import CASES, TITLES
 from regret import MakeEnvironment, MakePolicy, regrets, simulation
 
 from torchbandits.environments import Digits, Legendre, Logistic
 from torchbandits.evaluation import Simulation
+from torchbandits.kernels import use_kernels
 from torchbandits.policies import Policy, SingleAgent
 from torchbandits.policies.logistic import ofu_ecolog
 from torchbandits.policies.selection import ALEXP, Evidence
 from torchbandits.problem import Problem
 
 S1 = partial(Legendre, degree=10, terms=2)
-S4 = partial(Legendre, degree=40, terms=3)
 L1 = partial(Logistic, dim=2, arms=20, norm=5)
 L2 = partial(Logistic, dim=10, arms=100, norm=5)
 LOOPED_RUNS = 10  # NumPy plays these, and its time is scaled to all runs
+TURNS = 10  # parts of the horizon, which the processes that are compared play in turn
+
+
+def in_turns(case: str, contenders: list[tuple[Path | None, int]], clock: str) -> np.ndarray:
+    """Seconds and regret, `[contenders, 2]`. A contender is an import path and its threads."""
+    with ExitStack() as stack:
+        players = []
+        for folder, threads in contenders:
+            command = [sys.executable, play_rounds.__file__, case, str(TURNS)]
+            command += [f"--threads={threads}", f"--clock={clock}"]
+            env = os.environ | ({"PYTHONPATH": str(folder)} if folder else {})
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            players.append(
+                stack.enter_context(subprocess.Popen(command, env=env, text=True, **pipes))
+            )
+            players[-1].stdout.readline()
+        totals = np.zeros((len(players), 2))
+        for _ in range(TURNS):
+            for total, player in zip(totals, players, strict=True):
+                print(file=player.stdin, flush=True)
+                seconds, total[1] = json.loads(player.stdout.readline())
+                total[0] += seconds
+    return totals
+
+
+def beside_release(arguments: argparse.Namespace) -> str:
+    if arguments.release is None:
+        return "To compare with version 0.1.0, give --release."
+    if not (arguments.release / "torchbandits").is_dir():
+        raise SystemExit(f"--release {arguments.release} holds no folder named torchbandits")
+    rows, contenders = [], [(None, arguments.threads), (arguments.release, arguments.threads)]
+    for case in arguments.cases:
+        (ours, regret), (theirs, before) = in_turns(case, contenders, arguments.clock)
+        times = map(timing.duration, (ours, theirs))
+        rows.append([TITLES[case], *times, f"{theirs / ours:.1f}×", f"{regret:.1f}, {before:.1f}"])
+    return timing.markdown_table(["Work", "Now", "0.1.0", "Ratio", "Regret of each"], rows)
+
+
+def two_threads(arguments: argparse.Namespace) -> str:
+    """By the wall clock, so it needs two idle cores."""
+    rows = []
+    for case in arguments.cases:
+        (one, regret), (two, same) = in_turns(case, [(None, 1), (None, 2)], "wall")
+        times = map(timing.duration, (one, two))
+        rows.append([TITLES[case], *times, f"{one / two:.2f}×", "yes" if regret == same else "no"])
+    return timing.markdown_table(["Work", "One thread", "Two", "Ratio", "Same regret"], rows)
 
 
 def compiled(policy: MakePolicy) -> MakePolicy:
@@ -49,6 +104,7 @@ def beside_numpy(arguments: argparse.Namespace) -> str:
         def batched() -> torch.Tensor:
             return regrets(policy, make(), arguments.device)
 
+        simulation(policy, make(), arguments.device).play(3)  # compiles the kernels
         added, ours = timing.peak_megabytes(batched, arguments.device), measure(batched, warmups=0)
         scaled = peer.seconds * len(ours.result) / LOOPED_RUNS
         times = map(timing.duration, (ours.seconds, scaled))
@@ -59,9 +115,7 @@ def beside_numpy(arguments: argparse.Namespace) -> str:
     rows = [
         row("`alexp`, S1, 100 runs", ALEXP, partial(S1, runs=100), alexp),
         row("`ofu_ecolog memory=0`, L1, 1,000 runs", plain, many, ecolog),
-        row("the same, compiled", compiled(plain), many, ecolog),
         row("`ofu_ecolog`, L1, 1,000 runs", ofu_ecolog, many, ecolog),
-        row("the same, compiled", compiled(ofu_ecolog), many, ecolog),
     ]
     header = ["Work", "Batched", "NumPy, looped", "Ratio", "Regret of each", "Memory added"]
     return timing.markdown_table(header, rows)
@@ -82,41 +136,59 @@ def compiling(arguments: argparse.Namespace) -> str:
     rows = []
     for name, (policy, make) in cases.items():
         torch.compiler.reset()
-        games = (simulation(each, make(), arguments.device) for each in (policy, compiled(policy)))
-        eager, fused = (round_seconds(game, 200, arguments) for game in games)
-        rows.append([name, timing.duration(eager), timing.duration(fused), f"{eager / fused:.1f}×"])
-    return timing.markdown_table(["A round of", "Eager", "Compiled", "Gain"], rows)
+        games = [
+            simulation(each, make(), arguments.device)
+            for each in (policy, policy, compiled(policy))
+        ]
+        seconds = [round_seconds(games[0], 200, arguments)]
+        with use_kernels(False):
+            seconds += [round_seconds(game, 200, arguments) for game in games[1:]]
+        rows.append([name, *map(timing.duration, seconds)])
+    return timing.markdown_table(["A round of", "Kernels", "Torch", "Torch, compiled"], rows)
+
+
+def square_roots_per_second(arguments: argparse.Namespace) -> float:
+    values = np.ones(8192, np.float32)
+    seconds = timing.measure(
+        lambda: [np.sqrt(values, out=values) for _ in range(2000)], clock=arguments.clock
+    ).seconds
+    return 2000 * values.size / seconds
 
 
 def roofline(arguments: argparse.Namespace) -> str:
-    """The least traffic and arithmetic that a round needs, against the machine's rates."""
+    """The least traffic, products and square roots of a round, against the machine's rates."""
     bandwidth = timing.read_gigabytes_per_second(arguments.device, clock=arguments.clock)
     flops = timing.matmul_gigaflops(torch.float32, arguments.device, clock=arguments.clock)
-    cases = {
-        "`alexp`, S1, 100 runs": (ALEXP, partial(S1, runs=100), 10),
-        "`alexp`, S4, 10 runs": (ALEXP, partial(S4, runs=10), 2),
-        "`ofu_ecolog`, L2, 1,000 runs": (ofu_ecolog, partial(L2, runs=1000), 50),
-        "`evidence negligible=0`, digits": (partial(Evidence, negligible=0), Digits, 150),
-    }
+    roots = square_roots_per_second(arguments) / 1e9 if arguments.device.type == "cpu" else np.inf
+    cases = {TITLES[case]: (*CASES[case], 10 if "S" in case else 200) for case in arguments.cases}
+    cases["`evidence negligible=0`, digits"] = partial(Evidence, negligible=0), Digits, 150
     rows = []
     for name, (policy, make, rounds) in cases.items():
         playing = simulation(policy, make(), arguments.device)
-        playing.play(5 * rounds)
-        problem, factor = playing.policy.problem, playing.policy.agents.estimator.belief.factor
-        operations = 2 * factor.numel() * (1 if problem.per_arm else problem.arms)
-        floor = max(factor.nbytes / bandwidth, operations / flops) / 1e9
-        seconds = round_seconds(playing, rounds, arguments)
-        rows.append(
-            [name, timing.duration(seconds), timing.duration(floor), f"{floor / seconds:.0%}"]
-        )
-    table = timing.markdown_table(["A round of", "Takes", "Limit", "Share of the limit"], rows)
-    return f"{bandwidth:.1f} GB/s, {flops:.0f} GFLOP/s in float32\n\n{table}"
+        playing.play(4 * rounds)
+        problem, agents = playing.policy.problem, playing.policy.agents
+        factors = [block.estimator.belief.factor for block in agents.blocks]
+        numbers = sum(factor.numel() for factor in factors)
+        offer = playing.environment.offer().columns
+        floors = {
+            "bytes": (numbers + offer.numel()) * offer.element_size() / bandwidth,
+            "products": 2 * numbers * (1 if problem.per_arm else problem.arms) / flops,
+            "square roots": agents.shape[0] * agents.shape[1] * problem.arms / roots,
+        }
+        limit = max(floors, key=floors.__getitem__)
+        floor, seconds = floors[limit] / 1e9, round_seconds(playing, rounds, arguments)
+        times = map(timing.duration, (seconds, floor))
+        rows.append([name, *times, limit, f"{floor / seconds:.0%}"])
+    table = timing.markdown_table(["A round of", "Takes", "Limit", "Set by", "Share"], rows)
+    return f"{bandwidth:.1f} GB/s, {flops:.0f} GFLOP/s, {roots:.1f} G roots/s\n\n{table}"
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (beside_numpy, compiling, roofline)}
+    tables = (beside_release, two_threads, beside_numpy, compiling, roofline)
     options = timing.parser(__doc__)
-    timing.print_tables(options, tables)
+    options.add_argument("--release", type=Path, help="a folder that holds version 0.1.0")
+    options.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    timing.print_tables(options, {table.__name__: table for table in tables})
 
 
 if __name__ == "__main__":
