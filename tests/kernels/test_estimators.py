@@ -18,8 +18,10 @@ from torchbandits.kernels import use_kernels
 SHAPES = [
     ((), None, 1, False),
     ((1, 1), 1, 1, True),
-    ((2, 9), None, 3, False),
+    ((2, 9), None, 3, False),  # enough beliefs to fill the lanes
+    ((16,), 1, 12, False),
     ((2, 1, 2), None, 17, False),
+    ((3,), None, 46, False),
     ((2,), 3, 6, False),
     ((1, 2), 2, 35, False),  # low rank throughout
     ((2,), 3, 18, True),  # low rank at first

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from torchbandits import kernels
 from torchbandits.checks import require_between, require_choice, require_count
 from torchbandits.environments.base import Environment, Outcome
 from torchbandits.limits import MAX_ARMS, MAX_COLUMNS
@@ -58,10 +60,9 @@ class Clicks(Environment):
             rates = torch.linalg.vecdot(self.arms, self.theta.unsqueeze(1)).sigmoid_()
             self._rates = rates, self._best_rate(rates)
         rates, best = self._rates
-        rate = rates.gather(1, arm.unsqueeze(1)).squeeze(1)
-        reward = self.click_random.uniform(rate.shape, rate).lt_(rate)
+        outcome = _clicks(rates, best, arm, self.click_random.uniform(best.shape, best))
         self._move_on(arm)
-        return Outcome(reward, (best - rate).clamp_min_(0))
+        return outcome
 
     def true_model(self) -> Tensor:
         return self.index.new_zeros(self.problem.runs)
@@ -169,6 +170,17 @@ class RareClicks(Clicks):
         horizon = 20_000 if horizon is None else horizon
         super().__init__(2**0.5 * theta, arms, runs, seed, horizon, dtype)
         self.arms = torch.nn.functional.pad(self._in_ball(dim - 1), (1, 0), value=1) / 2**0.5
+
+
+def _clicks(rates: Tensor, best: Tensor, arm: Tensor, uniform: Tensor) -> Outcome:
+    """`rates` is `[runs, arms]`, and the others are `[runs]`."""
+    if kernels.applies(rates, arm) and arm.shape == best.shape == rates.shape[:1]:
+        arrays = [kernels.array(part) for part in (rates, best, arm, uniform)]
+        out = np.empty((2, len(rates)), arrays[0].dtype)
+        if kernels.drawing.pay_clicks(*arrays, out):
+            return Outcome(torch.from_numpy(out[0]), torch.from_numpy(out[1]))
+    rate = rates.gather(1, arm.unsqueeze(1)).squeeze(1)
+    return Outcome(uniform.lt_(rate), (best - rate).clamp_min_(0))
 
 
 def diagonal_theta(dim: int, norm: float) -> Tensor:

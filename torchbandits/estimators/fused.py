@@ -30,7 +30,7 @@ class Block(NamedTuple):
 
 
 class Samples:
-    """Rows laid out as `kernels.gaussian` describes, with an entry for every problem.
+    """Rows laid out as `kernels.groups` describes, with an entry for every problem.
 
     `rows` is `(count,)`, or `()` for one row without an axis.
     """

@@ -69,6 +69,10 @@ class OnlineEstimator(Stateful, ABC):
         """The confidence set's radius in standard deviations. Broadcasts with `[..., arms]`."""
         return 1.0
 
+    def squared_radius(self) -> Tensor | float:
+        """The square of `radius()`, which rounding may leave below 0. Do not write to it."""
+        return self.radius() ** 2
+
     def link(self, score: Tensor) -> Tensor:
         """The expected reward at a score x·θ."""
         return score

@@ -1,10 +1,10 @@
 """The bare loop of a policy against an environment."""
 
-import math
-
+import numpy as np
 import torch
 from torch import Tensor
 
+from torchbandits import kernels
 from torchbandits.checks import require_finite
 from torchbandits.environments.base import Environment, Outcome
 from torchbandits.policies.base import Policy, draw
@@ -58,6 +58,7 @@ def _check_offer(offer: Offer) -> None:
 
 
 def _check_on_cpu(name: str, values: Tensor) -> None:
-    """Reading a value would stall a GPU. A finite sum is the quickest proof of finite values."""
-    if values.is_cpu and not math.isfinite(values.detach().sum()):
+    """Reading a value would stall a GPU. NumPy's test takes a fraction of the time of torch's."""
+    passed = kernels.applies(values) and np.isfinite(values.numpy()).all()
+    if values.is_cpu and not passed:
         require_finite(name, values)

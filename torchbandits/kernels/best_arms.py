@@ -31,7 +31,7 @@ def best_arms(
 ) -> int:
     """Lists the best available arms in `best`, and returns how many there are."""
     scores, barred, best = scratch
-    bonus = agents[3][min(agent, len(agents[3]) - 1)]
+    bonus = math.sqrt(max(agents[3][min(agent, len(agents[3]) - 1)], 0.0))
     if agents[2].shape[1] <= 3:
         top = _score_in_registers(agents, agent, model, bonus, columns[offer], scores, barred)
     else:

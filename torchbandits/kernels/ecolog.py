@@ -1,31 +1,43 @@
 """`ECOLog.step` over a block of rows, with the plain rule or the certified one and its tally.
 
-`kernels.gaussian` describes the arguments. A certificate is `(squared_radius, origin, bound)`, of
+`kernels.groups` describes the arguments. A certificate is `(squared_radius, origin, bound)`, of
 `[beliefs, arms]` and `[beliefs, arms, dim]`; it has no beliefs under the plain rule. A tally is
 `(probe, keys, used, rows, sums)`, each with a first axis of beliefs, or of none.
-
-Sixteen problems at a time are projected, then step together in lanes, then absorb their steps.
 """
 
 import math
 
-import numpy as np
 from numpy import ndarray
 
-from torchbandits.kernels.gaussian import (
+from torchbandits.kernels.gaussian import Belief
+from torchbandits.kernels.groups import (
+    CURVATURE,
     ERROR,
     LOG_LIKELIHOOD,
+    MEAN,
     REWARD,
+    RULES_OWN,
+    STEP,
+    VARIANCE,
     WEIGHT,
-    Belief,
     Samples,
-    absorb,
+    Scratch,
+    absorb_group,
     find_fault,
-    locate,
-    project,
+    prepare,
+    project_group,
 )
-from torchbandits.kernels.jit import helper, kernel
-from torchbandits.kernels.lanes import LANES, bits, load, lowest_bit, maximum, sqrt, store
+from torchbandits.kernels.jit import helper, kernel, subroutine
+from torchbandits.kernels.lanes import (
+    LANES,
+    bits,
+    load,
+    lowest_bit,
+    maximum,
+    prefetch,
+    sqrt,
+    store,
+)
 from torchbandits.kernels.logit import (
     clamp,
     forecast_logit,
@@ -39,11 +51,10 @@ from torchbandits.kernels.vectors import dot
 
 Certificate = tuple[ndarray, ndarray, float]
 Tally = tuple[ndarray, ndarray, ndarray, ndarray, ndarray]
-Visit = tuple[int, int, int]  # the first problem, how many there are, and their turn
 
-# The rows of `lanes`, with a column for each problem: what the step is given, then what it finds.
-MEAN, VARIANCE, CLICK, SQUARED_RADIUS, MIDDLE, REACH = range(6)
-MISS, LOSS, STEP, CURVATURE, GROWTH, VALUE_AT_0, GRADIENT_AT_0 = range(6, 13)
+SQUARED_RADIUS, MIDDLE, REACH, SLOT, GROWTH, VALUE_AT_0, GRADIENT_AT_0 = range(
+    RULES_OWN, RULES_OWN + 7
+)
 
 
 @kernel
@@ -51,45 +62,40 @@ def learn(
     start: int, stop: int, belief: Belief, samples: Samples, certificate: Certificate, tally: Tally
 ) -> int:
     """Returns a fault, before anything is changed, or else 0."""
-    _, arms, dim = belief[0].shape
+    (_, arms, dim), certified = belief[0].shape, len(certificate[0]) > 0
     fault = find_fault(samples, arms)
-    if not fault:
-        along = np.zeros((min(stop - start, LANES), 3, dim), belief[0].dtype)
-        lanes = np.zeros((GRADIENT_AT_0 + 1, LANES))
-        for first in range(start, stop, LANES):
-            for turn in range(len(samples[0])):
-                visit = first, min(stop - first, LANES), turn
-                _project(visit, belief, samples, certificate, along, lanes)
-                _step(lanes, dim, len(certificate[0]) > 0)
-                _absorb(visit, belief, samples, certificate, tally, along, lanes)
+    size, scratch = prepare(belief, 7)
+    for first in range(start, start if fault else stop, size):
+        for turn in range(len(samples[0])):
+            visit = first, min(stop - first, size), turn
+            project_group(visit, belief, samples, scratch)
+            _look_up(visit[1] * certified, samples[0], certificate, tally, scratch)
+            _step(scratch[0], dim, certified)
+            absorb_group(visit, belief, samples, scratch)
+            _record(visit[1] * certified, certificate[0], tally[4], scratch)
     return fault
 
 
-@helper
-def _project(
-    visit: Visit,
-    belief: Belief,
-    samples: Samples,
-    certificate: Certificate,
-    along: ndarray,
-    lanes: ndarray,
+@subroutine
+def _look_up(
+    count: int, x: ndarray, certificate: Certificate, tally: Tally, scratch: Scratch
 ) -> None:
-    (first, count, turn), (squared_radius, origin, bound) = visit, certificate
+    """What the certified step needs besides the projection, and each sample's slot."""
+    (squared_radius, origin, bound), (lanes, places, _), dim = certificate, scratch, x.shape[2]
     for lane in range(count):
-        row, at, arm = locate(samples, first + lane, turn)
-        x, dim = samples[0][row, at], along.shape[2]
-        lanes[CLICK, lane] = samples[1][REWARD, row, first + lane]
-        lanes[MEAN, lane], lanes[VARIANCE, lane] = project(belief, at, arm, x, along[lane], dim)
-        if len(squared_radius):
-            lanes[SQUARED_RADIUS, lane] = squared_radius[at, arm]
-            lanes[MIDDLE, lane] = dot(origin[at, arm], x, dim)
-            lanes[REACH, lane] = bound * math.sqrt(dot(x, x, dim))
+        row, at, arm = places[0, lane], places[1, lane], places[2, lane]
+        features = x[row, at]
+        length = math.sqrt(dot(features, features, dim))
+        lanes[SQUARED_RADIUS, lane], lanes[REACH, lane] = squared_radius[at, arm], bound * length
+        lanes[MIDDLE, lane] = dot(origin[at, arm], features, dim)
+        kept = len(tally[0]) > 0 and lanes[WEIGHT, lane] != 0
+        lanes[SLOT, lane] = _slot(tally, at, features, length) if kept else -1
 
 
-@helper
+@subroutine
 def _step(lanes: ndarray, dim: int, certified: bool) -> None:
     mean, variance = load(lanes[MEAN], 0, LANES), load(lanes[VARIANCE], 0, LANES)
-    reward = load(lanes[CLICK], 0, LANES)
+    reward = load(lanes[REWARD], 0, LANES)
     forecast_loss, miss = loss_and_gradient(forecast_logit(mean, variance), reward)
     step = implicit_step(mean, variance, reward)
     centre = mean + step * variance
@@ -111,65 +117,52 @@ def _step(lanes: ndarray, dim: int, certified: bool) -> None:
     else:
         lesser = softplus_and_sigmoid(-abs(centre))[1]
         curvature = lesser - lesser * lesser
-    store(lanes[MISS], 0, LANES, miss)
-    store(lanes[LOSS], 0, LANES, forecast_loss)
-    store(lanes[STEP], 0, LANES, step)
-    store(lanes[CURVATURE], 0, LANES, curvature)
+    store(lanes[ERROR], 0, LANES, -miss)
+    store(lanes[LOG_LIKELIHOOD], 0, LANES, -forecast_loss)
+    store(lanes[STEP], 0, LANES, step * load(lanes[WEIGHT], 0, LANES))
+    store(lanes[CURVATURE], 0, LANES, curvature * load(lanes[WEIGHT], 0, LANES))
 
 
-@helper
-def _absorb(
-    visit: Visit,
-    belief: Belief,
-    samples: Samples,
-    certificate: Certificate,
-    tally: Tally,
-    along: ndarray,
-    lanes: ndarray,
-) -> None:
-    (first, count, turn), (x, results, _) = visit, samples
+@subroutine
+def _record(count: int, squared_radius: ndarray, tally_sums: ndarray, scratch: Scratch) -> None:
+    lanes, places, _ = scratch
     for lane in range(count):
-        row, at, arm = locate(samples, first + lane, turn)
-        results[ERROR, row, first + lane] = -lanes[MISS, lane]
-        results[LOG_LIKELIHOOD, row, first + lane] = -lanes[LOSS, lane]
-        weight = results[WEIGHT, row, first + lane]
-        if weight == 0:
-            continue
-        step, curvature = weight * lanes[STEP, lane], weight * lanes[CURVATURE, lane]
-        absorb(belief, at, arm, along[lane], lanes[VARIANCE, lane], step, curvature, x.shape[2])
-        if len(certificate[0]):
-            certificate[0][at, arm] += weight * lanes[GROWTH, lane]
-        slot = _slot(tally, at, x[row, at]) if len(tally[0]) else -1
-        if slot >= 0:
-            sums = tally[4][at, slot]
+        squared_radius[places[1, lane], places[2, lane]] += (
+            lanes[WEIGHT, lane] * lanes[GROWTH, lane]
+        )
+        if lanes[SLOT, lane] >= 0:
+            sums = tally_sums[places[1, lane], int(lanes[SLOT, lane])]
             sums[0] += 1
-            sums[1] += lanes[CLICK, lane]
+            sums[1] += lanes[REWARD, lane]
             sums[2] += lanes[VALUE_AT_0, lane]
             sums[3] += lanes[GRADIENT_AT_0, lane]
             sums[4] += lanes[CURVATURE, lane]
 
 
 @helper
-def _slot(tally: Tally, at: int, x: ndarray) -> int:
+def _slot(tally: Tally, at: int, x: ndarray, length: float) -> int:
     """The slot that holds x, taking a free one if x is new; -1 if there is none left."""
-    probe, keys, used, rows, _ = tally
-    slots = keys.shape[1] - 1
-    taken, key = min(max(used[at], 0), slots), dot(probe[at], x, len(x))
-    rounding = 1e-4 * len(x) * math.sqrt(dot(x, x, len(x)))  # torch may have found the stored keys
+    (probe, keys, used, rows, sums), dim = tally, len(x)
+    slots, start = keys.shape[1] - 1, at * keys.shape[1]
+    taken, key = min(max(used[at], 0), slots), dot(probe[0], x, dim)
+    rounding = 1e-5 * dim * length  # torch may have found the stored keys
     for first in range(0, taken, LANES):
         count = min(taken - first, LANES)
-        near = bits(abs(load(keys[at], first, count) - key) <= rounding) & ((1 << count) - 1)
+        prefetch(keys, start + first + LANES * keys.shape[1])  # for the next group
+        near = bits(abs(load(keys, start + first, count) - key) <= rounding) & ((1 << count) - 1)
         while near:
-            slot = first + lowest_bit(near)
-            same = True
-            for axis in range(len(x)):
-                same &= rows[at, slot, axis] == x[axis]
-            if same:
+            slot, differences = first + lowest_bit(near), 0
+            prefetch(sums, (start + slot) * sums.shape[2])
+            for axis in range(0, dim, LANES):
+                rest = min(dim - axis, LANES)
+                stored = load(rows, (start + slot) * dim + axis, rest)
+                differences |= bits(abs(stored - load(x, axis, rest)) > 0)
+            if not differences:
                 return slot
             near &= near - 1
     if taken == slots:
         return -1
     keys[at, taken], used[at] = key, taken + 1
-    for axis in range(len(x)):
+    for axis in range(dim):
         rows[at, taken, axis] = x[axis]
     return taken

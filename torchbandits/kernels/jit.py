@@ -40,6 +40,11 @@ def subroutine(function: Function) -> Function:
     return _compiled(function, _nrt=False, no_cpython_wrapper=True)
 
 
+def allocating(function: Function) -> Function:
+    """A subroutine that makes arrays. Only a `kernel` may call it."""
+    return _compiled(function, no_cpython_wrapper=True)
+
+
 def _compiled(function: Function, **options: Any) -> Any:
     return numba.njit(**OPTIONS, **options)(function)
 

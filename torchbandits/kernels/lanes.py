@@ -107,6 +107,11 @@ def _greater(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
+def _widened(builder: Any, a: Any) -> Any:
+    wide = ir.VectorType(ir.DoubleType(), LANES)
+    return a if a.type == wide else builder.fpext(a, wide)
+
+
 def _folded(combine: Callable[..., Any]) -> Callable[..., Any]:
     def emit(builder: Any, a: Any) -> Any:
         while (half := a.type.count // 2) >= 1:
@@ -135,6 +140,7 @@ _define(operator.neg, 1, lambda builder, a: builder.fneg(a))
 _define(abs, 1, _elementwise("fabs"))
 
 sqrt = _named(1, _elementwise("sqrt"))
+widened = _named(1, _widened, lambda lanes: Lanes(types.float64))
 maximum = _named(2, _greater)  # the second, where either is NaN
 minimum = _named(2, lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 where = _named(3, lambda builder, mask, a, b: builder.select(mask, a, b))
@@ -152,6 +158,21 @@ def repeat(typing: Any, value: Any, like: Any) -> Any:
         return _repeat(builder, context.cast(builder, values[0], value, like.dtype))
 
     return Lanes(like.dtype)(value, like), emit
+
+
+def _cast(context: Any, builder: Any, value: Any, source: Any, target: Any) -> Any:
+    change = builder.fpext if source.bitwidth < target.bitwidth else builder.fptrunc
+    return value if source == target else change(value, context.get_value_type(Lanes(target)))
+
+
+@intrinsic
+def cast(typing: Any, lanes: Any, like: Any) -> Any:
+    """`lanes` with the dtype of `like`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _cast(context, builder, values[0], lanes.dtype, like.dtype)
+
+    return Lanes(like.dtype)(lanes, like), emit
 
 
 @intrinsic
@@ -183,9 +204,12 @@ def _access(context: Any, builder: Any, signature: Any, values: Any) -> tuple[An
     kind, (array, start, count) = signature.args[0], values[:3]
     vector = context.get_value_type(Lanes(kind.dtype))
     address = builder.bitcast(_address(context, builder, kind, array, start), vector.as_pointer())
+    return address, INDEX(kind.dtype.bitwidth // 8), _first(builder, count)
+
+
+def _first(builder: Any, count: Any) -> Any:
     places = ir.VectorType(INDEX, LANES)(list(range(LANES)))
-    mask = builder.icmp_signed("<", places, _repeat(builder, builder.trunc(count, INDEX)))
-    return address, INDEX(kind.dtype.bitwidth // 8), mask
+    return builder.icmp_signed("<", places, _repeat(builder, builder.trunc(count, INDEX)))
 
 
 @intrinsic
@@ -206,9 +230,46 @@ def store(typing: Any, array: Any, start: Any, count: Any, lanes: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         access = _access(context, builder, signature, values)
-        _call(builder, "masked.store.{}.p0", ir.VoidType(), values[3], *access)
+        stored = _cast(context, builder, values[3], lanes.dtype, array.dtype)
+        _call(builder, "masked.store.{}.p0", ir.VoidType(), stored, *access)
 
-    return types.void(array, types.intp, types.intp, Lanes(array.dtype)), emit
+    return types.void(array, types.intp, types.intp, lanes), emit
+
+
+def _strided(context: Any, builder: Any, kind: Any, values: Any) -> tuple[Any, Any, Any]:
+    """As `_access`, with an address for each lane."""
+    (array, start, stride, count), size = values[:4], kind.dtype.bitwidth // 8
+    first, whole = _address(context, builder, kind, array, start), ir.VectorType(stride.type, LANES)
+    offsets = builder.mul(_repeat(builder, stride), whole([lane * size for lane in range(LANES)]))
+    addresses = builder.add(_repeat(builder, builder.ptrtoint(first, stride.type)), offsets)
+    return (
+        builder.inttoptr(addresses, ir.VectorType(first.type, LANES)),
+        INDEX(size),
+        _first(builder, count),
+    )
+
+
+@intrinsic
+def gather(typing: Any, array: Any, start: Any, stride: Any, count: Any) -> Any:
+    """`load` of numbers that lie `stride` apart."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = context.get_value_type(signature.return_type)
+        access = _strided(context, builder, array, values)
+        return _call(builder, "masked.gather.{}.v16p0", vector, *access, ir.Constant(vector, None))
+
+    return Lanes(array.dtype)(array, *[types.intp] * 3), emit
+
+
+@intrinsic
+def scatter(typing: Any, array: Any, start: Any, stride: Any, count: Any, lanes: Any) -> Any:
+    """Write the first `count` lanes where `gather` reads them."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        access = _strided(context, builder, array, values)
+        _call(builder, "masked.scatter.{}.v16p0", ir.VoidType(), values[4], *access)
+
+    return types.void(array, *[types.intp] * 3, Lanes(array.dtype)), emit
 
 
 @intrinsic

@@ -73,7 +73,7 @@ def solve(
                 _visit(problem, eta, size)
                 damping *= STIFFEN
         _finish(problem, eta, size, norms[at], coef[at])
-        gaps[at] = gap if all_finite(moments[at]) else math.nan
+        gaps[at] = gap if all_finite(moments[at], moments[at].size) else math.nan
 
 
 @subroutine

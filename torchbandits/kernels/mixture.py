@@ -1,6 +1,6 @@
 """Mixtures of the arms that narrow UCB agents play, with no score kept beyond one agent's.
 
-Agents are `(mean, factor, index, bonus)`: `[runs·models, 1, dim]`, `[runs·models, 1, dim, dim]`,
+Agents are `(mean, factor, index, bonus²)`: `[runs·models, 1, dim]`, `[runs·models, 1, dim, dim]`,
 each map's columns `[models, dim]`, and `[runs·models or 1]`. An offer is `(columns, available)`:
 `[runs or 1, arms / LANES, columns, LANES]` with zeros after the last arm, and `[runs or 1, arms]`.
 

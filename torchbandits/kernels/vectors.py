@@ -5,17 +5,9 @@ from numpy import ndarray
 from torchbandits.kernels.jit import helper
 from torchbandits.kernels.lanes import LANES, load, repeat, store, total
 
-SHORT = 4  # up to this length, plain numbers beat lanes
-
 
 @helper
 def dot(a: ndarray, b: ndarray, size: int) -> float:
-    if size <= SHORT:
-        value = a[0] * b[0]
-        for i in range(1, SHORT):
-            if i < size:
-                value += a[i] * b[i]
-        return value
     whole = size & -LANES
     sums = load(a, whole, size - whole) * load(b, whole, size - whole)
     for i in range(0, whole, LANES):
@@ -26,11 +18,6 @@ def dot(a: ndarray, b: ndarray, size: int) -> float:
 @helper
 def combine(out: ndarray, a: ndarray, scale: float, b: ndarray, size: int) -> None:
     """out = a + scale·b. `out` may be `a`."""
-    if size <= SHORT:
-        for i in range(SHORT):
-            if i < size:
-                out[i] = a[i] + scale * b[i]
-        return
     whole = size & -LANES
     for i in range(0, whole, LANES):
         store(out, i, LANES, load(a, i, LANES) + scale * load(b, i, LANES))
@@ -39,8 +26,9 @@ def combine(out: ndarray, a: ndarray, scale: float, b: ndarray, size: int) -> No
 
 
 @helper
-def all_finite(values: ndarray) -> bool:
+def all_finite(values: ndarray, size: int) -> bool:
+    """Whether the first `size` numbers are, read as flat."""
     zeros = repeat(0, values)
-    for i in range(0, values.size, LANES):
-        zeros += 0 * load(values, i, min(values.size - i, LANES))
+    for i in range(0, size, LANES):
+        zeros += 0 * load(values, i, min(size - i, LANES))
     return total(zeros) == 0

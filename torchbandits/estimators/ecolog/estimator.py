@@ -63,6 +63,12 @@ class ECOLog(OnlineEstimator):
             return radius
         return (radius if self.arms else radius.unsqueeze(-1)).to(self.theta.dtype)
 
+    def squared_radius(self) -> Tensor | float:
+        rule = self.rule
+        if type(rule) is CertifiedRule and type(self).radius is ECOLog.radius and not self.arms:
+            return rule.squared_radius.unsqueeze(-1)
+        return super().squared_radius()
+
     def link(self, score: Tensor) -> Tensor:
         return score.sigmoid()
 

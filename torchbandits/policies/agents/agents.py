@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
+from operator import iadd
 from typing import Any
 
 import torch
@@ -100,8 +101,9 @@ class Agents(nn.Module):
         """Σ_j weights_j·p_j, `[runs, arms]`, where p_j is the distribution of agent j."""
         if self._fuses(offer, weights):
             laid_out = self._lay_out(offer)
-            parts = (fused.weighted_plays(b, laid_out, weights[:, b.places]) for b in self.blocks)
-            return reduce(Tensor.add_, parts)
+            shares = weights.numpy()
+            parts = [fused.weighted_plays(b, laid_out, shares[:, b.places]) for b in self.blocks]
+            return torch.from_numpy(reduce(iadd, parts))
         first = self.blocks[0]
         if self.shape[1] == 1 and first.fits_one_tile:  # its weight can only be 1
             return first.plays(first.view(offer), (), self.random).squeeze(1)
@@ -115,14 +117,9 @@ class Agents(nn.Module):
         First each agent's gain grows, in place, by the mean of `estimates`, `[runs, arms]`, under
         its distribution.
         """
-        mixture = RunningMixture(offer.columns.new_zeros(len(gains), self.problem.arms))
         if self._fuses(offer, gains):
-            for block in self.blocks:
-                own = gains[:, block.places].contiguous()
-                parts = fused.softmax_plays(block, self._lay_out(offer), own, rate, estimates)
-                gains[:, block.places] = own
-                mixture.add(slice(None), *parts)
-            return mixture.value
+            return fused.softmax_plays(self.blocks, self._lay_out(offer), gains, rate, estimates)
+        mixture = RunningMixture(offer.columns.new_zeros(len(gains), self.problem.arms))
         for runs, agents, plays in self.all_plays(offer):
             if estimates is not None:
                 gains[runs, agents] += (estimates[runs, None] @ plays.mT).squeeze(1)

@@ -1,5 +1,7 @@
 """Narrow UCB and greedy agents, scored and mixed by one kernel."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from numpy import ndarray
@@ -42,24 +44,32 @@ class LaidOutOffer:
         self.offer, self.arrays = offer, (by_group.numpy(), np.ascontiguousarray(mask, bool))
 
 
-def weighted_plays(block: Block, offer: LaidOutOffer, weights: Tensor) -> Tensor:
+def weighted_plays(block: Block, offer: LaidOutOffer, weights: ndarray) -> ndarray:
     """Σ_j weights_j·p_j, `[runs, arms]`."""
-    shares = np.ascontiguousarray(weights.numpy(), np.float64)
-    parts = _mix(block, offer, shares, 0.0, None, NO_RUNS)
-    return torch.from_numpy(parts[:, 0] if parts.shape[1] == 1 else parts.sum(1))
+    parts = _mix(block, offer, np.ascontiguousarray(weights, np.float64), 0.0, None, NO_RUNS)
+    return parts[:, 0] if parts.shape[1] == 1 else parts.sum(1)
 
 
 def softmax_plays(
-    block: Block, offer: LaidOutOffer, gains: Tensor, rate: float, estimates: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """For parts of the maps, the log of Σ_j exp(rate·gains_j), and the mixture under that softmax.
-
-    They are `[runs, parts]` and `[runs, parts, arms]`. First `gains`, which must be contiguous,
-    grow by the mean of `estimates` under each agent's distribution.
-    """
-    log_mass = np.empty((block.shape[0], _parts(block)))
-    parts = _mix(block, offer, gains.numpy(), float(rate), estimates, log_mass)
-    return torch.from_numpy(log_mass), torch.from_numpy(parts)
+    blocks: Sequence[Block],
+    offer: LaidOutOffer,
+    gains: Tensor,
+    rate: float,
+    estimates: Tensor | None,
+) -> Tensor:
+    """`Agents.mix_by_gains`. The kernel takes the softmax within each part of the maps."""
+    every_gain, log_masses, mixtures = gains.numpy(), [], []
+    for block in blocks:
+        own = np.ascontiguousarray(every_gain[:, block.places], np.float64)
+        log_masses.append(np.empty((len(own), _parts(block))))
+        mixtures.append(_mix(block, offer, own, float(rate), estimates, log_masses[-1]))
+        every_gain[:, block.places] = own
+    log_mass, parts = np.concatenate(log_masses, 1), np.concatenate(mixtures, 1)
+    if log_mass.shape[1] == 1:
+        return torch.from_numpy(parts[:, 0])
+    shares = np.exp(log_mass - log_mass.max(1, keepdims=True))
+    shares /= shares.sum(1, keepdims=True)
+    return torch.from_numpy((parts * shares[..., None]).sum(1).astype(parts.dtype))
 
 
 def _parts(block: Block) -> int:
@@ -82,7 +92,7 @@ def _mix(
         or paid.shape not in (NO_RUNS.shape, (runs, offer.arms))
     ):
         raise ValueError(f"weights and estimates do not fit {runs} runs of {models} agents")
-    agents = belief.mean, belief.factor, block.columns_of_maps, _bonus(block, belief.dtype)
+    agents = belief.mean, belief.factor, block.columns_of_maps, _squared_bonus(block)
     out = np.zeros((runs, _parts(block), offer.arms), belief.dtype)
     work = weights.size * offer.arms * (belief.dim**2 + 20)
     arguments = agents, offer.arrays, weights, rate, paid, out, log_mass
@@ -90,11 +100,12 @@ def _mix(
     return out
 
 
-def _bonus(block: Block, dtype: np.dtype) -> ndarray:
-    """The factor on the spread, `[agents or 1]`."""
+def _squared_bonus(block: Block) -> ndarray:
+    """The factor on the variance, `[agents or 1]`."""
     bonus = getattr(block.exploration, "bonus", 0.0)
-    if bonus is None:
-        bonus = block.estimator.radius()
-    if isinstance(bonus, Tensor):
-        return np.ascontiguousarray(bonus.expand(*block.shape, 1).numpy(), dtype).reshape(-1)
-    return np.array([bonus], dtype)
+    if bonus is not None:
+        return np.array([bonus**2], np.float64)
+    squares = block.estimator.squared_radius()
+    if not isinstance(squares, Tensor):
+        return np.array([squares], np.float64)
+    return np.ascontiguousarray(squares.numpy(), np.float64).reshape(-1)
