@@ -47,3 +47,29 @@ class Stateful(nn.Module):
         for name, original in originals.items():
             self._buffers[name] = original.to(getattr(self, name).device)
         return self
+
+
+class Viewed(Stateful):
+    """A module whose cached property `views` holds NumPy views of its buffers, for kernels.
+
+    The views are dropped whenever a buffer may have been replaced, and are never copied.
+    """
+
+    def drop_views(self) -> None:
+        vars(self).pop("views", None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self.drop_views()
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "views"}
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        self.drop_views()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.drop_views()
+        return super()._apply(fn, recurse)
