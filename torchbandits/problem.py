@@ -1,7 +1,7 @@
 """What a policy is told: the problem's shape before the first round, and each round's offer."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, Self
 
@@ -23,6 +23,7 @@ class Layout:
     index: Tensor
     columns: int
     shared: int = 0  # how many of the last columns of every map are the same ones
+    kernels: Mapping[str, str] = field(default_factory=dict)  # of the maps that name one
 
     @classmethod
     def side_by_side(cls, names: Sequence[str], widths: Sequence[int]) -> Self:
@@ -41,7 +42,7 @@ class Layout:
         shared = (offsets + self.index.max() + 1).where(offsets < count, -1)
         own = torch.nn.functional.pad(self.index, (0, count))
         index = own.where(offsets < 0, shared)
-        return Layout(self.names, index, self.columns + count, self.shared + count)
+        return replace(self, index=index, columns=self.columns + count, shared=self.shared + count)
 
     @property
     def models(self) -> int:

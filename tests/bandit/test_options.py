@@ -25,6 +25,7 @@ from torchbandits.policies.selection import ALEXP, Decay, Evidence
 CONF = Path(__file__).parents[2] / "conf" / "policy"
 # These need the truth or are baselines of papers, so a `Bandit` does not offer them by name.
 FOR_JOBS_ONLY = {"oracle", "naive", "alexp_paper", "glm_ucb", "gloc", "log_ucb", "ofulog_r", "ol2m"}
+FOR_JOBS_ONLY |= {"ed2rb", "neural_linear"}  # one cannot wait for a reward, and one is a recipe
 
 CLASSES = {"ucb": SingleAgent, "evidence": Evidence, "alexp": ALEXP}
 # A policy, one of its options, the option's value for a `Bandit`, and the object that it means.
@@ -139,7 +140,10 @@ def as_options(node):
     for entry in node.get("defaults", []):
         for group, name in entry.items() if isinstance(entry, dict) else ():
             own = as_options(config(CONF / group / f"{name}.yaml"))
-            options[group] = own if group == "penalty" else own | {"name": name}
+            if group == "network":  # its keys are the policy's own
+                options = own | options
+            else:
+                options[group] = own if group == "penalty" else own | {"name": name}
     return options | ({"draws": catalogue.POOL} if "draws" in options else {})
 
 

@@ -43,7 +43,7 @@ def assert_same_rounds(environment, bandit, contexts, policy):
         reward = environment.pay(arm).reward
         job.policy.update(offer, arm, reward)
         bandit.learn(decision.id, reward.item())
-    assert list(bandit.weights()) == list(job.policy.problem.layout.names)
+    assert list(bandit.weights()) == list(job.policy.candidates)
     assert list(bandit.weights().values()) == pytest.approx(job.policy.weights()[0], abs=1e-4)
 
 

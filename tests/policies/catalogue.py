@@ -40,6 +40,7 @@ ENVIRONMENTS = {
     "exclusive": partial(table, exclusive=True),
 }
 ANYWHERE = {
+    "stacking": selection.Stacking,
     "alexp": selection.ALEXP,
     "alexp of thompson": partial(selection.ALEXP, exploration=Thompson(draws=3)),
     "evidence": selection.Evidence,
@@ -84,6 +85,7 @@ PAIRS = [
     *(("logistic", name) for name in BASELINES),
     *((kind, name) for kind in ("legendre", "table") for name in NEURAL),
     ("box", "alexp"),
+    ("exclusive", "stacking"),
     ("exclusive", "evidence"),
     ("exclusive", "alexp"),
 ]

@@ -23,13 +23,18 @@ from torchbandits.bandit.reporting import Reports
 from torchbandits.bandit.settings import Settings
 from torchbandits.bandit.storage.saving import State, load_state, save_state
 from torchbandits.devices import pick_device
-from torchbandits.editions import CURRENT_EDITION
+from torchbandits.editions import CURRENT_EDITION, FIRST_EDITION
 from torchbandits.features.bank import flatten
 from torchbandits.policies import Policy
 from torchbandits.policies.base import draw_one
-from torchbandits.policies.catalogue import PolicyFactory, policy_factory
+from torchbandits.policies.catalogue import PolicyFactory, default_policy, policy_factory
 from torchbandits.policies.regimes import regime_for
 from torchbandits.randomness import UniformNumbers
+
+NO_FLOOR = (
+    "with floor=0 most arms have no chance of being played, so this log will not support "
+    "off-policy estimates; pass floor=0.05, say, if you will want them"
+)
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -71,7 +76,7 @@ class Bandit:
         reward: Literal["binary", "real"] = "binary",
         seed: int = 0,
         *,
-        policy: str | PolicyFactory = "evidence",
+        policy: str | PolicyFactory | None = None,
         options: Mapping[str, Any] | None = None,
         floor: float = 0.0,
         descriptions: Mapping[Arm, str] | bool | None = None,
@@ -96,6 +101,9 @@ class Bandit:
     ) -> None:
         if standardise is None:
             standardise = regime_for(reward, noise, norm_bound).prepares_features
+        if policy is None:
+            knows_the_model = noise is not None or norm_bound is not None
+            policy = default_policy(dict(options or {}), edition, knows_the_model)
         if callable(policy) and options:
             raise ValueError("options are for a policy given by name; a factory sets its own")
         settings = Settings(
@@ -128,6 +136,8 @@ class Bandit:
                 live.fit(contexts)
             elif not callable(policy):  # bad options must fail now, and not at the first context
                 live.try_options()
+        if log is not None and not floor and edition != FIRST_EDITION:
+            warnings.warn(NO_FLOOR, stacklevel=2)
         self._open(
             State(live, Pending(settings), UniformNumbers(seed, "arms"), 0), log, tensorboard
         )

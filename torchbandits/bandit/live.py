@@ -155,7 +155,7 @@ class LivePolicy:
     def weights(self) -> dict[str, float]:
         if self.features.started:
             shares = self.policy.reliance()[0].tolist()
-            return dict(zip(self.policy.problem.layout.names, shares, strict=True))
+            return dict(zip(self.policy.candidates, shares, strict=True))
         names, only = self.features.map_names, self.settings.options.get("map")
         names += [name + SUFFIX for name in names if self.arms.descriptions is not None]
         return {name: 1 / len(names) if only is None else float(name == only) for name in names}

@@ -8,8 +8,10 @@ from torchbandits.features.inputs.batches import kind_of
 from torchbandits.features.inputs.contexts import Contexts
 from torchbandits.features.inputs.pictures import Pixels
 from torchbandits.features.maps.compose import Chain, Concatenate, IfNumbers
+from torchbandits.features.maps.distances import KernelMap, Ranks
 from torchbandits.features.maps.families import (
     image_maps,
+    kernel_maps,
     linear_maps,
     noise_maps,
     random_maps,
@@ -41,6 +43,7 @@ __all__ = [
     "IfNumbers",
     "ImageEmbedding",
     "Intercept",
+    "KernelMap",
     "Layer",
     "LearnedMap",
     "LegendreMap",
@@ -51,12 +54,14 @@ __all__ = [
     "Project",
     "RandomFourier",
     "RandomReLU",
+    "Ranks",
     "Rescale",
     "Standardise",
     "TextEmbedding",
     "UnitLength",
     "describe",
     "image_maps",
+    "kernel_maps",
     "kind_of",
     "layer_maps",
     "linear_maps",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import torch
@@ -17,6 +18,7 @@ from torchbandits.features.inputs.batches import (
 from torchbandits.features.inputs.contexts import Contexts, WrongKindError
 from torchbandits.features.inputs.rows import RowEncoder
 from torchbandits.features.maps.compose import Chain, Composite, Evaluation, IfNumbers, wrong_shape
+from torchbandits.features.maps.distances import keeps_length, kernel_of
 from torchbandits.features.maps.steps import WARM_UP, Step, unit_length
 from torchbandits.limits import MAX_MAPS, require_within
 from torchbandits.problem import Layout
@@ -64,7 +66,9 @@ class FeatureBank(Stateful):
         kept = {
             n: width for n, width in zip(self.names, self.widths.tolist(), strict=True) if width
         }
-        return Layout.side_by_side(list(kept), list(kept.values()))
+        named = zip(self.names, map(kernel_of, self.maps), strict=True)
+        kernels = {name: kernel for name, kernel in named if kernel}
+        return replace(Layout.side_by_side(list(kept), list(kept.values())), kernels=kernels)
 
     def train(self, mode: bool = True) -> Self:
         return self
@@ -149,7 +153,7 @@ class FeatureBank(Stateful):
         if not (isinstance(features, Tensor) and features.ndim == 2 and features.shape[1]):
             raise ValueError(wrong_shape(features, len(contexts), f"feature map {name!r}"))
         features = features.to(evaluation.like)
-        return unit_length(features) if self.unit_length else features
+        return unit_length(features) if self.unit_length and not keeps_length(module) else features
 
     def _record_widths(self, blocks: dict[str, Tensor], anew: bool) -> None:
         widths = [blocks[name].shape[1] if name in blocks else 0 for name in self.names]
@@ -218,7 +222,7 @@ def flatten(maps: Any, prefix: str = "") -> dict[str, nn.Module]:
 
 def _needs_numbers(module: nn.Module) -> bool:
     """Whether this is an `IfNumbers`, or a chain that starts with one."""
-    while type(module) is Chain:
+    while isinstance(module, Chain) and not isinstance(module, IfNumbers):
         module = module.parts[0]
     return isinstance(module, IfNumbers)
 

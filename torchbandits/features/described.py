@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -46,7 +47,9 @@ def describe(
         priors.append(functional.pad(distinctive, (0, layout.width - described.shape[1])))
     names = (*layout.names, *(name + SUFFIX for name in features))
     index = torch.cat([layout.index, layout.index[twins]])
-    return Described(Layout(names, index, layout.columns), torch.stack(priors))
+    kernels = {name + SUFFIX: kernel for name, kernel in layout.kernels.items()}
+    layout = replace(layout, names=names, index=index, kernels={**layout.kernels, **kernels})
+    return Described(layout, torch.stack(priors))
 
 
 def as_words(name: str) -> str:

@@ -20,6 +20,7 @@ from torchbandits.features.maps.compose import (
     first_weight,
     links_of,
 )
+from torchbandits.features.maps.distances import keeps_length
 from torchbandits.features.maps.robust import FEWEST_TO_WAKE, RobustScale
 from torchbandits.features.maps.steps import Intercept, Step
 
@@ -34,7 +35,8 @@ class FusedMaps:
     def __init__(self, bank: FeatureBank, shape: tuple[int, ...]) -> None:
         """`bank` has read contexts of this `shape`, so it knows its widths."""
         self.bank, self.shape, self.like = bank, shape, bank.like
-        self.dtype, self.unit = bank.like.numpy().dtype, bank.unit_length
+        self.dtype = bank.like.numpy().dtype
+        self.unit = np.array([bank.unit_length and not keeps_length(m) for m in bank.maps])
         self.calls: list[tuple[Callable[[Tensor], Any], int]] = []  # each with its input's slot
         self.outputs: list[int] = []  # each map's slot; the contexts are slot 0
         self._slots: dict[tuple[int, int], int] = {}

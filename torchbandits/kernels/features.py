@@ -10,9 +10,9 @@ from torchbandits.kernels.jit import kernel
 
 @kernel
 def finish(
-    raw: ndarray, scaling: ndarray, ends: ndarray, constants: ndarray, unit: bool
+    raw: ndarray, scaling: ndarray, ends: ndarray, constants: ndarray, unit: ndarray
 ) -> ndarray:
-    """Shift, scale and clip, append constants, and bring each map to unit length if `unit`.
+    """Shift, scale and clip, append constants, and bring the maps in `unit` to unit length.
 
     `raw` is `[rows, outputs]`, and `scaling` holds each output's shift, gain and limit. Map j ends
     at `ends[0, j]` there, and at `ends[1, j]` in the result, `[rows, len(constants)]`, whose other
@@ -34,7 +34,7 @@ def finish(
                 squares += np.float64(y[at]) ** 2
             if not size + squares < np.inf:  # `isfinite` subtracts, which reordering cancels
                 return columns[:0]
-            if unit:
+            if unit[model]:
                 factor = raw.dtype.type(1 / max(math.sqrt(squares), 1e-12))
                 for at in range(len(y)):
                     y[at] *= factor

@@ -127,8 +127,13 @@ class Policy(Stateful, ABC):
             offer.index.new_full((1,), reward, dtype=dtype),
         )
 
+    @property
+    def candidates(self) -> tuple[str, ...]:
+        """What `weights` weighs: the feature maps, and after them any of the policy's own."""
+        return self.problem.layout.names
+
     def weights(self) -> Tensor | None:
-        """q_t over the feature maps, `[runs, models]`, if this policy selects among them."""
+        """q_t, `[runs, candidates]`, if this policy selects among the feature maps."""
         return None
 
     def reliance(self) -> Tensor:

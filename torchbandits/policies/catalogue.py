@@ -1,10 +1,12 @@
 """Policies by name, with options that JSON can hold."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from torchbandits.checks import require_choice
+from torchbandits.editions import FIRST_EDITION
 from torchbandits.policies import (
     UCB,
     AgentKind,
@@ -25,6 +27,7 @@ from torchbandits.policies.selection import (
     Evidence,
     ExploreThenCommit,
     ExploreThenSelect,
+    Stacking,
 )
 from torchbandits.policies.selection.schedules import Decay
 from torchbandits.problem import Problem
@@ -35,6 +38,7 @@ Table = Mapping[str, Callable[..., Any]]
 POOL = 128  # Thompson draws for each decision; with one, every propensity would be 1
 
 POLICIES: Table = {
+    "stacking": Stacking,
     "evidence": Evidence,
     "alexp": ALEXP,
     "corral": Corral,
@@ -54,7 +58,14 @@ POLICIES: Table = {
 }
 ESTIMATORS: Table = {"auto": default_estimator, "ridge": ridge, "ecolog": ecolog}
 EXPLORATIONS: Table = {"ucb": UCB, "thompson": partial(Thompson, draws=POOL), "greedy": Greedy}
+NEURAL = ("neural_ucb", "neural_ts", "squarecb", "epsilon_greedy")
 SCHEDULES = ("uniform_rate", "learning_rate", "penalty")
+
+
+def default_policy(options: Mapping[str, Any], edition: int, knows_the_model: bool) -> str:
+    """`evidence` goes on serving calls that have its options, and models that it can trust."""
+    for_evidence = options.keys() & inspect.signature(Evidence).parameters.keys()
+    return "evidence" if for_evidence or knows_the_model or edition == FIRST_EDITION else "stacking"
 
 
 def policy_factory(name: str, options: Mapping[str, Any]) -> PolicyFactory:
@@ -62,6 +73,8 @@ def policy_factory(name: str, options: Mapping[str, Any]) -> PolicyFactory:
 
     def make(problem: Problem) -> Policy:
         try:
+            if name in NEURAL:  # their options are all plain numbers and words
+                return POLICIES[name](problem, **options)
             return POLICIES[name](problem, **{k: _option(k, v) for k, v in options.items()})
         except TypeError as error:
             raise ValueError(f"options do not suit policy={name!r}: {error}") from None

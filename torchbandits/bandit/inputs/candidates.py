@@ -13,7 +13,7 @@ from torchbandits.bandit.inputs.contexts import Context
 from torchbandits.bandit.settings import Settings
 from torchbandits.features import kind_of, with_defaults
 from torchbandits.features.bank import flatten
-from torchbandits.features.maps.families import AUTO
+from torchbandits.features.maps.families import AUTO, AUTO_KERNELS
 from torchbandits.features.maps.pairs import with_pair_defaults
 from torchbandits.features.maps.steps import Constant
 from torchbandits.features.pipeline import Modules
@@ -65,8 +65,9 @@ class Candidates:
                 stacklevel=2,
             )
         kind = kind_of(arms.one_input(first, 0), settings.text)
+        wanted = {AUTO: AUTO_KERNELS if settings.policy == "stacking" else AUTO}
         if kind == "numbers" and first is not None and arms.features is not None:
-            maps = with_pair_defaults(None, settings.seed, settings.edition)
+            maps = with_pair_defaults(wanted, settings.seed, settings.edition)
         else:
-            maps = with_defaults(None, kind, settings.seed, settings.edition)
+            maps = with_defaults(wanted, kind, settings.seed, settings.edition)
         return replace(self, default_maps=flatten(maps))

@@ -12,6 +12,7 @@ from torchbandits.features.encoders.image import DINOV2, ImageEmbedding
 from torchbandits.features.encoders.text import MINILM, TextEmbedding
 from torchbandits.features.inputs.contexts import Kind
 from torchbandits.features.maps.compose import Chain, Concatenate, IfNumbers
+from torchbandits.features.maps.distances import KernelMap, Ranks
 from torchbandits.features.maps.learned import DefaultInputs, NetworkInputs, feeds_a_network
 from torchbandits.features.maps.random import Noise, Project, RandomFourier, RandomReLU
 from torchbandits.features.maps.steps import Centre, Intercept, Rescale, UnitLength
@@ -19,6 +20,7 @@ from torchbandits.features.maps.steps import Centre, Intercept, Rescale, UnitLen
 Family = dict[str, nn.Module]
 
 AUTO = "auto"
+AUTO_KERNELS = "kernels"  # stands for "auto" where the policy has kernel agents
 LINEAR_WIDTH = 512  # an agent costs width² for each arm, so wider inputs are projected
 JOINED_WIDTH = 128  # the most that a row's other columns add to its text's embedding
 
@@ -41,6 +43,14 @@ def random_maps(
     return maps
 
 
+def kernel_maps(seed: int = 0) -> Family:
+    """The inputs for linear and Gaussian kernels, and their ranks for a forest-like one."""
+    return {
+        "smooth": KernelMap(Rescale(), Project(LINEAR_WIDTH, seed), kernel="smooth"),
+        "forest": KernelMap(Ranks(), Project(LINEAR_WIDTH, seed), kernel="forest"),
+    }
+
+
 def linear_maps() -> Family:
     """The rescaled inputs with an intercept."""
     return {"linear": Chain(Rescale(), Intercept())}
@@ -60,7 +70,7 @@ def text_maps(models: str | Sequence[str] = MINILM, seed: int = 0, **options: An
     columns = Chain(Rescale(), Project(JOINED_WIDTH - 1, seed), Intercept(), UnitLength())
     maps: Family = {}
     for name, model in _by_name(models).items():
-        maps[name] = text = Chain(TextEmbedding(model, **options), Centre())
+        maps[name] = text = KernelMap(TextEmbedding(model, **options), Centre(), kernel="embedding")
         maps[f"{name}+columns"] = IfNumbers(Concatenate(Chain(text, UnitLength()), columns))
     alone = random_maps(scales=(1, 2), depths=(2,), seed=seed)
     return maps | {f"columns.{name}": IfNumbers(module) for name, module in alone.items()}
@@ -69,7 +79,7 @@ def text_maps(models: str | Sequence[str] = MINILM, seed: int = 0, **options: An
 def image_maps(models: str | Sequence[str] = DINOV2, **options: Any) -> Family:
     """Each model's centred embedding. `options` are `ImageEmbedding`'s."""
     return {
-        name: Chain(ImageEmbedding(model, **options), Centre())
+        name: KernelMap(ImageEmbedding(model, **options), Centre(), kernel="embedding")
         for name, model in _by_name(models).items()
     }
 
@@ -81,8 +91,9 @@ def with_defaults(
     features = {AUTO: AUTO} if features is None else features
     if not isinstance(features, Mapping | nn.ModuleDict):
         raise ValueError("features must map names to torch modules, as in {'mine': module}")
-    own = {name: entry for name, entry in features.items() if entry != AUTO}
-    maps = own if len(own) == len(features) else _default_maps(kind, seed, edition) | own
+    own = {name: entry for name, entry in features.items() if entry not in (AUTO, AUTO_KERNELS)}
+    kernels = AUTO_KERNELS in features.values()
+    maps = own if len(own) == len(features) else _default_maps(kind, seed, kernels) | own
     return with_inputs_for(kind, maps)
 
 
@@ -97,10 +108,16 @@ def with_inputs_for(kind: Kind, maps: dict[str, Any]) -> dict[str, Any]:
     return maps | dict.fromkeys(unset, NetworkInputs(encoder, Rescale()))
 
 
-def _default_maps(kind: Kind, seed: int, edition: int) -> dict[str, Any]:
+def _default_maps(kind: Kind, seed: int, kernels: bool) -> dict[str, Any]:
     if kind == "numbers":
-        return {"random": random_maps(seed=seed)}
-    return {"text": text_maps(seed=seed)} if kind == "texts" else {"image": image_maps()}
+        return {"kernel": kernel_maps(seed)} if kernels else {"random": random_maps(seed=seed)}
+    if kind == "images":
+        return {"image": image_maps()}
+    maps = text_maps(seed=seed)
+    if kernels:
+        maps = {name: module for name, module in maps.items() if not name.startswith("columns.")}
+        maps |= {f"columns.{name}": IfNumbers(m) for name, m in kernel_maps(seed).items()}
+    return {"text": maps}
 
 
 def _by_name(models: str | Sequence[str]) -> dict[str, str]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchbandits.editions import CURRENT_EDITION, FIRST_EDITION
 from torchbandits.features.maps.compose import Chain, Concatenate
-from torchbandits.features.maps.families import AUTO, Family, with_defaults
+from torchbandits.features.maps.families import AUTO, AUTO_KERNELS, Family, with_defaults
 from torchbandits.features.maps.random import Project
 from torchbandits.features.maps.steps import Intercept, Rescale
 
@@ -55,6 +55,8 @@ def with_pair_defaults(
 ) -> dict[str, Any]:
     """As `with_defaults` for numbers. After the first edition, the defaults have `pair_maps`."""
     maps = with_defaults(features, "numbers", seed, edition)
-    if edition != FIRST_EDITION and (features is None or AUTO in features.values()):
+    if edition != FIRST_EDITION and (
+        features is None or any(entry in (AUTO, AUTO_KERNELS) for entry in features.values())
+    ):
         maps.setdefault("pairs", pair_maps(seed=seed))
     return maps

@@ -25,7 +25,7 @@ class Charts:
     def __init__(self, folder: Path, recorder: Recorder, job: Job) -> None:
         self.recorder, self.events = recorder, EventFile(folder)
         self.environment = recorder.simulation.environment
-        self.names = recorder.simulation.policy.problem.layout.names
+        self.names = recorder.simulation.policy.candidates
         self._written = 0  # how many of the sampled rounds are in the event file
         self._write_hyperparameters(job)
         margin = ["Margin", ["regret/mean", "regret/p10", "regret/p90"]]

@@ -13,11 +13,13 @@ from hydra.utils import instantiate
 from torchbandits.editions import CURRENT_EDITION
 from torchbandits.environments import Environment, Function
 from torchbandits.evaluation import Hindsight, Simulation, build_policy
+from torchbandits.features.maps.families import AUTO, AUTO_KERNELS
 from torchbandits.features.maps.learned import LearnedMap, split_learned
 from torchbandits.harness.errors import describe
 from torchbandits.harness.jobs.settings import DTYPES, Settings
 from torchbandits.policies import Policy
 from torchbandits.policies.learned import WithLearnedMaps
+from torchbandits.policies.selection import Stacking
 from torchbandits.randomness import seeded_generator
 
 SIMULATED_RUNS = 20
@@ -57,6 +59,8 @@ def build_environment(config: dict[str, Any]) -> tuple[Environment, dict[str, Le
         raise ValueError("this environment brings its own feature maps; leave `features` out")
     seed_modules(settings.seed)
     maps = build_features(config.get("features")) if on_data else None
+    if on_data and _factory("policy", config.get("policy")).func is Stacking:
+        maps = {n: AUTO_KERNELS if m == AUTO else m for n, m in (maps or DEFAULT_FEATURES).items()}
     fixed, learned = split_learned(maps, settings.edition)
     extra = {"features": fixed} if on_data else {}
     extra |= _pipeline_options(settings, make, on_data)

@@ -29,7 +29,10 @@ def summarise(job: Job, recorder: Recorder) -> dict[str, Any]:
         **regret_figures("regret", simulation.regret.cpu().numpy()),
     }
     if (weights := simulation.policy.weights()) is not None:
-        summary |= {"models": list(problem.layout.names), "q": weights.double().mean(0).tolist()}
+        summary |= {
+            "models": list(simulation.policy.candidates),
+            "q": weights.double().mean(0).tolist(),
+        }
         if (true_model := simulation.environment.true_model()) is not None:
             summary["true_model"] = true_model.tolist()
     if recorder.probe is not None and recorder.probe.covered is not None:

@@ -59,7 +59,7 @@ def with_learned_maps(problem: Problem, widths: Mapping[str, int]) -> tuple[Prob
     index = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1)
     columns = len(kept) + len(learned) + bool((index < 0).any())
     joined = Layout((*(layout.names[model] for model in fixed), *widths), index, columns)
-    prior_mean = problem.prior_mean
+    joined, prior_mean = replace(joined, kernels=layout.kernels), problem.prior_mean
     if prior_mean is not None:
         padding = 0, joined.width - layout.width, 0, 0, 0, len(widths)
         prior_mean = functional.pad(prior_mean[fixed], padding)

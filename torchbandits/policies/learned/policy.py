@@ -88,6 +88,10 @@ class WithLearnedMaps(Policy):
         if changed := [trained for trained in self.trained_maps if trained.refresh()]:
             self._relearn(changed)
 
+    @property
+    def candidates(self) -> tuple[str, ...]:
+        return self.policy.candidates
+
     def weights(self) -> Tensor | None:
         return self.policy.weights()
 
@@ -100,7 +104,8 @@ class WithLearnedMaps(Policy):
     def diagnostics(self) -> dict[str, Tensor]:
         figures = self.policy.diagnostics()
         if (weights := self.weights()) is not None:
-            figures = figures | {"learned/weight": weights[:, -len(self.trained_maps) :].sum(-1)}
+            learned = weights[:, : self.problem.layout.models][:, -len(self.trained_maps) :]
+            figures = figures | {"learned/weight": learned.sum(-1)}
         for trained in self.trained_maps:
             figures = figures | trained.diagnostics()
         return figures

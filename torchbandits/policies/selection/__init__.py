@@ -7,6 +7,7 @@ from torchbandits.policies.selection.ed2rb import ED2RB
 from torchbandits.policies.selection.evidence import Evidence
 from torchbandits.policies.selection.explore_first import ExploreThenCommit, ExploreThenSelect
 from torchbandits.policies.selection.schedules import Decay, TheoremPenalty
+from torchbandits.policies.selection.stacking import Stacking
 
 __all__ = [
     "ALEXP",
@@ -18,5 +19,6 @@ __all__ = [
     "ExploreThenCommit",
     "ExploreThenSelect",
     "Selector",
+    "Stacking",
     "TheoremPenalty",
 ]

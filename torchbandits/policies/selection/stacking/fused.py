@@ -1,0 +1,50 @@
+"""A round of stacking on NumPy views: one call for each block to score, and one to learn."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy import ndarray
+
+from torchbandits import kernels
+from torchbandits.estimators.processes import Processes
+from torchbandits.policies.selection.stacking.tally import Tally
+from torchbandits.policies.selection.stacking.weights import Weights
+
+ALL_ARMS = np.empty((0, 0), bool)
+
+
+class FusedRound:
+    """Holds until q is refitted or a buffer is replaced. `columns` are as in an `Offer`."""
+
+    def __init__(self, blocks: Sequence[Processes], tally: Tally, stack: Weights) -> None:
+        (self.tally, self.limits), self.stack = tally.views, stack.views
+        self.shares, self.overall = self.stack[0], self.tally[0]
+        self.blocks = [block.views for block in blocks]
+        self.weighted = [block.views for block in blocks if self.shares[0, :, block.agents].any()]
+        self.leader = int(np.bincount(stack.owners.numpy(), self.shares[0, 0]).argmax())
+        self.shape = 2, len(self.overall), tally.by_arm.shape[-1]
+        self.forecasts = np.empty_like(self.shares)
+        self.processes, self.rule = kernels.processes, kernels.tally
+
+    def predict(self, columns: ndarray, shares: ndarray) -> ndarray:
+        found = np.zeros(self.shape)
+        for state, form in self.weighted:
+            self.processes.score(state, form, columns, shares, self.limits, found)
+        return found
+
+    def choose(self, columns: ndarray, available: ndarray | None) -> ndarray:
+        found = self.predict(columns, self.shares)
+        return self.rule.choose(self.tally, found, ALL_ARMS if available is None else available)
+
+    def total(self, columns: ndarray) -> ndarray:
+        """The sum of the arms' means, `[runs]`."""
+        shares = self.shares.copy()
+        shares[1] = 0
+        return self.predict(columns, shares)[0].sum(-1)
+
+    def teach(self, columns: ndarray, lesson: ndarray) -> None:
+        """`lesson`, `[3, runs]`, starts with the arms and rewards, and is completed in place."""
+        self.rule.prepare(self.tally, lesson)
+        for state, form in self.blocks:
+            self.processes.learn(state, form, columns, lesson, self.forecasts)
+        self.rule.record(self.tally, self.stack, lesson, self.forecasts, self.limits)
