@@ -5,6 +5,7 @@ defaults:
   - features: auto
   - policy: alexp
   - experiment: null
+  - override hydra/sweeper: grid
 
 horizon: null           # rounds; null takes the environment's default
 runs: null              # independent runs in one batch; null is 20, or 3 on data

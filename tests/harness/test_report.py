@@ -30,7 +30,7 @@ def test_policies_are_paired_within_each_problem(shell):
     table = {(row["problem"], row["policy"]): row for row in rows()}
     assert len(table) == 4
     for problem in ("env.terms=1", "env.terms=2"):
-        naive, uniform = (regret(shell, f"policy={p},*{problem}*") for p in ("naive", "uniform"))
+        naive, uniform = (regret(shell, f"{p},{problem[4:]}") for p in ("naive", "uniform"))
         row = table[problem, "naive"]
         assert float(row["regret_mean"]) == pytest.approx(naive.mean())
         assert float(row["regret_median"]) == pytest.approx(np.median(naive))

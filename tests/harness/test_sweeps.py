@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from torchbandits.harness.jobs.records import Job
 from torchbandits.kernels.switch import NOTICE
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
@@ -14,7 +15,8 @@ SWEEP = ["-m", "env=stopping", "env.degree=4", "env.grid=20", "runs=3", "horizon
 
 
 def jobs(sweep):
-    return {file.parent.name.split(",")[0]: file.parent for file in Path(sweep).glob("*/job.json")}
+    records = Path(sweep).glob("*/job.json")
+    return {Job.load(file.parent).choices["policy"]: file.parent for file in records}
 
 
 def assert_same_sweep(shell, one, other):
@@ -62,7 +64,7 @@ def test_a_killed_sweep_skips_what_finished_and_resumes_the_rest(shell):
     grid = [*SWEEP, "checkpoint_seconds=0"]
     shell.run(*grid, "policy=uniform,evidence,naive", "hydra.sweep.dir=unbroken")
     shell.run(*grid, "policy=uniform", "hydra.sweep.dir=sweep")
-    first = jobs("sweep")["policy=uniform"] / "summary.json"
+    first = jobs("sweep")["uniform"] / "summary.json"
     written = first.stat().st_mtime_ns
 
     Path("signals").write_text("SIGKILL")
@@ -72,7 +74,7 @@ def test_a_killed_sweep_skips_what_finished_and_resumes_the_rest(shell):
     )
     again = [*grid, "policy=uniform,evidence,naive", "resume=sweep"]
     assert subprocess.call([sys.executable, "-c", script, *again]) == -signal.SIGKILL
-    checkpoint = jobs("sweep")["policy=evidence"] / "last.ckpt"
+    checkpoint = jobs("sweep")["evidence"] / "last.ckpt"
     assert torch.load(checkpoint, weights_only=True)["played"] == 4
     states = shell.report("sweep").out.splitlines()
     assert any("policy=evidence" in line and "not finished" in line for line in states)
@@ -90,13 +92,13 @@ def test_ctrl_c_stops_the_whole_sweep(shell):
     stopped = shell.run(*SWEEP, "policy=naive,uniform", "hydra.sweep.dir=sweep")
     assert stopped.code == 130
     assert "add resume=sweep" in stopped.err
-    assert list(jobs("sweep")) == ["policy=naive"]
+    assert list(jobs("sweep")) == ["naive"]
     assert "holds a sweep" in shell.refusal("resume=sweep")
 
 
 def test_one_job_of_a_sweep_resumes_alone(shell):
     shell.run(*SWEEP, "policy=naive", "hydra.sweep.dir=sweep")
-    folder = jobs("sweep")["policy=naive"]
+    folder = jobs("sweep")["naive"]
     assert shell.run(f"resume={folder}", "horizon=14").code == 0
     assert shell.summary(folder)["horizon"] == 14
 

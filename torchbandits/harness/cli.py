@@ -1,5 +1,6 @@
 """The `torchbandits` command. Torch loads only once a job starts, so `--help` is quick."""
 
+import math
 import shlex
 import shutil
 import sys
@@ -41,21 +42,24 @@ def main() -> None:
             _end_sweep(Destination.folder)
 
 
-def task(config: DictConfig) -> None:
-    """What Hydra calls for each job, in this process or in a launcher's."""
+def task(config: DictConfig) -> float:
+    """What Hydra calls for each job, in this process or in a launcher's.
+
+    It returns the mean regret, for a sweeper to minimise. That of a failed job is infinite.
+    """
     hydra = HydraConfig.get()
     folder = Path(hydra.runtime.output_dir)
     if hydra.mode != RunMode.MULTIRUN:
-        _run_alone(config, folder)
-        return
+        return _run_alone(config, folder)["regret_mean"]
     try:
-        _run_in_sweep(config, folder)
+        return _run_in_sweep(config, folder)["regret_mean"]
     except Exception as error:  # the launcher goes on with the other jobs
         failure = {"overrides": task_overrides(hydra), "error": describe(error)}
         write_json(folder / FAILURE, failure)
+        return math.inf
 
 
-def _run_alone(config: DictConfig, folder: Path) -> None:
+def _run_alone(config: DictConfig, folder: Path) -> dict[str, Any]:
     job, source = _asked_job(config), None
     if config.get("resume") is not None:
         source = Path(str(config.resume))
@@ -68,9 +72,10 @@ def _run_alone(config: DictConfig, folder: Path) -> None:
 
     print(f"{summary['policy']} on {summary['env']}: {headline(summary)}")
     print(*details(summary), _tensorboard_command(folder), sep="\n")
+    return summary
 
 
-def _run_in_sweep(config: DictConfig, folder: Path) -> None:
+def _run_in_sweep(config: DictConfig, folder: Path) -> dict[str, Any]:
     """Skip the job if it has finished, and resume it if it was stopped."""
     job, source = _asked_job(config), None
     name = job_title(job.overrides)
@@ -79,12 +84,13 @@ def _run_in_sweep(config: DictConfig, folder: Path) -> None:
         if (folder / SUMMARY).exists() and job.config == Job.load(folder).config:
             (folder / FAILURE).unlink(missing_ok=True)
             print(f"{name}: finished before", flush=True)
-            return
+            return read_json(folder / SUMMARY, ("regret_mean",))
     summary = _run(job, folder, source)
 
     from torchbandits.harness.jobs.summary import headline
 
     print(f"{name}: {headline(summary)}", flush=True)
+    return summary
 
 
 def _run(job: Job, folder: Path, source: Path | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Where configs are found, the user's own included, and how a command hands over to Hydra."""
 
 import filecmp
+import re
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -10,7 +11,7 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import OverrideParseException
+from hydra.errors import ConfigCompositionException, OverrideParseException
 from omegaconf import DictConfig
 
 from torchbandits.harness.folders import Destination, register_resolvers
@@ -38,7 +39,7 @@ def run_with_hydra(task: Callable[[DictConfig], object], config_name: str) -> No
     register_resolvers()
     Destination.forget()
     try:
-        hydra.main(config_path(), config_name, version_base="1.3")(_hiding_errors(task))()
+        _start(hydra.main(config_path(), config_name, version_base="1.3")(_hiding_errors(task)))
     except BaseException as error:
         Destination.remove_if_unused()
         if isinstance(error, _TaskError):
@@ -48,11 +49,39 @@ def run_with_hydra(task: Callable[[DictConfig], object], config_name: str) -> No
         sys.argv = arguments
 
 
-def _hiding_errors(task: Callable[[DictConfig], object]) -> Callable[[DictConfig], None]:
-    @wraps(task)
-    def wrapped(config: DictConfig) -> None:
+def _start(command: Callable[[], None]) -> None:
+    """Before a sweep, Hydra tries each key of one value on the default policy and environment.
+
+    If that fails, such keys are given as sweeps of one value, so the jobs' own configs decide.
+    """
+    try:
+        command()
+    except ConfigCompositionException as refusal:
+        arguments = [sys.argv[0], *map(_as_sweep_if_nested, sys.argv[1:])]
+        if Destination.is_sweep or arguments == sys.argv:
+            raise
+        sys.argv = arguments
         try:
-            task(config)
+            command()
+        except ConfigCompositionException:
+            if Destination.is_sweep:
+                raise
+            raise refusal from None
+
+
+def _as_sweep_if_nested(argument: str) -> str:
+    key, equals, value = argument.partition("=")
+    if not (equals and re.fullmatch(r"(?!hydra\b)\w+[./].+", key)):
+        return argument
+    (override,) = OverridesParser.create().parse_overrides([argument])
+    return argument if override.is_sweep_override() else f"{key}=choice({value})"
+
+
+def _hiding_errors(task: Callable[[DictConfig], object]) -> Callable[[DictConfig], object]:
+    @wraps(task)
+    def wrapped(config: DictConfig) -> object:
+        try:
+            return task(config)
         except Exception as error:
             raise _TaskError(error) from None
 

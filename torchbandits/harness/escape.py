@@ -1,4 +1,4 @@
-"""Users' text, made to stay text in Markdown, spreadsheets, figures, tags and paths."""
+"""Users' text, made to stay text in Markdown, LaTeX, spreadsheets, figures, tags and paths."""
 
 import hashlib
 import html
@@ -6,13 +6,33 @@ import re
 
 _MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])")
 _FORMULA_STARTS = ("=", "+", "-", "@")
-_LONGEST_FOLDER_NAME = 120
+_LONGEST_FOLDER_NAME = 120  # bytes
+_WINDOWS_DEVICES = re.compile(r"^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE)
+_GREEK = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi o pi rho varsigma "
+    "sigma tau upsilon phi chi psi omega"
+)
+_LATEX = (
+    {sign: f"\\{sign}" for sign in "#$%&_{}"}
+    | {sign: f"{{{sign}}}" for sign in "[*"}  # the end of the row above would take these
+    | {"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+    | {"`": r"\textasciigrave{}", "'": r"\textquotesingle{}", '"': r'\texttt{"}'}
+    | {"±": r"$\pm$", "−": "$-$", "‖": r"$\|$"}
+    | {chr(ord("α") + n): rf"$\{name}$" for n, name in enumerate(_GREEK.split()) if name != "o"}
+)
 
 
 def for_markdown(text: str) -> str:
     """For a table cell or a line of prose. Entities work in every dialect; backslashes do not."""
     plain = html.escape(_one_line(text), quote=False)
     return _MARKDOWN_SIGNS.sub(lambda sign: f"&#{ord(sign[0])};", plain)
+
+
+def for_latex(text: str) -> str:
+    """For a table cell. Other scripts than Latin stay as they are, for XeLaTeX or LuaLaTeX."""
+    plain = _one_line(text).translate(str.maketrans(_LATEX))
+    return re.sub(r"([-,])(?=\1)", r"\1{}", plain)  # two of them would be joined into one sign
 
 
 def for_csv(text: str) -> str:
@@ -32,7 +52,8 @@ def for_tag(text: str) -> str:
 
 def for_folder(text: str) -> str:
     """One short path component, valid on every system. Different texts give different names."""
-    name = re.sub(r"[^A-Za-z0-9_=,.+-]+", "_", text).strip(".")[:_LONGEST_FOLDER_NAME]
+    name = _WINDOWS_DEVICES.sub(r"\1_", re.sub(r"[^\w=,.+-]+", "_", text).strip("."))
+    name = name.encode()[:_LONGEST_FOLDER_NAME].decode(errors="ignore")
     if name and name == text:
         return name
     return f"{name}~{hashlib.blake2b(text.encode(errors='replace'), digest_size=4).hexdigest()}"

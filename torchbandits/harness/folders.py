@@ -5,11 +5,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from torchbandits.harness.escape import for_folder
-from torchbandits.harness.jobs.records import FAILURE, SWEEP, job_title
+from torchbandits.harness.jobs.records import FAILURE, PLAN, SWEEP, split_override
+from torchbandits.harness.sweeps.names import job_folder
+from torchbandits.harness.sweeps.plan import Plan
+
+GRID_SWEEPER = "hydra_plugins.torchbandits_grid.GridSweeper"
 
 
 class Destination(Callback):
@@ -24,6 +28,9 @@ class Destination(Callback):
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         self._note(Path(str(config.hydra.sweep.dir)), is_sweep=True)
+        if config.hydra.sweeper._target_ != GRID_SWEEPER:  # that one writes a fuller plan
+            with suppress(OSError):  # the sweeper is about to fail on this folder, and say why
+                _open_plan(config.hydra).save(Path(str(config.hydra.sweep.dir)))
 
     @classmethod
     def _note(cls, folder: Path, is_sweep: bool) -> None:
@@ -40,7 +47,7 @@ class Destination(Callback):
         if cls.folder not in cls._new or cls.folder is None:
             return
         files = (item for item in cls.folder.rglob("*") if item.is_file())
-        if all(file.name in (SWEEP, FAILURE) for file in files):
+        if all(file.name in (SWEEP, PLAN, FAILURE) for file in files):
             shutil.rmtree(cls.folder, ignore_errors=True)
             with suppress(OSError):  # another command may be using a parent by now
                 for parent in cls._new[1:]:
@@ -57,8 +64,16 @@ def _resumed_or(resume: object, fresh: str) -> str:
 
 
 def _job_name(_root_: DictConfig) -> str:
-    """A sweep's job is named by its overrides, so a second launch finds the same folder."""
-    return for_folder(job_title(task_overrides(_root_.hydra), separator=","))
+    hydra = _root_.hydra
+    return job_folder(Path(str(hydra.sweep.dir)), task_overrides(hydra), hydra.job.num)
+
+
+def _open_plan(hydra_config: Any) -> Plan:
+    """The keys that a sweeper will vary, with values that are not known yet."""
+    listed = [f"{key}={value}" for key, value in (hydra_config.sweeper.get("params") or {}).items()]
+    overrides = OverridesParser.create().parse_overrides(listed + task_overrides(hydra_config))
+    swept = (item.key_or_group for item in overrides if item.is_sweep_override())
+    return Plan({split_override(key)[0]: [] for key in swept}, jobs=[])
 
 
 def task_overrides(hydra_config: Any) -> list[str]:

@@ -16,7 +16,8 @@ CHECKPOINT = "last.ckpt"
 CURVES = "curves.npz"
 SUMMARY = "summary.json"  # written last, so it marks a finished job
 FAILURE = "failure.json"
-SWEEP = "multirun.yaml"
+SWEEP = "multirun.yaml"  # Hydra's own record of a grid
+PLAN = "sweep.json"
 EVENTS = "events.out.tfevents"
 
 
@@ -85,5 +86,5 @@ def split_override(override: str) -> tuple[str, str]:
 def job_title(overrides: list[str], separator: str = " ") -> str:
     """The same for every launch of a job, whatever the order of its overrides."""
     kept = [item for item in overrides if split_override(item)[0] != "resume"]
-    kept.sort(key=lambda item: (not item.startswith("policy="), item))  # legends cut names short
+    kept.sort(key=lambda item: (not item.startswith("policy="), item))
     return separator.join(kept) or "default"

@@ -9,6 +9,7 @@ from torchbandits.editions import CURRENT_EDITION
 from torchbandits.harness.jobs.records import (
     CHECKPOINT,
     JOB,
+    PLAN,
     SUMMARY,
     SWEEP,
     Job,
@@ -34,7 +35,7 @@ def resumed(asked: Job, source: Path, whole_config: bool) -> Job:
 
     The saved config fills in whatever the command line leaves out, unless `whole_config`.
     """
-    if (source / SWEEP).is_file():
+    if (source / PLAN).is_file() or (source / SWEEP).is_file():
         raise ValueError(f"{source} holds a sweep; add resume={source} to the command that ran it")
     if not (source / JOB).is_file():
         raise FileNotFoundError(f"resume={source} is not a job's folder: it has no {JOB}")

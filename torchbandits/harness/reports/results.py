@@ -17,6 +17,7 @@ from torchbandits.harness.jobs.records import (
     CURVES,
     FAILURE,
     JOB,
+    PLAN,
     SUMMARY,
     SWEEP,
     Job,
@@ -24,6 +25,7 @@ from torchbandits.harness.jobs.records import (
     read_json,
     split_override,
 )
+from torchbandits.harness.sweeps.plan import Plan
 
 SUMMARY_KEYS = (
     "regret",
@@ -83,7 +85,7 @@ def read_jobs(folder: Path) -> tuple[Problems, dict[str, str]]:
         except (ValueError, OSError) as error:
             others[title] = f"unreadable: {describe(error)}"
         launched.add(title)
-    planned = (job_title(overrides) for overrides in _planned(folder / SWEEP))
+    planned = (job_title(overrides) for overrides in _planned(folder))
     others |= {job: "not started" for job in planned if job not in launched}
     return _label(results), others
 
@@ -102,11 +104,13 @@ def _state(folder: Path) -> str:
 def _planned(sweep: Path) -> list[list[str]]:
     """The overrides of each job that the sweep was to run, where its grid can be read back."""
     try:
-        hydra = yaml.safe_load(sweep.read_bytes())["hydra"]
+        if (sweep / PLAN).exists() and (jobs := Plan.load(sweep).jobs):
+            return jobs
+        hydra = yaml.safe_load((sweep / SWEEP).read_bytes())["hydra"]
         grid = [f"{key}={value}" for key, value in (hydra["sweeper"].get("params") or {}).items()]
         parsed = OverridesParser.create().parse_overrides(grid + hydra["overrides"]["task"])
         return BasicSweeper.split_arguments(parsed, max_batch_size=None)[0]
-    except (OSError, yaml.YAMLError, KeyError, TypeError, HydraException):
+    except (OSError, ValueError, yaml.YAMLError, KeyError, TypeError, HydraException):
         return []  # not a sweep, or one by glob(…) or by a sweeper with a syntax of its own
 
 

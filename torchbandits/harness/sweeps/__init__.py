@@ -1,0 +1,1 @@
+"""Which jobs a sweep runs, and what their folders are called."""

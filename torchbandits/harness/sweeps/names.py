@@ -1,0 +1,94 @@
+"""The folder of each job of a sweep. TensorBoard lists runs by these names, in a narrow column."""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
+
+from torchbandits.harness.escape import for_folder
+from torchbandits.harness.jobs.records import FAILURE, JOB, job_title, read_json, split_override
+from torchbandits.harness.sweeps.plan import Plan
+
+SELF_EXPLAINING = ("policy", "env", "env.path")  # their values stand first, without the key
+
+
+def job_folder(sweep: Path, overrides: list[str], number: int) -> str:
+    """The folder that this job has from an earlier launch, or else a short name that is free."""
+    plan, title = Plan.load(sweep), job_title(overrides)
+    taken = dict(_earlier_jobs(sweep))
+    full = for_folder(job_title(overrides, separator=","))
+    words = _words(dict(map(split_override, overrides)), plan)
+    if plan.jobs:
+        short = for_folder(",".join(words) or "job")
+        earlier = list(taken)
+    else:  # a search may try the same values twice, even at the same time
+        short = for_folder(",".join([f"{number:03}", *words]))
+        earlier = [name for name in (short, full) if name in taken]
+    for name in earlier:
+        if job_title(taken[name]) == title:
+            return name
+    if short not in taken and not _is_file_name(short):
+        return short
+    news = [override for override in overrides if override not in taken.get(short, ())]
+    longer = for_folder(f"{short},{job_title(news, separator=',')}")
+    return full if longer in taken else longer
+
+
+def short_keys(keys: Collection[str]) -> dict[str, str]:
+    """The fewest last parts of each dotted key that no other key ends in."""
+
+    def shortest(key: str) -> str:
+        parts = key.split(".")
+        endings = (".".join(parts[-count:]) for count in range(1, len(parts)))
+        others = [f".{other}" for other in keys if other != key]
+        return next((e for e in endings if not any(o.endswith(f".{e}") for o in others)), key)
+
+    return {key: shortest(key) for key in keys}
+
+
+def short_value(value: str, values: Collection[str]) -> str:
+    """A path or a model's name, without the folders and the extension that all `values` share."""
+    if value not in values or not any("/" in each or _extension(each) for each in values):
+        return value.strip("'\"")
+    paths = [each.strip("'\"") for each in values]
+    levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
+    folders = "".join(f"{level[0]}/" for level in takewhile(lambda x: len(set(x)) == 1, levels))
+    extensions = {_extension(path) for path in paths}
+    shared = extensions.pop() if len(extensions) == 1 else ""
+    return value.strip("'\"").removeprefix(folders).removesuffix(shared) or value
+
+
+def rounded(value: str) -> str:
+    """A search draws numbers of 17 digits."""
+    with suppress(ValueError):
+        return f"{float(value):.3g}" if "." in value and len(value) > 8 else value
+    return value
+
+
+def _is_file_name(name: str) -> bool:
+    """Whether a file of the sweep or of its report may come to have this name."""
+    return name.endswith(
+        (".json", ".yaml", ".md", ".png", ".pdf", ".tex", "report.csv", "ranks.csv")
+    )
+
+
+def _extension(path: str) -> str:
+    found = re.search(r"(\.[A-Za-z]+)+$", path.strip("'\""))
+    return found[0] if found else ""
+
+
+def _words(values: dict[str, str], plan: Plan) -> list[str]:
+    keys = short_keys(plan.swept)
+    shown = {key: short_value(values[key], plan.swept[key]) for key in keys if key in values}
+    if not plan.jobs:
+        shown = {key: rounded(value) for key, value in shown.items()}
+    first = [shown.pop(key) for key in SELF_EXPLAINING if key in shown]
+    return first + [f"{keys[key]}={value}" for key, value in sorted(shown.items())]
+
+
+def _earlier_jobs(sweep: Path) -> Iterator[tuple[str, list[str]]]:
+    """The name of each folder that a job has used, and that job's overrides."""
+    for record in (*sorted(sweep.glob(f"*/{FAILURE}")), *sorted(sweep.glob(f"*/{JOB}"))):
+        with suppress(ValueError, OSError):  # a job that meets its damaged file will say so
+            yield record.parent.name, read_json(record, ("overrides",))["overrides"]
