@@ -3,6 +3,7 @@
 import time
 import zlib
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,13 +17,22 @@ KEPT, KEPT_BYTES = 4_096, 2**25  # limits on the columns that are kept
 
 
 class Ticket(NamedTuple):
-    """All that is needed to learn from a decision and to log it."""
+    """All that is needed to learn from a decision and to log it.
+
+    In a slate, `propensity` and `offered` are those of this slot, given the slots above it.
+    """
 
     context: Context
     arm: Arm
     propensity: float
-    offered: Names
+    offered: Names  # from a catalogue, only the shortlist and `arm`
     time: float  # on the wall clock, which a restart does not reset
+    slate: str | None = None  # the id of the decision in the slate's first slot
+    slot: int | None = None  # from 0
+    features: Context = None  # the arm's, as they were shown
+    cost: float | None = None  # as expected at the choice, until the reward reports it
+    score: float | None = None  # the reward that was expected in a first slot
+    offer_size: int | None = None  # how many arms were on offer, if more than `offered`
 
 
 class Pending:
@@ -50,6 +60,10 @@ class Pending:
         self.tickets[id] = Ticket(context, arm, propensity, offered, time.time())
         self.issued += 1
         return id
+
+    def note(self, id: str, **details: Any) -> None:
+        """Fill in the optional fields of a ticket that was just issued."""
+        self.tickets[id] = self.tickets[id]._replace(**details)
 
     def valid_columns(self, version: int) -> OrderedDict[str, np.ndarray]:
         if version != self.version:
@@ -100,15 +114,8 @@ class Pending:
     def record(self, codec: ContextCodec) -> dict[str, Any]:
         offers: dict[Names, int] = {}  # most tickets share one
         tickets = [
-            [
-                id,
-                codec.pack(context),
-                arm,
-                propensity,
-                offers.setdefault(offered, len(offers)),
-                at,
-            ]
-            for id, (context, arm, propensity, offered, at) in self.tickets.items()
+            [id, *_converted(ticket, codec.pack, offers.setdefault(ticket.offered, len(offers)))]
+            for id, ticket in self.tickets.items()
         ]
         return {"issued": self.issued, "offers": list(offers), "tickets": tickets}
 
@@ -116,9 +123,15 @@ class Pending:
         offers = [tuple(offered) for offered in record["offers"]]
         self.issued = record["issued"]
         self.tickets = OrderedDict(
-            (id, Ticket(codec.unpack(context), arm, propensity, offers[offer], at))
-            for id, context, arm, propensity, offer, at in record["tickets"]
+            (id, _converted(Ticket(*fields), codec.unpack, offers[fields[3]]))
+            for id, *fields in record["tickets"]
         )
+
+
+def _converted(ticket: Ticket, convert: Callable[[Any], Any], offered: Any) -> Ticket:
+    """With its context and features packed for a file, or unpacked from one."""
+    context, features = convert(ticket.context), convert(ticket.features)
+    return ticket._replace(context=context, features=features, offered=offered)
 
 
 def _checksum(context: Context) -> int:
