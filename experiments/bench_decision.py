@@ -1,78 +1,122 @@
-"""One decision of `Bandit` beside the peers, and its memory over a million decisions."""
+"""One decision of `Bandit` beside the peers and beside version 0.1.0, and its memory."""
 
 import argparse
 import itertools
-from collections.abc import Callable, Iterator
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 
-import numpy as np
 import psutil
 import real_data
 import timing
 import torch
+import use_defaults
 from bandit_peers import VOWPAL_SETTINGS, BayesianBandits, LinUCB, MABWiser, Peer
 from torch import nn
+from use_defaults import Rows, decide
 
 from torchbandits import Bandit
 from torchbandits.environments import Digits
 
-DECISIONS = 100  # for each timed call
+DECISIONS = 64  # for each timed call
+EARLY, LATE = 300, 5_000
 BATCH = 1000
 PEERS = {
-    "Vowpal Wabbit, ε-greedy": VOWPAL_SETTINGS["ε 0.02"],
-    "Vowpal Wabbit, SquareCB": VOWPAL_SETTINGS["squarecb 1000"],
-    "NumPy LinUCB": partial(LinUCB, alpha=0.3, penalty=1.0),
-    "MABWiser": partial(MABWiser, alpha=0.3, penalty=1.0),
-    "bayesianbandits": BayesianBandits,
+    "Vowpal Wabbit, ε-greedy": ("vowpalwabbit", VOWPAL_SETTINGS["ε 0.02"]),
+    "Vowpal Wabbit, SquareCB": ("vowpalwabbit", VOWPAL_SETTINGS["squarecb 1000"]),
+    "NumPy LinUCB": ("numpy", partial(LinUCB, alpha=0.3, penalty=1.0)),
+    "MABWiser": ("mabwiser", partial(MABWiser, alpha=0.3, penalty=1.0)),
+    "bayesianbandits": ("bayesianbandits", BayesianBandits),
 }
-Rows = Iterator[tuple[np.ndarray, int]]
 
 
-def our_decisions(bandit: Bandit, rows: Rows) -> None:
-    for x, label in itertools.islice(rows, DECISIONS):
-        decision = bandit.choose(x)
-        bandit.learn(decision.id, float(decision.arm == label))
-
-
-def peer_decisions(peer: Peer, rows: Rows) -> None:
-    for x, label in itertools.islice(rows, DECISIONS):
+def peer_decides(peer: Peer, rows: Rows, count: int) -> None:
+    for x, label in itertools.islice(rows, count):
         arm = peer.choose(x)
         peer.learn(x, arm, float(arm == label))
 
 
-def one_map(arms: int, device: torch.device, policy: str = "evidence") -> Bandit:
-    return Bandit(
-        list(range(arms)), {"plain": nn.Identity()}, "binary", policy=policy, device=device
-    )
+def one_map(arms: int, device: torch.device, **options: str) -> Bandit:
+    return Bandit(range(arms), {"plain": nn.Identity()}, device=device, **options)
+
+
+def in_turns(players: list[Callable[[int], None]], arguments: argparse.Namespace) -> list[float]:
+    """The median seconds of each one's decision. Taking turns, they meet the same load."""
+    measure = partial(timing.measure, repeats=1, warmups=0, clock=arguments.clock)
+    turns = [
+        [measure(partial(play, DECISIONS)).seconds / DECISIONS for play in players]
+        for _ in range(arguments.repeats)
+    ]
+    return [statistics.median(each) for each in zip(*turns, strict=True)]
 
 
 def speed_column(x: torch.Tensor, labels: torch.Tensor, arguments: argparse.Namespace) -> list[str]:
     arms, pairs = int(labels.max()) + 1, list(zip(x.numpy(), labels.tolist(), strict=True))
+    players: list[Callable[[int], None]] = []
+    for start in EARLY, LATE:  # a decision costs more until each arm has many rewards
+        players.append(partial(decide, one_map(arms, arguments.device), itertools.cycle(pairs)))
+        players[-1](start)
+    for make in installed_peers().values():
+        players.append(partial(peer_decides, make(arms, x.shape[1], 0), itertools.cycle(pairs)))
+    early, late, *peers = in_turns(players, arguments)
+    cells = [f"{timing.duration(t)} ({t / early:.2f}×, {t / late:.2f}×)" for t in peers]
+    return [timing.duration(early), timing.duration(late), *cells]
 
-    def seconds(work: Callable[[], None], warmups: int) -> float:
-        timed = timing.measure(work, arguments.repeats, warmups=warmups, clock=arguments.clock)
-        return timed.seconds / DECISIONS
 
-    # A decision gets dearer until the busiest arm has as many rewards as there are features.
-    work = partial(our_decisions, one_map(arms, arguments.device), itertools.cycle(pairs))
-    early, late = seconds(work, warmups=3), seconds(work, warmups=47 - arguments.repeats)
-    cells = [timing.duration(early), timing.duration(late)]
-    for make in PEERS.values():
-        peer = make(arms, x.shape[1], 0)
-        taken = seconds(partial(peer_decisions, peer, itertools.cycle(pairs)), warmups=1)
-        cells.append(f"{timing.duration(taken)} ({taken / early:.2f}×)")
-    return cells
+def installed_peers() -> dict[str, Callable[..., Peer]]:
+    return {name: make for name, (package, make) in PEERS.items() if find_spec(package)}
 
 
 def speed(arguments: argparse.Namespace) -> str:
-    digits = Digits()
+    digits = Digits(features={"plain": nn.Identity()})
     columns = {"digits": speed_column(digits.inputs, digits.labels, arguments)}
     if arguments.data is not None:
         banking = real_data.available(arguments.data)["BANKING77"]()
         embedded, labels = banking.columns[banking.slots[0]], banking.labels[banking.order[0]]
-        columns["BANKING77, embedded"] = speed_column(embedded, labels, arguments)
-    names = ["`Bandit`, from decision 300", "`Bandit`, from decision 5,000", *PEERS]
+        columns["BANKING77, embedded"] = speed_column(embedded[:, :384], labels, arguments)
+    names = [*(f"`Bandit`, from decision {start:,}" for start in (EARLY, LATE)), *installed_peers()]
     return timing.markdown_table(["", *columns], zip(names, *columns.values(), strict=True))
+
+
+def beside_release(arguments: argparse.Namespace) -> str:
+    if arguments.release is None:
+        return "To compare with version 0.1.0, give --release."
+
+    def seconds(case: str, **variables: str) -> float:
+        options = ["--threads", str(arguments.threads), "--clock", arguments.clock]
+        command = [sys.executable, use_defaults.__file__, case, *options]
+        return float(subprocess.check_output(command, env=os.environ | variables))
+
+    rows = []
+    for case, title in use_defaults.TITLES.items():
+        now, then = seconds(case), seconds(case, PYTHONPATH=str(arguments.release))
+        rows.append([title, timing.duration(now), timing.duration(then), f"{then / now:.1f}×"])
+    return timing.markdown_table(["Work", "Now", "0.1.0", "Ratio"], rows)
+
+
+def mixed_widths(arguments: argparse.Namespace) -> str:
+    """Decisions 1,000 to about 1,300 on digits, with a map of width 1,024."""
+    torch.manual_seed(0)
+    wide = {"wide": nn.Sequential(nn.Linear(64, 1024), nn.ReLU())}
+    narrow = {f"narrow {number}": nn.Linear(64, 8) for number in range(20)}
+    rows = []
+    for policy in "stacking", "evidence":
+        bandits = [Bandit(range(10), maps, policy=policy) for maps in (wide, wide | narrow)]
+        players = [
+            partial(decide, each, itertools.cycle(use_defaults.digits())) for each in bandits
+        ]
+        for play in players:
+            play(1000)
+        alone, beside = in_turns(players, arguments)
+        rows.append(
+            [f"`{policy}`", *map(timing.duration, (alone, beside)), f"{beside / alone:.2f}×"]
+        )
+    return timing.markdown_table(["Policy", "Alone", "Beside 20 of width 8", "Ratio"], rows)
 
 
 def memory(arguments: argparse.Namespace) -> str:
@@ -80,8 +124,8 @@ def memory(arguments: argparse.Namespace) -> str:
     digits = Digits()
     contexts, labels = digits.inputs[:BATCH].numpy(), digits.labels[:BATCH].tolist()
     rows = []
-    for policy, most in ("evidence", 100_000), ("uniform", 1_000_000):
-        bandit, sizes = one_map(10, arguments.device, policy), []
+    for policy, most in ("stacking", 100_000), ("uniform", 1_000_000):
+        bandit, sizes = one_map(10, arguments.device, policy=policy), []
         for done in range(BATCH, most + 1, BATCH):
             decisions = bandit.choose_batch(contexts)
             rewards = [each.arm == label for each, label in zip(decisions, labels, strict=True)]
@@ -94,9 +138,10 @@ def memory(arguments: argparse.Namespace) -> str:
 
 
 def main() -> None:
-    tables = {"speed": speed, "memory": memory}
+    tables = {table.__name__: table for table in (speed, beside_release, mixed_widths, memory)}
     options = timing.parser(__doc__)
     real_data.add_data_option(options)
+    options.add_argument("--release", type=Path, help="a folder that holds version 0.1.0")
     timing.print_tables(options, tables)
 
 
