@@ -17,7 +17,7 @@ from torchbandits.bandit.inputs.candidates import Candidates
 from torchbandits.bandit.inputs.contexts import Context, snapshot, snapshots
 from torchbandits.bandit.inputs.examples import Example, examples_in
 from torchbandits.bandit.live import LivePolicy, Teach
-from torchbandits.bandit.newcomers import add_maps
+from torchbandits.bandit.newcomers import add_learned_map, add_maps
 from torchbandits.bandit.pending import Pending, Ticket
 from torchbandits.bandit.reporting import Reports
 from torchbandits.bandit.settings import Settings
@@ -25,6 +25,7 @@ from torchbandits.bandit.storage.saving import State, load_state, save_state
 from torchbandits.devices import pick_device
 from torchbandits.editions import CURRENT_EDITION, FIRST_EDITION
 from torchbandits.features.bank import flatten
+from torchbandits.features.maps.learned import LearnedMap
 from torchbandits.policies import Policy
 from torchbandits.policies.base import draw_one
 from torchbandits.policies.catalogue import PolicyFactory, default_policy, policy_factory
@@ -232,7 +233,11 @@ class Bandit:
         Other threads go on choosing and learning meanwhile.
         """
         with _ordinary_tensors():
-            add_maps(self._live, flatten({name: module}), self._lock)
+            if isinstance(module, LearnedMap):
+                with self._lock:
+                    add_learned_map(self._live, name, module)
+            else:
+                add_maps(self._live, flatten({name: module}), self._lock)
 
     @_locked
     def remove_map(self, name: str) -> None:
@@ -240,7 +245,7 @@ class Bandit:
 
     @_locked
     def save(self, path: str | Path) -> None:
-        """Write all state but the maps' own weights. `path` is replaced whole or not at all."""
+        """Write all state but fixed maps' weights. `path` is replaced whole or not at all."""
         save_state(State(self._live, self._pending, self._random, self._reports.step), path)
 
     @classmethod
@@ -318,4 +323,4 @@ class Bandit:
         self._pending.forget(id)
         if columns is not None:
             teach(Example(ticket.context, ticket.arm, reward), columns, ticket.offered)
-        self._reports.count(reward, live.weights)
+        self._reports.count(reward, live.weights, live.losses)

@@ -16,6 +16,7 @@ from torchbandits.bandit.inputs.contexts import Context, form_of
 from torchbandits.bandit.settings import DTYPES, Settings
 from torchbandits.editions import FIRST_EDITION
 from torchbandits.features.inputs.actions import ActionColumns
+from torchbandits.features.maps.learned import feeds_a_network
 from torchbandits.features.maps.steps import WARM_UP
 from torchbandits.features.pipeline import FIT_ROWS, Modules, Pipeline
 from torchbandits.problem import Layout, Problem
@@ -43,7 +44,10 @@ class Features:
 
     @property
     def map_names(self) -> list[str]:
-        return list(self.pipeline.bank.names if self.started else self.candidates.own)
+        if not self.started:
+            return self.candidates.names
+        fixed = (name for name in self.pipeline.bank.names if not feeds_a_network(name))
+        return [*fixed, *self.candidates.learned]
 
     @property
     def depends_on_contexts(self) -> bool:
@@ -94,7 +98,8 @@ class Features:
 
     def only(self, added: Modules) -> Self:
         """With nothing but the maps `added`. Call its `take_statistics` first."""
-        return replace(self, pipeline=self.pipeline.beside(added))
+        candidates = replace(self.candidates, learned={})
+        return replace(self, candidates=candidates, pipeline=self.pipeline.beside(added))
 
     def take_statistics(self, contexts: Sequence[Context]) -> None:
         inputs = self.pipeline.encode(self._spread_inputs(contexts or [self.first]))

@@ -6,12 +6,14 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from torchbandits.bandit.background import InBackground
 from torchbandits.bandit.errors import unknown
 from torchbandits.bandit.features import Features
 from torchbandits.bandit.history import REVIEW_EVERY, History
 from torchbandits.bandit.inputs.arms import Arms, Names
 from torchbandits.bandit.inputs.contexts import Context
 from torchbandits.bandit.inputs.examples import Example
+from torchbandits.bandit.watching import Watch
 from torchbandits.editions import FIRST_EDITION
 from torchbandits.features.described import SUFFIX
 from torchbandits.features.maps.steps import WARM_UP
@@ -19,8 +21,9 @@ from torchbandits.memory import moved
 from torchbandits.policies import Policy
 from torchbandits.policies.base import HostAnswer
 from torchbandits.policies.catalogue import PolicyFactory
+from torchbandits.policies.learned.policy import WithLearnedMaps, without_learned_maps
 from torchbandits.problem import Layout
-from torchbandits.randomness import Randomness
+from torchbandits.randomness import continue_streams
 from torchbandits.reindexing import Change, Reindex
 
 Teach = Callable[[Example, np.ndarray, Names], None]
@@ -40,7 +43,7 @@ class LivePolicy:
     def __init__(self, features: Features, make: PolicyFactory) -> None:
         self.features, self.make, self.settings = features, make, features.settings
         self.history = History(self.settings.memory)
-        self.version = 0
+        self.version, self.watch = 0, Watch()
         self.adapts_on_choice = self.settings.edition == FIRST_EDITION
 
     @property
@@ -160,13 +163,25 @@ class LivePolicy:
         names += [name + SUFFIX for name in names if self.arms.descriptions is not None]
         return {name: 1 / len(names) if only is None else float(name == only) for name in names}
 
+    def losses(self) -> dict[str, float]:
+        """Of each learned map's last training, by TensorBoard tag."""
+        maps = self.policy.trained_maps if isinstance(self.policy, WithLearnedMaps) else ()
+        return {tag: float(loss) for each in maps for tag, loss in each.diagnostics().items()}
+
     def adopt(self, features: Features, policy: Policy | None = None) -> None:
         """Go on with these features, and with a fresh policy unless one is given."""
         self.policy = self.build(features) if policy is None else policy
         self.features, self.version = features, self.version + 1
+        self.watch.follow(features.candidates)
 
     def build(self, features: Features) -> Policy:
-        policy = self.make(features.problem())
+        problem, learned = features.problem(), features.candidates.learned
+        if learned:
+            policy: Policy = WithLearnedMaps(
+                problem, learned, make=self.make, background=InBackground
+            )
+        else:
+            policy = self.make(problem)
         if not isinstance(policy, Policy):
             raise ValueError(f"the policy factory must return a Policy, not {policy!r:.60}")
         return moved(policy, features.device)
@@ -180,7 +195,10 @@ class LivePolicy:
         policy = self.build(features)
         arms = Reindex.between(self.arms.names, features.arms.names)
         maps = Reindex.between(self.policy.problem.layout.names, policy.problem.layout.names)
-        policy.inherit(self.policy, Change(arms, maps, widened, trainees))
+        change, old = Change(arms, maps, widened, trainees), self.policy
+        policy.inherit(
+            old if features.candidates.learned else without_learned_maps(old, change), change
+        )
         self.adopt(features, policy)
 
     def _adapt(self, contexts: Sequence[Context]) -> np.ndarray:
@@ -195,6 +213,7 @@ class LivePolicy:
     def _remember(self, examples: Sequence[Example]) -> None:
         if self.history.remember(examples, for_review=not self.adapts_on_choice):
             self._update_statistics()
+        self.watch.count(len(examples))
 
     def _update_statistics(self) -> None:
         """A map that fails on new statistics keeps the old ones: a reward must not be lost."""
@@ -230,10 +249,7 @@ class LivePolicy:
         for block in self.blocks(features, examples):
             policy.update_block_arrays(*block)
         if not self.adapts_on_choice:  # or the same random numbers would be drawn again
-            streams = dict(self.policy.named_modules())
-            for name, module in policy.named_modules():
-                if isinstance(module, Randomness) and name in streams:
-                    module.set_extra_state(streams[name].get_extra_state())
+            continue_streams(policy, self.policy)
         self.adopt(features, policy)
 
     def _teach_all(self, examples: Sequence[Example], observe: bool) -> None:

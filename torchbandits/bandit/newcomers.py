@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import cast
 
 from torchbandits.bandit.inputs.examples import Example
 from torchbandits.bandit.live import LivePolicy
+from torchbandits.features.maps.learned import LearnedMap, input_maps
 from torchbandits.features.pipeline import Modules
 from torchbandits.policies import Policy
+from torchbandits.policies.learned import WithLearnedMaps
 
 
 class Newcomers:
@@ -60,6 +63,31 @@ def add_maps(live: LivePolicy, added: Modules, lock: AbstractContextManager) -> 
                 return
             newcomers.train()
         newcomers.join()
+
+
+def add_learned_map(live: LivePolicy, name: str, recipe: LearnedMap) -> None:
+    """It is given the remembered examples now, and begins to train with the next reward."""
+    features = live.features
+    if name in features.map_names:
+        raise ValueError(f"there is a feature map {name!r} already")
+    candidates = features.candidates.with_maps(input_maps({name: recipe}), {name: recipe})
+    if not features.started:
+        live.change(features.with_maps(candidates, {}))
+        return
+    candidates = candidates.for_context(features.first, features.arms, features.settings)
+    feeding = {
+        n: module for n, module in candidates.own.items() if n not in features.candidates.own
+    }
+    if feeding:
+        newcomers = features.only(feeding)
+        newcomers.take_statistics(live.history.latest_contexts())
+        feeding = newcomers.pipeline.modules
+    features = features.with_maps(candidates, feeding)
+    blocks = list(live.blocks(features, list(live.history.memory)))  # bad input must change nothing
+    live.change(features)
+    policy = cast(WithLearnedMaps, live.policy)
+    rows = (row for x, *rest in blocks for row in zip(x, *(r.tolist() for r in rest), strict=True))
+    policy.catch_up(name, (policy.round_of(x, None, arm, reward) for x, arm, reward in rows))
 
 
 def _begin(live: LivePolicy, added: Modules) -> Newcomers | None:

@@ -8,6 +8,8 @@ from typing import Any
 from torchbandits.bandit.pending import Ticket
 from torchbandits.data.log_writer import LogWriter
 
+Figures = Callable[[], dict[str, float]]
+
 CHART_EVERY = 50  # rewards
 CHARTED_MAPS = 16  # those of most weight
 
@@ -41,12 +43,14 @@ class Reports:
             available=ticket.offered,
         )
 
-    def count(self, reward: float, weights: Callable[[], dict[str, float]]) -> None:
+    def count(self, reward: float, weights: Figures, losses: Figures) -> None:
         self.step += 1
         if self.charts is not None:
             self.window.append(reward)
             if self.step % CHART_EVERY == 0:
                 self._chart(weights())
+                for tag, loss in losses().items():
+                    self.charts.add_scalar(tag, loss, self.step)
 
     def close(self, weights: dict[str, float]) -> None:
         if self.log is not None:

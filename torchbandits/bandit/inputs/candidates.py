@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -13,20 +13,33 @@ from torchbandits.bandit.inputs.contexts import Context
 from torchbandits.bandit.settings import Settings
 from torchbandits.features import kind_of, with_defaults
 from torchbandits.features.bank import flatten
-from torchbandits.features.maps.families import AUTO, AUTO_KERNELS
+from torchbandits.features.maps.families import AUTO, AUTO_KERNELS, with_inputs_for
+from torchbandits.features.maps.learned import (
+    ACTIONS,
+    INPUTS,
+    DefaultInputs,
+    LearnedMap,
+    feeds_a_network,
+    split_learned,
+)
 from torchbandits.features.maps.pairs import with_pair_defaults
 from torchbandits.features.maps.steps import Constant
 from torchbandits.features.pipeline import Modules
+from torchbandits.policies.learned.columns import source_names
 
 
 @dataclass(frozen=True, eq=False)
 class Candidates:
-    """With `defaults` there are more maps than `own`, which depend on the kind of context."""
+    """With `defaults` there are more maps than `own`, which depend on the kind of context.
+
+    The policy evaluates the `learned` maps. Those that only feed them are among `own`.
+    """
 
     own: Modules
     defaults: bool
     removed: tuple[str, ...] = ()
     default_maps: Modules | None = None  # once that kind is known
+    learned: Mapping[str, LearnedMap] = field(default_factory=dict)
 
     @classmethod
     def of(cls, features: Any) -> Self:
@@ -35,15 +48,37 @@ class Candidates:
         if not isinstance(features, Mapping | nn.ModuleDict) or not features:
             raise ValueError("features must map names to torch modules, as in {'mine': module}")
         own = {name: entry for name, entry in features.items() if entry != AUTO}
-        return cls(flatten(own) if own else {}, defaults=len(own) < len(features))
+        fixed, learned = split_learned(own)
+        return cls(flatten(fixed) if fixed else {}, len(own) < len(features), learned=learned)
 
-    def with_maps(self, added: Modules) -> Self:
-        removed = tuple(name for name in self.removed if name not in added)
-        return replace(self, own=self.own | added, removed=removed)
+    @property
+    def names(self) -> list[str]:
+        """Of the maps that the user has given."""
+        return [*(name for name in self.own if not feeds_a_network(name)), *self.learned]
+
+    def with_maps(self, added: Modules, learned: Mapping[str, LearnedMap] | None = None) -> Self:
+        learned = {**self.learned, **(learned or {})}
+        removed = tuple(name for name in self.removed if name not in added | learned)
+        return replace(self, own=self.own | added, removed=removed, learned=learned)
 
     def without(self, name: str) -> Self:
-        own = {other: module for other, module in self.own.items() if other != name}
-        return replace(self, own=own, removed=(*self.removed, name))
+        for reader, recipe in self.learned.items():
+            if recipe.inputs == name:
+                raise ValueError(f"the learned map {reader!r} reads {name!r}: remove that first")
+        gone = name, name + INPUTS, name + ACTIONS
+        own = {other: module for other, module in self.own.items() if other not in gone}
+        learned = {other: recipe for other, recipe in self.learned.items() if other != name}
+        return replace(self, own=own, removed=(*self.removed, name), learned=learned)
+
+    def reading(self, sources: Mapping[str, str | None]) -> Self:
+        """Fix for good which map is read by each learned one that has left it to the defaults."""
+        own, learned = dict(self.own), dict(self.learned)
+        for name, source in sources.items():
+            if source is not None and isinstance(own.get(name + INPUTS), DefaultInputs):
+                learned[name] = replace(learned[name], inputs=source)
+                if source != name + INPUTS:
+                    del own[name + INPUTS]
+        return replace(self, own=own, learned=learned)
 
     @property
     def modules(self) -> Modules:
@@ -51,7 +86,18 @@ class Candidates:
         return {name: module for name, module in modules.items() if name not in self.removed}
 
     def for_context(self, first: Context, arms: Arms, settings: Settings) -> Self:
-        """With the default maps for contexts like `first`."""
+        """With the default maps, and the inputs of learned ones, for contexts like `first`."""
+        candidates = self._with_defaults(first, arms, settings)
+        if not any(isinstance(module, DefaultInputs) for module in self.own.values()):
+            return candidates
+        kind = kind_of(arms.one_input(first, 0), settings.text)
+        names = list(with_inputs_for(kind, candidates.modules))
+        unset = {name: recipe for name, recipe in self.learned.items() if recipe.inputs is None}
+        candidates = candidates.reading({n: source_names(names, n, r)[0] for n, r in unset.items()})
+        feeding = {name: entry for name, entry in candidates.own.items() if feeds_a_network(name)}
+        return replace(candidates, own=candidates.own | with_inputs_for(kind, feeding))
+
+    def _with_defaults(self, first: Context, arms: Arms, settings: Settings) -> Self:
         if arms.descriptions is not None and kind_of(first, settings.text) != "texts":
             raise ValueError("descriptions need contexts that are strings, or rows with text=…")
         if not self.defaults or self.default_maps is not None:

@@ -37,11 +37,16 @@ class State(NamedTuple):
 
 def save_state(state: State, path: str | Path) -> None:
     live, codec, candidates = state.live, ContextCodec(), state.live.features.candidates
+    live.watch.check()
     learned, tensors = _pack_learned(state, codec) if live.features.started else (None, {})
     record = {
         "settings": live.settings.record(),
         "arms": live.arms.record(codec),
-        "own_maps": list(candidates.own),
+        "own_maps": candidates.names,
+        "learned_inputs": {
+            name: recipe.inputs if isinstance(recipe.inputs, str) else None
+            for name, recipe in candidates.learned.items()
+        },
         "default_maps": candidates.defaults,
         "removed_maps": candidates.removed,
         "pending": state.pending.record(codec),
@@ -75,10 +80,16 @@ def load_state(
 def _candidates(record: dict[str, Any], features: Any) -> Candidates:
     """The maps that were removed before saving may be passed again, and are left out."""
     given, removed = Candidates.of(features), tuple(record["removed_maps"])
-    own = {name: module for name, module in given.own.items() if name not in removed}
-    check_names(record["own_maps"], own)
-    own = {name: own[name] for name in record["own_maps"]}
-    return Candidates(own, record["default_maps"], removed)
+    names, inputs = record["own_maps"], record.get("learned_inputs", {})
+    for name in reversed(given.names):  # a learned map goes before the map that it reads
+        given = given.without(name) if name in removed else given
+    check_names(names, given.names)
+    if other_kind := given.learned.keys() ^ inputs.keys():
+        kind = "learned" if min(other_kind) in inputs else "fixed"
+        raise ValueError(f"the map {min(other_kind)!r} was saved as a {kind} one")
+    own = {name: given.own[name] for name in names if name not in inputs} | given.own
+    learned = {name: given.learned[name] for name in inputs}
+    return Candidates(own, record["default_maps"], removed, learned=learned).reading(inputs)
 
 
 def _pack_learned(state: State, codec: ContextCodec) -> tuple[dict[str, Any], Tensors]:

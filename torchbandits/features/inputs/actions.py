@@ -36,6 +36,20 @@ class Split:
         return numbers[:, context], numbers[:, action]
 
 
+class ContextPart(nn.Module):
+    """The context of each pair. It starts a chain that is to read the context alone."""
+
+    def forward(self, context: Tensor, action: Tensor) -> Tensor:
+        return context
+
+
+class ActionPart(nn.Module):
+    """The action of each pair."""
+
+    def forward(self, context: Tensor, action: Tensor) -> Tensor:
+        return action
+
+
 def takes_pairs(module: nn.Module) -> bool:
     """Whether `forward` needs two arguments: the contexts and the actions."""
     kind: Any = type(module)

@@ -9,10 +9,12 @@ from torch import nn
 
 from torchbandits.checks import require_between, require_count, require_positive
 from torchbandits.editions import CURRENT_EDITION, FIRST_EDITION
+from torchbandits.features.inputs.actions import ActionPart, ContextPart, takes_pairs
 from torchbandits.features.maps.compose import Chain
 from torchbandits.features.maps.steps import Intercept, Numbers, Rescale
 
 INPUTS = "'s inputs"  # follows a learned map's name in that of the map that feeds it
+ACTIONS = INPUTS + ": actions"  # the same for the second argument of a network of two
 
 
 def perceptron(inputs: int, width: int = 128, depth: int = 2) -> nn.Module:
@@ -75,6 +77,11 @@ class LearnedMap:
         parameters = inspect.signature(self.network).parameters.values()
         return any(p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD) for p in parameters)
 
+    @property
+    def takes_pairs(self) -> bool:
+        """Whether the network is a module of two arguments, a context and an action."""
+        return isinstance(self.network, nn.Module) and takes_pairs(self.network)
+
 
 class NetworkInputs(Chain):
     """A map that only feeds a learned one. The policy does not see it, and nothing centres it.
@@ -107,6 +114,9 @@ def input_maps(
         if isinstance(recipe.inputs, nn.Module):
             scaling = [Rescale()] if recipe.adapts_to_inputs else []
             maps[name + INPUTS] = NetworkInputs(recipe.inputs, *scaling)
+        elif recipe.inputs is None and recipe.takes_pairs:
+            maps[name + INPUTS] = NetworkInputs(ContextPart())
+            maps[name + ACTIONS] = NetworkInputs(ActionPart())
         elif recipe.inputs is None and not recipe.adapts_to_inputs:
             maps[name + INPUTS] = NetworkInputs(Numbers())
         elif recipe.inputs is None and edition != FIRST_EDITION:

@@ -7,24 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchbandits.editions import CURRENT_EDITION, FIRST_EDITION
+from torchbandits.features.inputs.actions import ActionPart, ContextPart
 from torchbandits.features.maps.compose import Chain, Concatenate
 from torchbandits.features.maps.families import AUTO, AUTO_KERNELS, Family, with_defaults
 from torchbandits.features.maps.random import Project
 from torchbandits.features.maps.steps import Intercept, Rescale
-
-
-class ContextPart(nn.Module):
-    """The context of each pair. It starts a chain that is to read the context alone."""
-
-    def forward(self, context: Tensor, action: Tensor) -> Tensor:
-        return context
-
-
-class ActionPart(nn.Module):
-    """The action of each pair."""
-
-    def forward(self, context: Tensor, action: Tensor) -> Tensor:
-        return action
 
 
 class Outer(Concatenate):

@@ -7,41 +7,51 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchbandits.features.maps.learned import INPUTS, LearnedMap, feeds_a_network
+from torchbandits.features.maps.learned import ACTIONS, INPUTS, LearnedMap, feeds_a_network
 from torchbandits.problem import Layout, Problem
 
 
 class Source(nn.Module):
-    """Reads a network's `inputs` from a bank's columns, followed by those that all maps share."""
+    """Reads a network's `inputs` from a bank's columns, followed by those that all maps share.
+
+    `names` are the maps that it reads, one for each of the network's arguments, of these `sizes`.
+    """
 
     picked: Tensor
+    divisors: Tensor | None  # the column of each input's constant, which was 1 before any scaling
 
     def __init__(self, layout: Layout, name: str, recipe: LearnedMap) -> None:
         super().__init__()
-        self.name = _source_name(layout.names, name, recipe)
-        columns = layout.index[layout.position(self.name)]
-        columns = columns[columns >= 0]
-        self.is_scaled = feeds_a_network(self.name)
-        self.inputs = len(columns) - layout.shared - self.is_scaled
-        self.register_buffer("picked", columns, persistent=False)
+        self.names = source_names(layout.names, name, recipe)
+        rows = [row[row >= 0] for row in (layout.index[layout.position(n)] for n in self.names)]
+        own, divisors = [row[: len(row) - layout.shared] for row in rows], None
+        shared = rows[0][len(own[0]) :]
+        if feeds_a_network(self.names[0]):
+            divisors = torch.cat([row[-1].repeat(len(row) - 1) for row in own])
+            own = [row[:-1] for row in own]
+        self.sizes = [len(row) for row in own]
+        self.inputs = sum(self.sizes)
+        self.register_buffer("picked", torch.cat([*own, shared]), persistent=False)
+        self.register_buffer("divisors", divisors, persistent=False)
 
     def forward(self, columns: Tensor) -> Tensor:
         """`[..., bank's columns]` -> `[..., inputs + shared]`"""
-        columns, inputs = columns[..., self.picked], self.inputs
-        if not self.is_scaled:
-            return columns
-        constant = columns[..., inputs, None]  # it was 1 before the bank scaled the row
-        return torch.cat([columns[..., :inputs] / constant, columns[..., inputs + 1 :]], -1)
+        picked = columns.index_select(-1, self.picked)
+        if self.divisors is not None:
+            picked[..., : self.inputs] /= columns.index_select(-1, self.divisors)
+        return picked
 
 
-def _source_name(names: Sequence[str], name: str, recipe: LearnedMap) -> str:
-    if name + INPUTS in names:
-        return name + INPUTS
+def source_names(names: Sequence[str], name: str, recipe: LearnedMap) -> list[str]:
+    """Which of the maps `names` the learned map `name` reads."""
+    if own := [name + suffix for suffix in (INPUTS, ACTIONS) if name + suffix in names]:
+        return own
     if isinstance(recipe.inputs, nn.Module):
         raise ValueError("nothing evaluates its inputs: pass the features through split_learned")
     if recipe.inputs is not None:
-        return str(recipe.inputs)
-    return next((fixed for fixed in names if fixed.rpartition(".")[2] == "linear"), names[0])
+        return [str(recipe.inputs)]
+    fixed = [each for each in names if not feeds_a_network(each)]
+    return [next((each for each in fixed if each.rpartition(".")[2] == "linear"), fixed[0])]
 
 
 def with_learned_maps(problem: Problem, widths: Mapping[str, int]) -> tuple[Problem, Tensor]:

@@ -38,7 +38,7 @@ class FirstTrainedMap(TrainedMap):
         return sys.maxsize
 
     def _first_networks(self) -> RewardNetworks:
-        return RewardNetworks(self.recipe, self.source.inputs, self.problem, self.name).eval()
+        return RewardNetworks(self.recipe, self.source.sizes, self.problem, self.name).eval()
 
     def _training(self) -> Training:
         return replace(super()._training(), allowed_rise=math.inf)

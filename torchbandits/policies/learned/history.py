@@ -1,12 +1,13 @@
 """The past rounds that networks are trained on, and that agents learn again."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from torchbandits.problem import Problem
+from torchbandits.reindexing import Change, Reindex
 from torchbandits.state import Stateful
 
 FIRST_ROOM, GROWTH = 64, 1.25
@@ -47,7 +48,7 @@ class History(Stateful):
         self.register_buffer("columns", empty.new_zeros(problem.runs, 0, columns).to(problem.dtype))
         self.register_buffer("arms", empty.long())
         self.register_buffer("rewards", empty)
-        self.stored = 0
+        self.stored, self.per_arm = 0, problem.per_arm
 
     @property
     def rows(self) -> Rows:
@@ -64,6 +65,16 @@ class History(Stateful):
     def keep_last(self, count: int) -> None:
         if self.stored > count:
             self.replace(self.rows.last(count))
+
+    def inherit(self, old: Self, change: Change) -> None:
+        self.replace(old.carried(old.rows, change.arms))
+
+    def carried(self, rows: Rows, arms: Reindex) -> Rows:
+        """For one run. A removed arm's rows go, unless the arms share what is learned."""
+        places = rows.arms.new_full((arms.before,), -1 if self.per_arm else 0)
+        places[arms.source] = places.new_tensor(arms.target)
+        rows = rows._replace(arms=places[rows.arms])
+        return rows.at(rows.arms[0] >= 0)
 
     def replace(self, rows: Rows) -> None:
         """Hold copies of `rows`, with room for more. Columns that they lack are zeros."""

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from torchbandits.features.maps.learned import LearnedMap
 from torchbandits.features.maps.steps import unit_length
 from torchbandits.problem import Problem
 from torchbandits.randomness import seeded_generator
+from torchbandits.reindexing import Change
 
 LARGEST_SCORE = 1e3  # in standard units; a wild prediction must not overflow an agent's sums
 
@@ -23,8 +25,10 @@ class RewardNetworks(nn.Module):
     The head has an output for each arm in the per-arm form, and one in the shared form.
     """
 
-    def __init__(self, recipe: LearnedMap, inputs: int, problem: Problem, name: str) -> None:
+    def __init__(self, recipe: LearnedMap, sizes: list[int], problem: Problem, name: str) -> None:
+        """`sizes` holds the number of inputs in each of a body's arguments."""
         super().__init__()
+        self.sizes, inputs = sizes, sum(sizes)
         # From a mean square length of 1 to about unit variance.
         self.gain = math.sqrt(inputs) if recipe.adapts_to_inputs else 1.0
         self.binary, self.per_arm = problem.reward == "binary", problem.per_arm
@@ -35,9 +39,10 @@ class RewardNetworks(nn.Module):
             generator = seeded_generator(problem.seed, f"{name}/{run}")
             with drawing_from(generator), torch.device("cpu"), torch.inference_mode(False):
                 self.bodies.append(_body(recipe, inputs).to("cpu", problem.dtype).eval())
-                hidden = _width(self.bodies[run], inputs, problem.dtype)
+                hidden = _width(self.bodies[run], sizes, problem.dtype)
                 self.heads.append(nn.Linear(hidden, outputs, dtype=problem.dtype))
         self.width = hidden + outputs
+        self.register_state_dict_post_hook(_untie)
 
     def features(self, x: Tensor) -> Tensor:
         """The last layer and the predictions: `[runs, batch, inputs]` -> `[runs, batch, width]`."""
@@ -70,6 +75,14 @@ class RewardNetworks(nn.Module):
     def take_run(self, other: "RewardNetworks", run: int) -> None:
         self.bodies[run], self.heads[run] = other.bodies[run], other.heads[run]
 
+    @torch.no_grad()
+    def inherit(self, old: Self, change: Change) -> None:
+        """Weights are replaced and never written to, so the bodies can be shared."""
+        source, target = (change.arms.source, change.arms.target) if self.per_arm else ([0], [0])
+        self.bodies = old.bodies
+        for new, kept in zip(self.heads.parameters(), old.heads.parameters(), strict=True):
+            new[target] = kept[source]
+
     def _played(self, x: Tensor, arm: Tensor) -> Tensor:
         scores, arm = self._evaluate(x)[1], arm.unsqueeze(-1)
         if not self.per_arm:
@@ -84,7 +97,10 @@ class RewardNetworks(nn.Module):
         return loss(scores, reward, reduction=reduction)
 
     def _evaluate(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = [body(rows * self.gain) for body, rows in zip(self.bodies, x, strict=True)]
+        pairs = zip(self.bodies, x, strict=True)
+        hidden = [
+            body(*(part * self.gain for part in z.split(self.sizes, -1))) for body, z in pairs
+        ]
         scores = [head(rows) for head, rows in zip(self.heads, hidden, strict=True)]
         return torch.stack(hidden), torch.stack(scores)
 
@@ -101,6 +117,12 @@ def drawing_from(generator: torch.Generator, device: torch.device | None = None)
         yield
 
 
+def _untie(_module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+    """A safetensors file takes no two tensors that share memory, as tied weights do."""
+    own = (item for item in state.items() if item[0].startswith(prefix))
+    state.update({key: value.clone() for key, value in own if isinstance(value, Tensor)})
+
+
 def _body(recipe: LearnedMap, inputs: int) -> nn.Module:
     if isinstance(recipe.network, nn.Module):
         return copy.deepcopy(recipe.network)
@@ -110,11 +132,12 @@ def _body(recipe: LearnedMap, inputs: int) -> nn.Module:
     return body
 
 
-def _width(body: nn.Module, inputs: int, dtype: torch.dtype) -> int:
+def _width(body: nn.Module, sizes: list[int], dtype: torch.dtype) -> int:
+    inputs = " and ".join(map(str, sizes))
     try:
         with torch.no_grad():
-            output = body(torch.zeros(2, inputs, dtype=dtype, device="cpu"))
-    except RuntimeError as error:
+            output = body(*(torch.zeros(2, size, dtype=dtype, device="cpu") for size in sizes))
+    except (RuntimeError, TypeError, IndexError) as error:
         raise ValueError(f"its network fails on {inputs} inputs: {error}") from error
     if not (isinstance(output, Tensor) and output.ndim == 2 and len(output) == 2):
         raise ValueError(f"its network must turn [batch, {inputs}] into [batch, width]")

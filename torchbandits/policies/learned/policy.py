@@ -1,14 +1,15 @@
 """Any policy, over fixed maps and learned ones."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from numpy import ndarray
 from torch import Tensor, nn
 
 from torchbandits.features.maps.learned import LearnedMap
-from torchbandits.policies.base import Answer, Policy, Round
+from torchbandits.policies.base import Answer, HostAnswer, Policy, Round
 from torchbandits.policies.learned import first_edition
 from torchbandits.policies.learned.columns import alone, with_learned_maps
 from torchbandits.policies.learned.history import History, Rows
@@ -17,6 +18,7 @@ from torchbandits.policies.learned.training import Start, Train, train_in_torch
 from torchbandits.policies.selection import Evidence
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import continue_streams
+from torchbandits.reindexing import Change
 
 
 class WithLearnedMaps(Policy):
@@ -79,6 +81,19 @@ class WithLearnedMaps(Policy):
             self.rounds += 1
             self.learn(offer, arm, reward)
 
+    def answer_arrays(self, columns: ndarray, available: ndarray | None) -> HostAnswer:
+        return self.policy.answer_arrays(self._view_array(columns), available)
+
+    def update_arrays(
+        self, columns: ndarray, available: ndarray | None, arm: int, reward: float
+    ) -> None:
+        if self.in_parts:
+            super().update_arrays(columns, available, arm, reward)
+            return
+        self.policy.update_arrays(self._view_array(columns), available, arm, reward)
+        self.rounds += 1
+        self.learn(*self.round_of(columns, available, arm, reward))
+
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         played = offer.played(arm)
         if self.fixed_history is not None:
@@ -91,6 +106,30 @@ class WithLearnedMaps(Policy):
     @property
     def candidates(self) -> tuple[str, ...]:
         return self.policy.candidates
+
+    def inherit(self, old: Policy, change: Change) -> None:
+        """`old` may be a policy that has no learned maps."""
+        self.policy.inherit(without_learned_maps(old, change), change)
+        self.rounds = old.rounds
+        if not isinstance(old, WithLearnedMaps):
+            _require_selecting(old, change)
+            return
+        veterans = {trained.name: trained for trained in old.trained_maps}
+        for trained in self.trained_maps:
+            if trained.name in veterans:
+                trained.inherit(veterans[trained.name], change)
+        if self.fixed_history is not None and old.fixed_history is not None:
+            self.fixed_history.inherit(old.fixed_history, change)
+
+    def train_newcomers(self, trainees: Policy, rounds: Iterable[Round]) -> None:
+        self.policy.train_newcomers(trainees, rounds)
+
+    def catch_up(self, name: str, rounds: Iterable[Round]) -> None:
+        """Give past rounds to a learned map that was just added, and to its agents."""
+        (trained,) = (each for each in self.trained_maps if each.name == name)
+        for offer, arm, reward in rounds:
+            trained.remember(offer.played(arm), arm, reward)
+        self._relearn([trained])
 
     def weights(self) -> Tensor | None:
         return self.policy.weights()
@@ -120,11 +159,15 @@ class WithLearnedMaps(Policy):
             raise ValueError(f"the policy factory must return a Policy, not {policy!r:.60}")
         return policy
 
+    def _view_array(self, columns: ndarray) -> ndarray:
+        return self.view(self.offer_of(columns, None)).columns[0].cpu().numpy()
+
     def _joined(self, fixed: Tensor, learned: list[Tensor]) -> Tensor:
         parts = [fixed.expand(self.problem.runs, -1, -1), *learned]
         zeros = self.problem.layout.columns - sum(part.shape[-1] for part in parts)
         return torch.cat([*parts, fixed.new_zeros(*parts[0].shape[:2], zeros)], -1)
 
+    @torch.no_grad()
     def _relearn(self, changed: Sequence[TrainedMap]) -> None:
         self._last_view.clear()
         if self.fixed_history is not None:
@@ -157,6 +200,19 @@ class WithLearnedMaps(Policy):
         first_edition.rename_keys(state_dict, prefix)
         self._last_view.clear()
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def without_learned_maps(policy: Policy, change: Change) -> Policy:
+    """What the policy that follows `policy` after `change` is to inherit from."""
+    if not isinstance(policy, WithLearnedMaps):
+        return policy
+    _require_selecting(policy, change)
+    return policy.policy
+
+
+def _require_selecting(policy: Policy, change: Change) -> None:
+    if change.maps.changes and policy.weights() is None:
+        raise ValueError("with learned maps, only a policy that selects can add or remove maps")
 
 
 def _rounds(blocks: Iterator[Rows], policy: Policy) -> Iterator[Round]:

@@ -18,6 +18,7 @@ from torchbandits.policies.learned.training import Start, Train, Trained, Traini
 from torchbandits.policies.units import SPREAD
 from torchbandits.problem import Problem
 from torchbandits.randomness import seeded_generator
+from torchbandits.reindexing import Change, inherit_state
 from torchbandits.state import Stateful
 
 
@@ -103,6 +104,13 @@ class TrainedMap(Stateful):
         if trained.fault is not None:
             self._warn(f"{trained.fault} after {self.began:,} rewards: it keeps its last weights")
 
+    def inherit(self, old: Self, change: Change) -> None:
+        """A training that was under way begins again, on the arms that there are now."""
+        inherit_state(self, old, change)
+        self.taken = old.history.carried(old.history.rows.at(slice(old.taken)), change.arms).size
+        if not self.taken:
+            self.began = self.learned
+
     def diagnostics(self) -> dict[str, Tensor]:
         if not (self.taken and self.learned):
             return {}
@@ -110,7 +118,7 @@ class TrainedMap(Stateful):
         return dict(zip(tags, self.losses, strict=True))
 
     def _first_networks(self) -> RewardNetworks:
-        networks = RewardNetworks(self.recipe, self.source.inputs, self.problem, self.name)
+        networks = RewardNetworks(self.recipe, self.source.sizes, self.problem, self.name)
         networks.silence_heads()
         return networks.eval()
 

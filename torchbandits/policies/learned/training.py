@@ -66,17 +66,17 @@ class Training:
     generator: torch.Generator
     allowed_rise: float = ALLOWED_RISE
 
+    @torch.inference_mode(False)
     def run(self, train: Train, drawing: Drawing = drawing_from) -> Trained:
         old = self.networks
-        with torch.inference_mode(False), drawing(self.generator, self.rows.arms.device):
-            losses, new = self._losses(old), copy.deepcopy(old)
-            before, validation = losses.mean(-1), losses[:, -self.unseen :].mean(-1)
-            try:
-                self._fit(new, train)
-            except (RuntimeError, ValueError) as error:
-                cause = str(error).strip().partition("\n")[0]
-                return Trained(old, before, validation, f"failed in training ({cause})")
-            after = self._losses(new).mean(-1)
+        losses, new = self._losses(old), copy.deepcopy(old)
+        before, validation = losses.mean(-1), losses[:, -self.unseen :].mean(-1)
+        try:
+            self._fit(new, train, drawing)
+        except (RuntimeError, ValueError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            return Trained(old, before, validation, f"failed in training ({cause})")
+        after = self._losses(new).mean(-1)
         limit = before.nan_to_num(math.inf) + self.allowed_rise * old.blank_loss(self.rows.rewards)
         is_good = after.isfinite() & ~(after > limit)
         diverged = [run for run, good in enumerate(is_good) if not (good and new.is_finite(run))]
@@ -86,12 +86,15 @@ class Training:
         fault = "diverged or gave NaN (try a lower learning_rate)" if diverged else None
         return Trained(new, after, validation, fault)
 
-    def _fit(self, networks: RewardNetworks, train: Train) -> None:
-        recipe, rows = self.recipe, self.rows
+    def _fit(self, networks: RewardNetworks, train: Train, drawing: Drawing) -> None:
+        recipe, rows, generator = self.recipe, self.rows, self.generator.clone_state()
         steps = min(recipe.max_steps, math.ceil(recipe.epochs * rows.size / recipe.batch_size))
-        picks = torch.randint(rows.size, (steps, recipe.batch_size), device="cpu")
+        picks = torch.randint(
+            rows.size, (steps, recipe.batch_size), generator=generator, device="cpu"
+        )
         batches = (tuple(rows.at(batch)) for batch in picks.to(rows.arms.device))
-        train(networks.train(), batches, steps, recipe.learning_rate)
+        with drawing(generator, rows.arms.device):
+            train(networks.train(), batches, steps, recipe.learning_rate)
         networks.eval()
 
     @torch.no_grad()
