@@ -88,6 +88,23 @@ def test_it_goes_on_after_loading_whatever_else_draws_random_numbers(policy, sav
     assert trained(loaded).learned == 20
 
 
+def test_first_weights_and_training_depend_on_the_rewards_and_on_no_other_thread():
+    def disturbed(inputs):
+        other = threading.Thread(target=torch.rand, args=(5,))
+        other.start()
+        other.join()
+        return with_dropout(inputs)
+
+    rows = [(x, ARMS[n % 3], x[n % 3] > 0) for n, x in enumerate(CONTEXTS[:30])]
+    at_once, singly = (router(replace(QUICK, network=n))[0] for n in (with_dropout, disturbed))
+    at_once.warm_start(rows[:1])
+    at_once.warm_start(rows[1:])
+    for row in rows:
+        singly.warm_start([row])
+    assert trained(singly).learned == 20
+    torch.testing.assert_close(*(trained(b).networks.state_dict() for b in (at_once, singly)))
+
+
 def test_loading_names_a_learned_map_that_is_missing_or_differs(tmp_path):
     bandit, features = router()
     bandit.save(path := tmp_path / "saved")

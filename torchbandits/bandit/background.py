@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchbandits.policies.learned.training import Train, Trained, Training
+from torchbandits.policies.learned.drawing import OwnGenerator
+from torchbandits.policies.learned.training import Drawing, Train, Trained, Training
 
 
 class InBackground:
-    """Starts `training` at once. Calling it waits for the outcome, and dropping it ends the work."""
+    """Starts `training` at once. A call waits for the outcome, and dropping it ends the work."""
 
     def __init__(self, training: Training, train: Train) -> None:
         self.training, self.train, self.process = training, train, os.getpid()
@@ -57,32 +57,15 @@ def _work(
         outcome.set_exception(error)
 
 
-class _OwnGenerator(TorchDispatchMode):
-    """In this thread, random numbers come from `generator`: all threads share torch's own."""
-
-    def __init__(self, generator: torch.Generator) -> None:
-        super().__init__()
-        self.generator, self.has_drawn = generator, False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded in func.tags and kwargs.get("generator") is None:
-            for form in (func, getattr(func.overloadpacket, "generator", func)):
-                if any(argument.name == "generator" for argument in form._schema.arguments):
-                    self.has_drawn = True
-                    return form(*args, **kwargs | {"generator": self.generator})
-        return func(*args, **kwargs)
-
-
-def _drawing_for(training: Training) -> Any:
-    """`_OwnGenerator` slows every operation, so it is only for networks that draw, as in dropout."""
+def _drawing_for(training: Training) -> Drawing:
+    """`OwnGenerator` slows every operation, so it is only for networks that draw."""
 
     def drawing(generator: torch.Generator, device: torch.device) -> AbstractContextManager[Any]:
         if device.type != "cpu":
             return nullcontext()
         networks = copy.deepcopy(training.networks).train()
-        with _OwnGenerator(torch.Generator("cpu")) as trial:
+        with OwnGenerator(torch.Generator("cpu")) as trial:
             networks(*training.rows.at(torch.tensor([0, -1], device="cpu")))
-        return _OwnGenerator(generator) if trial.has_drawn else nullcontext()
+        return OwnGenerator(generator) if trial.has_drawn else nullcontext()
 
     return drawing

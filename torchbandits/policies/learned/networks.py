@@ -2,8 +2,6 @@
 
 import copy
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
@@ -12,6 +10,7 @@ from torch.nn import functional
 
 from torchbandits.features.maps.learned import LearnedMap
 from torchbandits.features.maps.steps import unit_length
+from torchbandits.policies.learned.drawing import OwnGenerator
 from torchbandits.problem import Problem
 from torchbandits.randomness import seeded_generator
 from torchbandits.reindexing import Change
@@ -37,7 +36,7 @@ class RewardNetworks(nn.Module):
         self.bodies, self.heads = nn.ModuleList(), nn.ModuleList()
         for run in range(problem.runs):
             generator = seeded_generator(problem.seed, f"{name}/{run}")
-            with drawing_from(generator), torch.device("cpu"), torch.inference_mode(False):
+            with OwnGenerator(generator), torch.device("cpu"), torch.inference_mode(False):
                 self.bodies.append(_body(recipe, inputs).to("cpu", problem.dtype).eval())
                 hidden = _width(self.bodies[run], sizes, problem.dtype)
                 self.heads.append(nn.Linear(hidden, outputs, dtype=problem.dtype))
@@ -103,18 +102,6 @@ class RewardNetworks(nn.Module):
         ]
         scores = [head(rows) for head, rows in zip(self.heads, hidden, strict=True)]
         return torch.stack(hidden), torch.stack(scores)
-
-
-@contextmanager
-def drawing_from(generator: torch.Generator, device: torch.device | None = None) -> Iterator[None]:
-    """Modules draw first weights and dropout from torch's global generators. They are put back."""
-    gpus = [device] if device is not None and device.type == "cuda" else []
-    with torch.random.fork_rng(gpus):
-        torch.set_rng_state(generator.get_state())
-        for gpu in gpus:
-            with torch.cuda.device(gpu):
-                torch.cuda.manual_seed(generator.initial_seed())
-        yield
 
 
 def _untie(_module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:

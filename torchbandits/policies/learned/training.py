@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler
 
 from torchbandits.features.maps.learned import LearnedMap
+from torchbandits.policies.learned.drawing import drawing_from
 from torchbandits.policies.learned.history import Rows
-from torchbandits.policies.learned.networks import RewardNetworks, drawing_from
+from torchbandits.policies.learned.networks import RewardNetworks
 
 # Given a module that turns a batch into its loss, the batches, their number and a learning rate.
 Train = Callable[[nn.Module, Iterable[tuple[Tensor, ...]], int, float], None]
