@@ -25,6 +25,7 @@ from torchbandits.bandit.storage.saving import State, load_state, save_state
 from torchbandits.devices import pick_device
 from torchbandits.editions import CURRENT_EDITION, FIRST_EDITION
 from torchbandits.features.bank import flatten
+from torchbandits.features.encoders.surroundings import uncached
 from torchbandits.features.maps.learned import LearnedMap
 from torchbandits.policies import Policy
 from torchbandits.policies.base import draw_one
@@ -165,7 +166,8 @@ class Bandit:
         offers = [self._live.arms.offered(entry) for entry in available]
         if not contexts:
             return []
-        columns, version = self._live.observe(contexts), self._live.version
+        with uncached():
+            columns, version = self._live.observe(contexts), self._live.version
         each = zip(contexts, columns, offers, strict=True)
         return [
             self._decide(context, row.copy(), version, offered) for context, row, offered in each

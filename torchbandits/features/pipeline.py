@@ -14,6 +14,8 @@ from torchbandits import kernels
 from torchbandits.editions import FIRST_EDITION
 from torchbandits.features.bank import FeatureBank, flatten
 from torchbandits.features.described import Descriptions, describe
+from torchbandits.features.encoders.pretrained import Pretrained
+from torchbandits.features.encoders.surroundings import uncached
 from torchbandits.features.fused import FusedMaps
 from torchbandits.features.inputs.actions import ActionColumns, Split
 from torchbandits.features.inputs.batches import as_contexts, holds_rows
@@ -42,7 +44,8 @@ class Pipeline:
 
     Statistics change in `fit`, `fit_early` and `review`, and never by evaluating. The library's
     steps in `maps` are copied, so the user's stay as they were. Where each input is a context
-    joined to an action, `actions` says which part is the action.
+    joined to an action, `actions` says which part is the action. Encoders follow `device`, if one
+    is given.
     """
 
     def __init__(
@@ -51,10 +54,11 @@ class Pipeline:
         preparation: Preparation,
         text: str | None = None,
         dtype: torch.dtype = torch.float32,
-        device: torch.device | str = "cpu",
+        device: torch.device | str | None = None,
         actions: ActionColumns | None = None,
     ) -> None:
-        self.preparation, self.dtype, self.device = preparation, dtype, device
+        self.preparation, self.dtype, self.device = preparation, dtype, device or "cpu"
+        self.places_encoders = device is not None
         self.rows, self.actions = RowEncoder(text, preparation), actions
         self.bank = self._bank(_prepared(flatten(maps), preparation))
         self._fused: FusedMaps | None = None
@@ -128,7 +132,9 @@ class Pipeline:
         if type(batch) is np.ndarray and self._fused is not None and self._fused.is_calm(batch):
             return False
         placed = holds_rows(batch) and self.rows.review(batch)
-        if woke := self.bank.review(self.encode(batch)):
+        with uncached():
+            woke = self.bank.review(self.encode(batch))
+        if woke:
             self._fused = None
         return woke or placed
 
@@ -203,6 +209,9 @@ class Pipeline:
         bank = FeatureBank(modules, self.preparation.unit_length, dtype=self.dtype)
         bank.rows = self.rows
         bank.split = None if self.actions is None else Split(self.actions, self.rows)
+        for part in bank.modules() if self.places_encoders else ():
+            if isinstance(part, Pretrained):
+                part.follow(self.device)
         return bank.to(self.device)
 
 

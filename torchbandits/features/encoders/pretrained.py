@@ -16,28 +16,42 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from torchbandits.checks import require_count
+from torchbandits.devices import pick_device
 from torchbandits.features.encoders.cache import EmbeddingCache
+from torchbandits.features.encoders.surroundings import MAY_CACHE, USUAL_DEVICE
+
+ROUNDING = 1e-3  # the most by which two passes may differ, relative to a vector's length
 
 
 class Pretrained(nn.Module, ABC):
     """A frozen encoder, by its name on the Hugging Face hub or its folder: -> `[batch, width]`.
 
-    It loads on first use, runs in float32 on `device`, and returns tensors on the CPU. It is not
-    a submodule, so `train()` and `.to()` leave it alone. `state_dict` holds a digest of its
+    It loads on first use, runs in float32 on `device`, and returns tensors on the CPU. "auto" is
+    the device of the job or the `Bandit` that uses it, and otherwise a GPU if there is one. It is
+    not a submodule, so `train()` and `.to()` leave it alone. `state_dict` holds a digest of its
     weights in their place, and loading it refuses other weights.
 
-    With `cache`, batches are kept on disk. A single context, as in a live service, never is.
+    With `cache`, batches are kept on disk. Single contexts and those of `choose_batch` never are.
     """
 
     batches_itself = True
 
-    def __init__(self, model: str | Path, batch_size: int, cache: bool, device: str) -> None:
+    def __init__(
+        self,
+        model: str | Path,
+        batch_size: int,
+        cache: bool,
+        device: str,
+        revision: str | None = None,
+    ) -> None:
         super().__init__()
         require_count("batch_size", batch_size)
         self.name, self.batch_size, self.cache = str(model), batch_size, cache
-        self.device = (
-            ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device
-        )
+        self.revision = None if revision is None else str(revision)
+        self.follows = device == "auto"
+        self.device = str(pick_device(USUAL_DEVICE.get())) if self.follows else device
+        self._lacking: list[str] = []
+        self._is_checked = False
 
     @abstractmethod
     def load(self) -> nn.Module:
@@ -59,10 +73,20 @@ class Pretrained(nn.Module, ABC):
         """Inputs are batched in order of size, which saves padding."""
         return 0
 
+    def follow(self, device: torch.device | str) -> None:
+        """Run on `device`, unless this encoder was given one."""
+        if self.follows:
+            self.device = str(device)
+            if "network" in vars(self):
+                self.network.to(device)
+
     @cached_property
     def network(self) -> Any:
+        """Weights that the checkpoint lacks are NaN, so that no random layer can pass unseen."""
         with self.loading():
-            network = self.load()
+            stream, network = torch.get_rng_state(), self.load()
+            if not torch.get_rng_state().equal(stream):
+                self._lacking = _blank_differences(network, self.load())
         return network.to(self.device, torch.float32).eval().requires_grad_(False)
 
     @property
@@ -78,7 +102,7 @@ class Pretrained(nn.Module, ABC):
             return self._encode(items)
         keys = [self.key(item) for item in items]
         distinct = dict(zip(keys, items, strict=True))
-        cache = EmbeddingCache(self._cache_name()) if self.cache else None
+        cache = EmbeddingCache(self._cache_name()) if self.cache and MAY_CACHE.get() else None
         found = cache.read(keys) if cache else {}
         if missing := {key: item for key, item in distinct.items() if key not in found}:
             found |= self._embed(missing, cache)
@@ -103,7 +127,20 @@ class Pretrained(nn.Module, ABC):
 
     def _encode(self, items: Sequence[Any]) -> Tensor:
         with torch.device("cpu"), torch.no_grad():
+            if not self._is_checked:
+                self._check(items[:1])
             return self.encode(items).to("cpu", torch.float32, copy=True)
+
+    def _check(self, items: Sequence[Any]) -> None:
+        first, second = self.encode(items), self.encode(items)
+        if self._lacking and first.isnan().any():
+            raise ValueError(
+                f"the checkpoint of {self.name!r} lacks weights that its vectors need, such as "
+                f"{self._lacking[0]!r}; they would be random"
+            )
+        if (first - second).norm() > ROUNDING * first.norm():
+            raise ValueError(f"{self.name!r} draws random numbers, so an input has no one vector")
+        self._is_checked = True
 
     def _cache_name(self) -> str:
         settings = json.dumps(
@@ -117,10 +154,14 @@ class Pretrained(nn.Module, ABC):
         try:
             with torch.device("cpu"):
                 yield
+        except ImportError as error:
+            cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+            raise ImportError(f"cannot load the model {self.name!r}: {cause}") from error
         except (OSError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
+            at = "" if self.revision is None else f" at the revision {self.revision!r}"
             raise FileNotFoundError(
-                f"cannot load the model {self.name!r}: pass its name on the Hugging Face hub, "
+                f"cannot load the model {self.name!r}{at}: pass its name on the Hugging Face hub, "
                 f"or its folder ({cause:.160})"
             ) from error
 
@@ -133,6 +174,15 @@ class Pretrained(nn.Module, ABC):
 
     def extra_repr(self) -> str:
         return repr(self.name)
+
+
+def _blank_differences(network: nn.Module, twin: nn.Module) -> list[str]:
+    """Set to NaN the weights in which two loads of one checkpoint differ, and name them."""
+    own, other = network.state_dict(), twin.state_dict()
+    drawn = [name for name, w in own.items() if w.is_floating_point() and not w.equal(other[name])]
+    for name in drawn:
+        own[name].fill_(torch.nan)
+    return drawn
 
 
 def encoder_library(name: str) -> ModuleType:

@@ -13,6 +13,7 @@ from hydra.utils import instantiate
 from torchbandits.editions import CURRENT_EDITION
 from torchbandits.environments import Environment, Function
 from torchbandits.evaluation import Hindsight, Simulation, build_policy
+from torchbandits.features.encoders.surroundings import encoders_on
 from torchbandits.features.maps.families import AUTO, AUTO_KERNELS
 from torchbandits.features.maps.learned import LearnedMap, split_learned
 from torchbandits.harness.errors import describe
@@ -30,7 +31,8 @@ DEFAULT_FEATURES = {"auto": "auto"}
 def build_simulation(config: dict[str, Any]) -> Simulation:
     """On the CPU, before the first round."""
     make_policy = _factory("policy", config.get("policy"))
-    environment, learned = build_environment(config)
+    with encoders_on(Settings.of(config).device):
+        environment, learned = build_environment(config)
     if learned:
         make_policy = partial(WithLearnedMaps, maps=learned, train=_train, make=make_policy)
     policy = build_policy(make_policy, environment)
