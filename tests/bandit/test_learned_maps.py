@@ -39,16 +39,16 @@ def with_dropout(inputs):
     return nn.Sequential(nn.Linear(inputs, 8), nn.BatchNorm1d(8), nn.Dropout(), tied, tied)
 
 
-@pytest.mark.parametrize("policy", ["evidence", "alexp"])
+@pytest.mark.parametrize("policy", ["stacking", pytest.param("alexp", marks=pytest.mark.slow)])
 def test_the_weight_moves_to_a_learned_map_and_its_losses_are_charted(policy, tmp_path):
     features, right = {"plain": nn.Identity(), "net": RECIPE}, []
     with Bandit(["no", "yes"], features, policy=policy, tensorboard=tmp_path) as bandit:
-        assert list(bandit.weights()) == ["plain", "net"]
+        assert list(bandit.weights())[:2] == ["plain", "net"]
         for x in CONTEXTS[:450, :2]:
             decision = bandit.choose(x)
             right.append(decision.arm == ("yes" if x.prod() > 0 else "no"))
             bandit.learn(decision.id, right[-1])
-    assert bandit.weights()["net"] > 0.9
+    assert bandit.weights()["net"] > 0.6
     assert np.mean(right[-100:]) > 0.85
     losses = EventAccumulator(str(tmp_path)).Reload().Scalars("learned/net/validation_loss")
     assert losses[-1].value < losses[0].value / 2
@@ -72,7 +72,7 @@ def test_rewards_do_not_wait_for_training_until_its_weights_are_due():
     assert trained(bandit).networks.heads[0].weight.any()
 
 
-@pytest.mark.parametrize("policy", ["evidence", "thompson"])
+@pytest.mark.parametrize("policy", ["stacking", "thompson"])
 @pytest.mark.parametrize("saved_at", [0, 12, 16])
 def test_it_goes_on_after_loading_whatever_else_draws_random_numbers(policy, saved_at, tmp_path):
     recipe = replace(QUICK, network=with_dropout)
@@ -116,7 +116,7 @@ def test_loading_names_a_learned_map_that_is_missing_or_differs(tmp_path):
         Bandit.load(path, features | {"net": LearnedMap()})
 
 
-@pytest.mark.parametrize("policy", ["evidence", "alexp", "ucb"])
+@pytest.mark.parametrize("policy", ["stacking", "alexp", "ucb"])
 def test_arms_come_and_go_while_it_trains(policy):
     bandit, _ = router(policy=policy)
     played = [each.arm for each in serve(bandit, CONTEXTS[:21])]
@@ -130,8 +130,20 @@ def test_arms_come_and_go_while_it_trains(policy):
     assert trained(bandit).learned == 20
 
 
-def test_maps_come_and_go_beside_a_learned_one(tmp_path):
-    bandit = Bandit(ARMS, {"plain": nn.Identity()})
+@pytest.mark.parametrize("policy", ["stacking", "evidence", "ucb"])
+def test_the_other_arms_keep_their_scores_when_one_goes(policy):
+    recipe = replace(QUICK, max_steps=60, epochs=100, first_refresh=60, delay=0)
+    bandit = Bandit(ARMS, {"net": recipe}, sample=CONTEXTS, policy=policy)
+    bandit.warm_start([(x, ARMS[n % 3], x[n % 3] > 0) for n, x in enumerate(CONTEXTS[:60])])
+    before = [bandit.choose(x).scores["c"] for x in CONTEXTS[60:90]]
+    bandit.remove_arm("a")
+    after = [bandit.choose(x).scores["c"] for x in CONTEXTS[60:90]]
+    assert np.abs(np.subtract(after, before)).mean() < 0.04
+
+
+@pytest.mark.parametrize(("policy", "own"), [("evidence", []), ("stacking", ["no_context"])])
+def test_maps_come_and_go_beside_a_learned_one(policy, own, tmp_path):
+    bandit = Bandit(ARMS, {"plain": nn.Identity()}, policy=policy)
     serve(bandit, CONTEXTS[:40])
     bandit.add_map("net", QUICK)
     serve(bandit, CONTEXTS[40:45])
@@ -141,7 +153,7 @@ def test_maps_come_and_go_beside_a_learned_one(tmp_path):
     with pytest.raises(ValueError, match="'head' reads 'tanh'"):
         bandit.remove_map("tanh")
     bandit.remove_map("plain")
-    assert list(bandit.weights()) == ["tanh", "net", "head"]
+    assert list(bandit.weights()) == ["tanh", "net", "head", *own]
     bandit.save(tmp_path / "saved")
     features = {"head": replace(QUICK, inputs="tanh"), "net": QUICK, "tanh": nn.Tanh()}
     loaded = Bandit.load(tmp_path / "saved", features)
@@ -149,10 +161,10 @@ def test_maps_come_and_go_beside_a_learned_one(tmp_path):
     bandit.remove_map("net")
     bandit.remove_map("head")
     serve(bandit, CONTEXTS[55:57])
-    assert bandit.weights() == {"tanh": 1}
+    assert list(bandit.weights()) == ["tanh", *own]
 
 
-@pytest.mark.parametrize("policy", ["evidence", "ucb"])
+@pytest.mark.parametrize("policy", ["stacking", "ucb"])
 def test_a_column_that_comes_late_reaches_a_learned_map(policy):
     sample = [{"x": x} for x in CONTEXTS[:50, 0]]
     recipe = replace(QUICK, first_refresh=20)

@@ -11,13 +11,14 @@ QUICK = [f"features.learned.{option}" for option in ("first_refresh=12", "growth
 BESIDE_ONE = ["features.auto=null", "+features.plain._target_=torch.nn.Identity"]
 
 
-def test_a_job_charts_the_losses_and_resumes_to_the_same_figures(shell):
-    command = [*TABLE, *QUICK, *BESIDE_ONE, "policy=alexp"]
+@pytest.mark.parametrize("policy", ["alexp", "stacking"])
+def test_a_job_charts_the_losses_and_resumes_to_the_same_figures(shell, policy):
+    command = [*TABLE, *QUICK, *BESIDE_ONE, f"policy={policy}"]
     assert shell.run(*command, "horizon=30", "hydra.run.dir=whole").code == 0
     assert shell.run(*command, "horizon=17", "hydra.run.dir=parts").code == 0
     assert shell.run("resume=parts", "horizon=30").code == 0
     whole, parts = shell.summary("whole"), shell.summary("parts")
-    assert whole["models"] == ["plain", "learned"]
+    assert whole["models"][:2] == ["plain", "learned"]
     assert (whole["q"], whole["regret"]) == (parts["q"], parts["regret"])
     events = EventAccumulator("parts").Reload()
     for loss in ("training_loss", "validation_loss"):

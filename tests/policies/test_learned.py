@@ -15,7 +15,7 @@ from torchbandits.features.maps.learned import split_learned
 from torchbandits.policies import Policy, SingleAgent
 from torchbandits.policies.learned import WithLearnedMaps
 from torchbandits.policies.learned.training import train_in_torch
-from torchbandits.policies.selection import ALEXP, Evidence
+from torchbandits.policies.selection import ALEXP, Evidence, Stacking
 from torchbandits.problem import Layout, Offer, Problem
 
 SMALL = partial(perceptron, width=24)
@@ -23,7 +23,7 @@ RECIPE = LearnedMap(network=SMALL, first_refresh=48, growth=2.0, max_steps=100, 
 QUICK = replace(RECIPE, first_refresh=8, max_steps=4)
 POINTS = normal(600, 2).float()
 CROSSED = POINTS.prod(-1) > 0
-SELECTORS = pytest.mark.parametrize("make", [Evidence, ALEXP])
+SELECTORS = pytest.mark.parametrize("make", [Evidence, ALEXP, Stacking])
 
 
 def game(make, features, labels=CROSSED, points=POINTS, **options):
@@ -59,10 +59,10 @@ class Pairs(Environment):
 def test_a_learned_map_wins_where_the_fixed_one_cannot_fit(make):
     crossed = game(make, beside_linear())
     assert crossed.play(400) < 100  # the linear map errs in half of the rounds
-    assert crossed.policy.weights()[0, 1] > 0.95
+    assert crossed.policy.weights()[0, 1] > (0.7 if make is Stacking else 0.95)
 
 
-@pytest.mark.parametrize("make", [Evidence, ALEXP, SingleAgent])
+@pytest.mark.parametrize("make", [Evidence, ALEXP, Stacking, SingleAgent])
 def test_it_learns_from_pairs_whatever_the_unit_of_rewards(make):
     pairs = Pairs(runs=4)
     simulation = Simulation(WithLearnedMaps(pairs.problem, {"net": RECIPE}, make=make), pairs)

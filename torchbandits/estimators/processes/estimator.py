@@ -163,7 +163,10 @@ class Processes(Viewed):
         """Copy what `other` has learned of the maps and arms that both have.
 
         Maps may have gained features, which were zero until now. The budget becomes `other`'s.
+        Those that have lost features, as a learned one does with an arm, start afresh.
         """
+        if other.scales.shape[-1] > self.scales.shape[-1]:
+            return
         if (budget := other.rows.shape[-2]) != self.rows.shape[-2]:
             self._set_budget(budget)
         groups = arms if self.form.per_arm else Reindex.unchanged(1)

@@ -120,6 +120,8 @@ class WithLearnedMaps(Policy):
                 trained.inherit(veterans[trained.name], change)
         if self.fixed_history is not None and old.fixed_history is not None:
             self.fixed_history.inherit(old.fixed_history, change)
+        if change.arms.changes and self.problem.per_arm:  # each arm's prediction is a feature
+            self._relearn(self.trained_maps)
 
     def train_newcomers(self, trainees: Policy, rounds: Iterable[Round]) -> None:
         self.policy.train_newcomers(trainees, rounds)
@@ -218,9 +220,10 @@ def _require_selecting(policy: Policy, change: Change) -> None:
 def _rounds(blocks: Iterator[Rows], policy: Policy) -> Iterator[Round]:
     """Only the played arm's columns were kept, so in the shared form every arm shows those."""
     problem, index = policy.problem, policy.layout_index
+    unknown_units = problem.reward == "real" and problem.noise is None
     for columns, arms, rewards in blocks:
         columns = columns.unsqueeze(2).expand(-1, -1, 1 if problem.per_arm else problem.arms, -1)
-        rewards = rewards.to(columns) if policy.units is None else rewards
+        rewards = rewards if unknown_units else rewards.to(columns)
         for row, arm, reward in zip(*(p.unbind(1) for p in (columns, arms, rewards)), strict=True):
             yield Offer(row, index), arm, reward
 

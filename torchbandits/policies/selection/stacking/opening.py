@@ -41,7 +41,7 @@ class Opening(Viewed):
         for name in self.layout.names:
             source = _columns_of(old.layout, name)
             target = _columns_of(self.layout, name)[: len(source)]
-            self.columns[..., target] = old.columns[..., source]
+            self.columns[..., target] = old.columns[..., source[: len(target)]]
         places = self.outcomes.new_full((change.arms.before + 1,), -1)
         places[change.arms.source] = places.new_tensor(change.arms.target)
         self.outcomes = old.outcomes.clone()
