@@ -15,6 +15,8 @@ learning_rate:  # η_t
   _target_: torchbandits.policies.selection.Decay
   scale: null
   power: null
-refit_growth: null  # refit the lasso when the history has grown by this factor
-optimism: null      # standard deviations added to the lasso's estimates
+refit_growth: null   # refit the lasso when the history has grown by this factor
+optimism: null       # in standard deviations; 0 trusts the lasso's estimates as they are
+optimism_rule: null  # shortfall or joint
+support_ridge: null  # estimate by a fit on the lasso's support, with this ridge penalty
 agents: null  # a list of AgentKind, for other agents than one on each map

@@ -43,6 +43,7 @@ ANYWHERE = {
     "stacking": selection.Stacking,
     "alexp": selection.ALEXP,
     "alexp of thompson": partial(selection.ALEXP, exploration=Thompson(draws=3)),
+    "alexp on its support": partial(selection.ALEXP, support_ridge=0.1),
     "evidence": selection.Evidence,
     "mixture": partial(selection.Evidence, rule="mixture", discount=0.9),
     "equal": selection.EqualWeights,

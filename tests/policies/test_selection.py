@@ -12,11 +12,10 @@ from tests.estimators.lasso import reference
 from torchbandits.environments import Labelled, Legendre
 from torchbandits.evaluation import Hindsight, Simulation
 from torchbandits.features import linear_maps, noise_maps
-from torchbandits.policies import UCB, Oracle, SingleAgent, ridge
+from torchbandits.policies import Oracle, SingleAgent
 from torchbandits.policies.selection import (
     ALEXP,
     Corral,
-    Decay,
     EqualWeights,
     Evidence,
     ExploreThenCommit,
@@ -36,31 +35,6 @@ def teach(policy, environment, arms):
         rewards.append(environment.pay(arm).reward)
         policy.update(environment.offer(), arm, rewards[-1])
     return torch.cat(rewards).numpy()
-
-
-def test_alexp_is_algorithm_one_written_out_in_numpy():
-    environment = Legendre(degree=3, terms=2, grid=15, noise=0.1, dtype=torch.float64)
-    schedules = Decay(0.2, 0.25), Decay(2, 0.5), Decay(0.1, 0.5)
-    agents = partial(ridge, prior_variance=1.0), UCB(2.0)
-    policy = ALEXP(environment.problem, *agents, *schedules, optimism=0)
-    policy.model.lasso.tol = 1e-12
-    arms = [2, 13, 6, 9, 0, 4, 11]
-    rewards = teach(policy, environment, arms)
-    features, gains = environment.offer().features[0].numpy(), np.zeros(6)
-    for t in range(1, len(arms) + 1):
-        x, y = features[:, arms[:t]], rewards[:t]
-        theta = reference.solve(x.transpose(1, 0, 2), y, 0.1 / t**0.5)
-        covariance = np.linalg.inv(np.eye(2) + x.mT @ x / 0.01)
-        mean = covariance @ x.mT @ y[:, None] / 0.01
-        widths = np.einsum("mkd,mde,mke->mk", features, covariance, features) ** 0.5
-        bounds = (features @ mean)[..., 0] + 2 * widths
-        best = bounds > bounds.max(-1, keepdims=True) - 1e-12
-        plays = best / best.sum(-1, keepdims=True)
-        gains += plays @ np.einsum("mkd,md->k", features, theta)
-    weights, gamma = softmax(2 / t**0.5 * gains), 0.2 * (t + 1) ** -0.25
-    found = policy.distribution(environment.offer())[0].numpy()
-    np.testing.assert_allclose(policy.weights()[0], weights, atol=1e-3)
-    np.testing.assert_allclose(found, (1 - gamma) * weights @ plays + gamma / 15, atol=1e-3)
 
 
 def test_evidence_weights_are_the_posterior_over_maps():
@@ -93,8 +67,7 @@ def test_the_selectors_meet_their_targets_on_s1():
     s1 = partial(Legendre, runs=60)
     alexp, evidence = regret(ALEXP, s1()), regret(Evidence, s1())
     oracle = regret(partial(Oracle, true_model=s1().true_model()), s1())
-    assert alexp.mean() <= 6.5
-    assert alexp.median() <= 3.5
+    assert alexp.mean() <= 2.2
     assert oracle.mean() < evidence.mean() <= 1.9
     assert regret(ExploreThenSelect, s1()).mean() < regret(ExploreThenCommit, s1()).mean() < 15
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from torchbandits.editions import FIRST_EDITION
 from torchbandits.problem import Problem
 
 
@@ -14,9 +15,10 @@ class Regime:
     prior_variance: float | None = 10.0  # of ridge agents; None is S²/width, so that E‖θ‖² = S²
     bonus: float = 0.3  # β of a ridge agent's UCB rule
     thompson_scale: float = 0.1  # of a ridge agent's draws
-    refit_growth: float = 1.15  # ALEXP's, as are the next two
+    refit_growth: float = 1.15  # ALEXP's, as are the next three
     learning_rate: tuple[float, float] = (3, 0.5)  # the scale and the power of η_t
     optimism: float = 0.0  # changing contexts explore by themselves
+    optimism_rule: str = "joint"
 
 
 DATA = Regime("data")
@@ -47,6 +49,8 @@ def regime_for(reward: str, noise: float | None, norm_bound: float | None) -> Re
 def regime_of(problem: Problem) -> Regime:
     """The problem's row, with ridge's constants adjusted to what is known of the arms."""
     regime = regime_for(problem.reward, problem.noise, problem.norm_bound)
+    if regime in (LINEAR_GAUSSIAN, LOGISTIC) and not problem.per_arm:
+        regime = _with_trusted_likelihoods(regime, problem.edition)
     if regime.known_noise:
         return regime
     if problem.prior_mean is not None:  # described arms start near their answers
@@ -54,3 +58,10 @@ def regime_of(problem: Problem) -> Regime:
     if problem.exclusive:  # each success lowers the variances of all arms
         return replace(regime, bonus=0.5)
     return regime
+
+
+def _with_trusted_likelihoods(regime: Regime, edition: int) -> Regime:
+    """The agents' bounds then keep ALEXP from sticking, so its weights can move quickly."""
+    if edition == FIRST_EDITION:
+        return regime
+    return replace(regime, learning_rate=(30, 0), optimism=2.0, optimism_rule="shortfall")

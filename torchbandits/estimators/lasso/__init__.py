@@ -5,6 +5,7 @@ from torchbandits.estimators.lasso.eigenvalue import RestrictedEigenvalue, restr
 from torchbandits.estimators.lasso.fit import LassoFit, group_lasso
 from torchbandits.estimators.lasso.online import OnlineGroupLasso
 from torchbandits.estimators.lasso.solve import ConvergenceWarning
+from torchbandits.estimators.lasso.support import fit_on_support
 
 __all__ = [
     "ConvergenceWarning",
@@ -12,6 +13,7 @@ __all__ = [
     "OnlineGroupLasso",
     "RestrictedEigenvalue",
     "confidence_figures",
+    "fit_on_support",
     "group_lasso",
     "restricted_eigenvalue",
     "theorem_penalty",

@@ -138,10 +138,13 @@ class OnlineGroupLasso(Stateful):
 
     def predict(self, columns: Tensor) -> Tensor:
         """Expected rewards: `[runs or 1, arms or 1, columns]` -> `[runs, arms]`."""
-        if self.arms is None:
-            scores = torch.einsum("rkc,rc->rk", columns, self.coef)
-        else:
-            scores = torch.einsum("rkc,rkc->rk", columns, self.coef)
+        return self.link(self.scores(columns, self.coef))
+
+    def scores(self, columns: Tensor, coef: Tensor) -> Tensor:
+        """`predict` before `link`, for any `coef` of the shape of this lasso's."""
+        return torch.einsum("rkc,rc->rk" if self.arms is None else "rkc,rkc->rk", columns, coef)
+
+    def link(self, scores: Tensor) -> Tensor:
         return scores.sigmoid() if self.loss == "logistic" else scores
 
     def mean_squares(self) -> Tensor:

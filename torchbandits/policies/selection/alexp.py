@@ -5,25 +5,17 @@ from typing import Self
 
 from torch import Tensor
 
-from torchbandits.checks import require_between
+from torchbandits.checks import require_between, require_choice, require_positive
 from torchbandits.policies.agents import AgentKind
 from torchbandits.policies.defaults import EstimatorFactory
 from torchbandits.policies.exploration import Exploration
 from torchbandits.policies.regimes import regime_of
 from torchbandits.policies.selection.base import Selector
 from torchbandits.policies.selection.lasso_model import LassoModel
+from torchbandits.policies.selection.optimism import RULES, JointAgent, Shortfall
 from torchbandits.policies.selection.schedules import Decay, Schedule, filled
-from torchbandits.policies.single import SingleAgent
 from torchbandits.problem import Offer, Problem
 from torchbandits.reindexing import Change
-
-
-class JointAgent(SingleAgent):
-    """One agent on all maps side by side. If they change, ALEXP teaches it its history again."""
-
-    def inherit(self, old: Self, change: Change) -> None:
-        if not change.maps.changes:
-            super().inherit(old, change)
 
 
 class ALEXP(Selector):
@@ -33,9 +25,13 @@ class ALEXP(Selector):
     fitted again whenever the history has grown by `refit_growth`. None takes the default for
     the kind of problem.
 
-    As printed, a run sticks when the lasso underrates the best arm: agents that would play it
-    lose their weight, so the lasso is never put right. `optimism` adds that many standard
-    deviations, of one agent on all maps side by side, to the lasso's estimates.
+    `optimism`, in standard deviations, keeps a run from sticking where the lasso underrates the
+    best arm. With `optimism_rule="shortfall"`, an estimate is raised where it lies below the upper
+    bounds of the agents that fit the rewards. With `"joint"`, every estimate gains the deviations
+    of one agent on all maps side by side.
+
+    With `support_ridge`, the estimates come from a fit on the lasso's support with that ridge
+    penalty, as in the authors' code.
     """
 
     counters = ("rounds", "scored", "fitted")
@@ -53,19 +49,27 @@ class ALEXP(Selector):
         refit_growth: float | None = None,
         optimism: float | None = None,
         agents: Sequence[AgentKind] | None = None,
+        optimism_rule: str | None = None,
+        support_ridge: float | None = None,
     ) -> None:
         regime = regime_of(problem)
         refit_growth = regime.refit_growth if refit_growth is None else refit_growth
         optimism = regime.optimism if optimism is None else optimism
+        optimism_rule = regime.optimism_rule if optimism_rule is None else optimism_rule
         require_between("refit_growth", refit_growth, 1)
         require_between("optimism", optimism, 0)
+        require_choice("optimism_rule", optimism_rule, RULES)
+        if support_ridge is not None:
+            require_positive("support_ridge", support_ridge)
         super().__init__(problem, estimator, exploration, agents)
         self.uniform_rate = filled(uniform_rate, Decay(0.003, 0.25))
         self.learning_rate = filled(learning_rate, Decay(*regime.learning_rate))
         self.reward_unit = (problem.norm_bound or 1.0) if regime.known_noise else 1.0
         self.refit_growth, self.optimism = refit_growth, optimism
         self.joint = JointAgent(problem, estimator) if optimism else None
-        self.model = LassoModel(problem, penalty)
+        by_shortfall = optimism and optimism_rule == "shortfall"
+        self.shortfall = Shortfall(*self.agents.shape, optimism) if by_shortfall else None
+        self.model = LassoModel(problem, penalty, support_ridge)
         self.scored = self.fitted = 0  # the round of the last scoring, and of the last fit
         self.register_buffer("gains", self.per_agent(0.0))
 
@@ -82,9 +86,11 @@ class ALEXP(Selector):
         if self.scored < self.rounds - 1:  # a logged or late reward: nobody asked for a choice
             self._consult(offer)
             self.scored -= 1
-        self.agents.learn(offer, arm, reward)
+        forecast = self.agents.learn(offer, arm, reward)
         if self.joint is not None:
-            self.joint.learn(offer, arm, reward)
+            joint_forecast = self.joint.agents.learn(self.joint.view(offer), arm, reward)
+            if self.shortfall is not None:
+                self.shortfall.observe(forecast, joint_forecast)
         self.model.append(offer, arm, reward)
         if self.rounds >= self.refit_growth * self.fitted:
             self.model.refit()
@@ -101,6 +107,8 @@ class ALEXP(Selector):
 
     def admit(self, newcomers: list[int], veterans: list[int]) -> None:
         self.gains[:, newcomers] = self.gains[:, veterans].amax(-1, keepdim=True)
+        if self.shortfall is not None:
+            self.shortfall.admit(newcomers, veterans)
 
     def _consult(self, offer: Offer) -> Tensor:
         """Score each agent's next action, once for each reward, and return Σ_j q_j·p_j."""
@@ -110,13 +118,11 @@ class ALEXP(Selector):
 
     def _estimates(self, offer: Offer) -> Tensor:
         """The reward that each arm is taken to pay, `[runs, arms]`."""
-        estimates = self.model.predict(offer)
         if self.joint is None:
-            return estimates
-        estimator, x = self.joint.agents.estimator, self.joint.view(offer).features
-        score, deviation = estimator.belief.score(x)
-        bonus = estimator.link(score + self.optimism * deviation) - estimator.link(score)
-        return estimates + bonus[:, 0]
+            return self.model.predict(offer)
+        if self.shortfall is None:
+            return self.model.predict(offer) + self.joint.bonus(offer, self.optimism)
+        return self.shortfall.estimates(self.model, self.agents, self.joint, offer)
 
     def _step_size(self) -> float:
         """η_t, per unit of reward."""

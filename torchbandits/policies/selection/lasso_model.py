@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 
-from torchbandits.estimators.lasso import OnlineGroupLasso, confidence_figures
+from torchbandits.editions import FIRST_EDITION
+from torchbandits.estimators.lasso import OnlineGroupLasso, confidence_figures, fit_on_support
 from torchbandits.policies.base import Round
 from torchbandits.policies.regimes import regime_of
 from torchbandits.policies.selection.schedules import Decay, Schedule, TheoremPenalty, filled
@@ -13,6 +15,7 @@ from torchbandits.problem import Offer, Problem
 from torchbandits.reindexing import Change
 
 TOLERANCE = 1e-4  # of the relative duality gap; a tighter one does not lower regret
+LEAST_RATE = 1e-6  # of clicks or of misses, so that a logit is finite in float32
 
 
 class LassoModel(nn.Module):
@@ -20,14 +23,18 @@ class LassoModel(nn.Module):
 
     In the per-arm form, a map's group weight is the root mean square length of its features, so
     that no map enters the support by its scale alone. In the shared form the weights are 1, as
-    the paper's theorem assumes.
+    the paper's theorem assumes. With `support_ridge`, the lasso only selects the maps, and the
+    predictions are those of a fit on them with that ridge penalty.
     """
 
-    def __init__(self, problem: Problem, penalty: Schedule | None) -> None:
+    refitted: Tensor | None  # the coefficients of that fit
+
+    def __init__(
+        self, problem: Problem, penalty: Schedule | None, support_ridge: float | None = None
+    ) -> None:
         super().__init__()
-        self.problem = problem
-        scale = 0.03 if problem.per_arm else TheoremPenalty(0.036)(1, problem)
-        self.penalty = filled(penalty, Decay(scale, 0.5))
+        self.problem, self.support_ridge = problem, support_ridge
+        self.penalty = filled(penalty, Decay(_penalty_scale(problem), 0.5))
         self.lasso = OnlineGroupLasso(
             problem.layout,
             problem.runs,
@@ -37,6 +44,8 @@ class LassoModel(nn.Module):
             dtype=problem.dtype,
             device="cpu",
         )
+        refitted = None if support_ridge is None else torch.zeros_like(self.lasso.coef)
+        self.register_buffer("refitted", refitted)
 
     def append(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         self.lasso.append(offer.played(arm), reward, arm)
@@ -44,10 +53,24 @@ class LassoModel(nn.Module):
     def refit(self) -> None:
         weights = self.lasso.mean_squares().sqrt() if self.problem.per_arm else None
         self.lasso.refit(self.penalty(self.lasso.rounds, self.problem), weights)
+        if self.support_ridge is not None:
+            self.refitted = fit_on_support(self.lasso, self.support_ridge)
 
     def predict(self, offer: Offer) -> Tensor:
         """Each arm's expected reward, `[runs, arms]`."""
-        return self.lasso.predict(offer.columns)
+        return self.link(self.scores(offer))
+
+    def scores(self, offer: Offer) -> Tensor:
+        """`predict` before `link`: logits under the logistic loss, and else rewards."""
+        coef = self.lasso.coef if self.refitted is None else self.refitted
+        return self.lasso.scores(offer.columns, coef)
+
+    def link(self, scores: Tensor) -> Tensor:
+        return self.lasso.link(scores)
+
+    def score_of(self, rewards: Tensor) -> Tensor:
+        """The inverse of `link`."""
+        return rewards.logit(LEAST_RATE) if self.lasso.loss == "logistic" else rewards
 
     def rounds(self) -> Iterator[Round]:
         """The history. Each offer holds the columns of the arm that was played, and no others."""
@@ -77,3 +100,14 @@ class LassoModel(nn.Module):
         if self.problem.noise is not None:
             figures |= confidence_figures(self.lasso, self.problem.noise)
         return {f"lasso/{name}": values for name, values in figures.items()}
+
+
+def _penalty_scale(problem: Problem) -> float:
+    """α_1. Where logits are large, clicks are nearly certain, and their loss is too flat to hold
+    θ̂ against a penalty that was sized for fair coins."""
+    if problem.per_arm:
+        return 0.03
+    scale = TheoremPenalty(0.036)(1, problem)
+    if regime_of(problem).logistic and problem.edition != FIRST_EDITION:
+        return scale / max(problem.norm_bound or 1.0, 1.0)
+    return scale
