@@ -1,5 +1,7 @@
 """A small routing task: the right arm is the largest of a context's first three numbers."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from torch import nn
@@ -25,11 +27,18 @@ def right(context):
     return ARMS[context[:3].argmax()]
 
 
+def without_id(decision):
+    """No two decisions have the same id, so those of two bandits are compared without it."""
+    return dataclasses.replace(decision, id="")
+
+
 def serve(bandit, contexts):
+    """The decisions, which are all rewarded, without their ids."""
     decisions = []
     for context in contexts:
-        decisions.append(bandit.choose(context))
-        bandit.learn(decisions[-1].id, decisions[-1].arm == right(context))
+        decision = bandit.choose(context)
+        bandit.learn(decision.id, decision.arm == right(context))
+        decisions.append(without_id(decision))
     return decisions
 
 

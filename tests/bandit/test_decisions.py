@@ -53,10 +53,10 @@ def test_bad_input_is_named_and_changes_nothing(policy, mistake, message):
     troubled, calm = router(policy), router(policy)
     for bandit in calm, troubled:
         serve(bandit, CONTEXTS[:3])
-        id = bandit.choose(CONTEXTS[3]).id
+    ids = {bandit: bandit.choose(CONTEXTS[3]).id for bandit in (calm, troubled)}
     with pytest.raises((ValueError, KeyError), match=message):
-        mistake(troubled, id)
-    for bandit in calm, troubled:
+        mistake(troubled, ids[troubled])
+    for bandit, id in ids.items():
         bandit.learn(id, 1)
     assert serve(troubled, CONTEXTS[4:7]) == serve(calm, CONTEXTS[4:7])
 
@@ -98,7 +98,7 @@ def test_threads_lose_no_reward():
     bandit = router()
     with ThreadPoolExecutor(6) as pool:
         served = list(pool.map(lambda part: serve(bandit, part), np.split(CONTEXTS[:300], 6)))
-    assert len({decision.id for part in served for decision in part}) == 300
+    assert sum(map(len, served)) == 300
     assert (bandit.policy.rounds, bandit.pending) == (300, 0)
 
 

@@ -26,6 +26,7 @@ def test_a_decision_that_is_read_late_holds_the_numbers_of_its_choice(policy):
     twins = pickle.loads(pickle.dumps(decision)), copy.deepcopy(decision)
     serve(lazy, CONTEXTS[11:30])
     lazy.remove_arm("a")
+    expected["id"] = decision.id
     assert dataclasses.asdict(decision) == expected
     assert decision == Decision(**expected) == dataclasses.replace(decision) == twins[0] == twins[1]
 
@@ -44,11 +45,10 @@ def test_a_batch_of_rewards_teaches_what_single_ones_do(policy, sample):
     offers = [["a", "b"] if turn % 25 == 0 else None for turn in range(70)]
     for bandit in batched, single:
         decisions = bandit.choose_batch(CONTEXTS[:70], offers)
-    ids, rewards = zip(
-        *((d.id, d.arm == right(x)) for d, x in zip(decisions, CONTEXTS, strict=False)), strict=True
-    )
-    batched.learn_batch(ids, rewards)
-    for id, reward in zip(ids, rewards, strict=True):
+        rewards = {d.id: d.arm == right(x) for d, x in zip(decisions, CONTEXTS, strict=False)}
+        if bandit is batched:
+            batched.learn_batch(rewards, rewards.values())
+    for id, reward in rewards.items():
         single.learn(id, reward)
     assert batched.weights() == single.weights()
     assert batched.choose(CONTEXTS[70]).scores == single.choose(CONTEXTS[70]).scores

@@ -1,4 +1,6 @@
+import os
 import signal
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -93,3 +95,38 @@ def test_a_kill_while_saving_leaves_the_old_file(saved):
     killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, saved])
     assert killed.returncode == -signal.SIGKILL
     assert saved.read_bytes() == before
+
+
+def test_a_changed_bit_is_noticed_anywhere_in_the_file(saved):
+    whole = saved.read_bytes()
+    for place in range(0, len(whole), len(whole) // 60):
+        saved.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with pytest.raises(ValueError, match=r"damaged|not a saved bandit|has format"):
+            Bandit.load(saved, maps())
+
+
+def test_saving_onto_a_link_replaces_its_target_and_keeps_the_mode(saved):
+    link, bandit = saved.with_name("link"), router()
+    link.symlink_to(saved.name)
+    saved.chmod(0o640)
+    bandit.choose(CONTEXTS[0])
+    bandit.save(link)
+    assert link.is_symlink()
+    assert Bandit.load(saved, maps()).pending == 1
+    assert stat.S_IMODE(saved.stat().st_mode) == 0o640
+
+
+def test_a_new_file_gets_the_mode_of_the_umask(tmp_path):
+    before = os.umask(0o027)
+    try:
+        router().save(tmp_path / "new")
+    finally:
+        os.umask(before)
+    assert stat.S_IMODE((tmp_path / "new").stat().st_mode) == 0o640
+
+
+def test_what_is_no_file_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="not a file"):
+        router().save(tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()

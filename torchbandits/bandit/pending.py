@@ -1,7 +1,6 @@
 """Decisions that wait for their rewards."""
 
 import time
-import zlib
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchbandits.bandit.errors import UnknownError
+from torchbandits.bandit.ids import Ids
 from torchbandits.bandit.inputs.arms import Arm, Names
 from torchbandits.bandit.inputs.contexts import Context, ContextCodec
 from torchbandits.bandit.settings import Settings
@@ -45,20 +45,13 @@ class Pending:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.tickets: OrderedDict[str, Ticket] = OrderedDict()
-        self.issued = 0
+        self.ids = Ids()
         self.columns: OrderedDict[str, np.ndarray] = OrderedDict()
         self.version = 0
 
     def issue(self, context: Context, arm: Arm, propensity: float, offered: Names) -> str:
-        """An id is a serial number and a checksum of the decision.
-
-        A bandit loaded from an old file counts the lost decisions' numbers again. The checksum
-        keeps their rewards from being taken for those of the new ones.
-        """
-        checksum = zlib.crc32(f"({self.settings.seed!a}, {arm!a})".encode(), _checksum(context))
-        id = f"{self.issued}-{checksum:08x}"
+        id = self.ids.new()
         self.tickets[id] = Ticket(context, arm, propensity, offered, time.time())
-        self.issued += 1
         return id
 
     def note(self, id: str, **details: Any) -> None:
@@ -117,11 +110,11 @@ class Pending:
             [id, *_converted(ticket, codec.pack, offers.setdefault(ticket.offered, len(offers)))]
             for id, ticket in self.tickets.items()
         ]
-        return {"issued": self.issued, "offers": list(offers), "tickets": tickets}
+        return {"ids": self.ids.record(), "offers": list(offers), "tickets": tickets}
 
     def restore(self, record: dict[str, Any], codec: ContextCodec) -> None:
         offers = [tuple(offered) for offered in record["offers"]]
-        self.issued = record["issued"]
+        self.ids.restore(record.get("ids", {}))
         self.tickets = OrderedDict(
             (id, _converted(Ticket(*fields), codec.unpack, offers[fields[3]]))
             for id, *fields in record["tickets"]
@@ -132,11 +125,3 @@ def _converted(ticket: Ticket, convert: Callable[[Any], Any], offered: Any) -> T
     """With its context and features packed for a file, or unpacked from one."""
     context, features = convert(ticket.context), convert(ticket.features)
     return ticket._replace(context=context, features=features, offered=offered)
-
-
-def _checksum(context: Context) -> int:
-    if isinstance(context, np.ndarray):
-        return zlib.crc32(context.tobytes())
-    return zlib.crc32(
-        context.tobytes() if hasattr(context, "getbands") else ascii(context).encode()
-    )

@@ -1,56 +1,104 @@
-"""A saved bandit's file: safetensors, with a format version and one JSON record."""
+"""A saved bandit's file: safetensors, with a format version, a JSON record and a checksum."""
 
 import json
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load, save, save_file
 from torch import Tensor
 
 from torchbandits.bandit.inputs.contexts import ContextCodec
 from torchbandits.files import replacing
 
 FORMAT = 2
-READABLE = ("1", "2")  # format 1 lacks what only later editions keep
+READABLE = ("1", "2")  # format 1 has no checksum, and lacks what only later editions keep
 MARKER = "torchbandits_bandit"
+CHECKSUM = "checksum"
 
 Tensors = dict[str, Tensor]
 
 
-def write(path: str | Path, record: dict[str, Any], codec: ContextCodec, tensors: Tensors) -> None:
-    """The record is a tensor of bytes, since safetensors limits the size of its metadata."""
+class Contents(NamedTuple):
+    record: dict[str, Any]
+    codec: ContextCodec
+    tensors: Tensors
+
+
+def write(path: str | Path, contents: Contents) -> None:
     path = Path(path).expanduser()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: there is no folder {path.parent}")
-    parts = {"record": bytearray(json.dumps(record).encode()), "contexts": codec.blob}
-    tensors = tensors | {k: torch.from_numpy(np.frombuffer(v, np.uint8)) for k, v in parts.items()}
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     try:
         with replacing(path) as scratch:
-            save_file(tensors, scratch, {MARKER: str(FORMAT)})
+            save_file(_sealed(contents), scratch, {MARKER: str(FORMAT)})
     except SafetensorError as error:
         raise OSError(f"cannot save {path}: {error}") from None
 
 
-def read(path: str | Path) -> tuple[dict[str, Any], ContextCodec, Tensors]:
+def read(path: str | Path) -> Contents:
     path = Path(path).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"there is no saved bandit at {path}")
+    with _naming_damage(path), safe_open(path, "pt", device="cpu") as file:
+        _check_format(path, version := (file.metadata() or {}).get(MARKER))
+        # Copied, since they are views of the file.
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        return _opened(tensors, has_checksum=version != "1")
+
+
+def to_bytes(contents: Contents) -> bytes:
+    """What `write` would put in a file."""
+    return save(_sealed(contents), {MARKER: str(FORMAT)})
+
+
+def from_bytes(data: bytes, name: str) -> Contents:
+    with _naming_damage(name):
+        tensors, header = load(data), json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        _check_format(name, header["__metadata__"][MARKER])
+        return _opened(tensors, has_checksum=True)
+
+
+def _sealed(contents: Contents) -> Tensors:
+    """The record is a tensor of bytes, since safetensors limits the size of its metadata."""
+    record, codec, tensors = contents
+    parts = {"record": bytearray(json.dumps(record).encode()), "contexts": codec.blob}
+    tensors = tensors | {k: torch.from_numpy(np.frombuffer(v, np.uint8)) for k, v in parts.items()}
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    return tensors | {CHECKSUM: torch.tensor(_checksum(tensors), device="cpu")}
+
+
+def _opened(tensors: Tensors, has_checksum: bool) -> Contents:
+    if has_checksum and tensors.pop(CHECKSUM).tolist() != _checksum(tensors):
+        raise SafetensorError("its checksum does not match")
+    record = json.loads(tensors.pop("record").numpy().tobytes())
+    return Contents(record, ContextCodec(tensors.pop("contexts").numpy().tobytes()), tensors)
+
+
+def _checksum(tensors: Tensors) -> int:
+    checksum = 0
+    for name, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
+        if tensor.numel():
+            flat = tensor.detach().as_strided((tensor.numel(),), (1,))
+            checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
+    return checksum
+
+
+@contextmanager
+def _naming_damage(name: object) -> Iterator[None]:
     try:
-        with safe_open(path, "pt", device="cpu") as file:
-            _check_format(path, (file.metadata() or {}).get(MARKER))
-            # Copied, since they are views of the file.
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        record = json.loads(tensors.pop("record").numpy().tobytes())
-        return record, ContextCodec(tensors.pop("contexts").numpy().tobytes()), tensors
+        yield
     except (SafetensorError, KeyError, json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"{path} is truncated, damaged or not a saved bandit: {error}") from None
+        raise ValueError(f"{name} is truncated, damaged or not a saved bandit: {error}") from None
 
 
-def _check_format(path: Path, version: str | None) -> None:
+def _check_format(path: object, version: str | None) -> None:
     if version is None:
         raise ValueError(f"{path} is a safetensors file, but not a saved bandit")
     if version not in READABLE:

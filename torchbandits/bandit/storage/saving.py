@@ -16,7 +16,7 @@ from torchbandits.bandit.live import LivePolicy
 from torchbandits.bandit.pending import Pending
 from torchbandits.bandit.settings import Settings
 from torchbandits.bandit.storage import files
-from torchbandits.bandit.storage.files import Tensors, prefixed, under
+from torchbandits.bandit.storage.files import Contents, Tensors, prefixed, under
 from torchbandits.bandit.storage.probes import check_names, check_probes, take_probes
 from torchbandits.features.maps.steps import Fitted
 from torchbandits.features.pipeline import Pipeline
@@ -36,6 +36,16 @@ class State(NamedTuple):
 
 
 def save_state(state: State, path: str | Path) -> None:
+    files.write(path, pack_state(state))
+
+
+def load_state(
+    path: str | Path, maps: Any, factory: PolicyFactory | None, device: torch.device
+) -> State:
+    return unpack_state(files.read(path), maps, factory, device)
+
+
+def pack_state(state: State) -> Contents:
     live, codec, candidates = state.live, ContextCodec(), state.live.features.candidates
     live.watch.check()
     learned, tensors = _pack_learned(state, codec) if live.features.started else (None, {})
@@ -53,18 +63,18 @@ def save_state(state: State, path: str | Path) -> None:
         "rewards": state.rewards,
         "learner": learned,
     }
-    files.write(path, record, codec, tensors | {RANDOM: state.random.get_state()})
+    return Contents(record, codec, tensors | {RANDOM: state.random.get_state()})
 
 
-def load_state(
-    path: str | Path, maps: Any, factory: PolicyFactory | None, device: torch.device
+def unpack_state(
+    contents: Contents, maps: Any, factory: PolicyFactory | None, device: torch.device
 ) -> State:
-    record, codec, tensors = files.read(path)
+    record, codec, tensors = contents
     settings = Settings(**record["settings"])
     if (settings.policy is None) == (factory is None):
         advice = "pass it as policy=…" if factory is None else "leave out policy=…"
         raise ValueError(
-            f"{path} was saved with the policy {settings.policy or 'of a factory'}: {advice}"
+            f"the bandit was saved with the policy {settings.policy or 'of a factory'}: {advice}"
         )
     arms = Arms.restore(record["arms"], codec)
     features = Features(settings, device, arms, _candidates(record, maps))
