@@ -1,84 +1,63 @@
 """Delimited text to a frame of cells, all of them strings. pandas does the parsing."""
 
 import csv
-import gzip
 import warnings
-import zlib
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
-from typing import IO
+from typing import Any
 
 import pandas as pd
 
 from torchbandits import limits
+from torchbandits.data.quotes import line_of_stray_quote
+from torchbandits.data.text_files import TextFile
 from torchbandits.limits import require_within
 
 SPACES = r"\s+"
 SEPARATORS = ("\t", ";", ",", "|")  # a tie goes to the one that is rarer inside cells
 SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": SPACES, " ": SPACES, SPACES: SPACES}
 SEPARATOR_NAMES |= {"comma": ",", "semicolon": ";"}
-HEAD_LINES = 200
 
 
 @dataclass(frozen=True)
 class DelimitedFile:
-    path: Path
+    """`head` and `lines` are from the file's survey."""
+
+    file: TextFile
+    head: list[str]
+    lines: int
     separator: str | None
-    encoding: str
-    skip_rows: int
+
+    @property
+    def name(self) -> str:
+        return self.file.path.name
 
     def cells(self) -> pd.DataFrame:
         """All rows that are not empty, the header too, indexed by their number from 1."""
-        try:
-            head, lines = self._survey()
-            separator = self._separator(head)
-            width = self._width(head, separator)
-            require_within(limits.MAX_COLUMNS, width, self.path.name, "columns")
-            require_within(limits.MAX_CELLS, width * lines, self.path.name, "cells")
-            cells = self._parse(separator, width)
-        except UnicodeError:
-            raise ValueError(
-                f"{self.path.name} is not {self.encoding} text: set `encoding`, "
-                "to cp1252 or utf-16 for example"
-            ) from None
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise ValueError(f"{self.path.name} is a damaged gzip file: {error}") from None
+        separator = self._separator(self.head)
+        width = self._width(self.head, separator)
+        require_within(limits.MAX_COLUMNS, width, self.name, "columns")
+        require_within(limits.MAX_CELLS, width * self.lines, self.name, "cells")
         if separator == SPACES:
-            self._require_full_rows(cells)
+            return self._with_full_rows(self._parse(separator, width))
+        try:
+            return self._without_stray_quotes(self._parse(separator, width), separator)
+        except ValueError:
+            if separator != "\t" or not self._has_a_row_a_line(width):
+                raise
+        return self._parse(separator, width, csv.QUOTE_NONE)  # as most programs write tabs
+
+    def _without_stray_quotes(self, cells: pd.DataFrame, separator: str) -> pd.DataFrame:
+        if len(cells) < self.lines and (line := line_of_stray_quote(cells, separator)):
+            raise ValueError(
+                f"line {line} of {self.name} opens a quote that runs on over other rows: remove "
+                "it, or double it and put its cell between quotes"
+            )
         return cells
 
-    def _open(self) -> IO[str]:
-        with self.path.open("rb") as file:
-            opener = gzip.open if file.read(2) == b"\x1f\x8b" else open
-        encoding = "utf-8-sig" if self.encoding.lower() in ("utf-8", "utf8") else self.encoding
-        try:
-            text = opener(self.path, "rt", encoding=encoding)
-        except LookupError:
-            raise ValueError(f"`encoding={self.encoding}` is not known") from None
-        for _ in range(self.skip_rows):
-            if not text.readline(limits.MAX_LINE_CHARACTERS):
-                break
-        return text
-
-    def _survey(self) -> tuple[list[str], int]:
-        """The first lines and the count of all, from a pass that holds the file to the limits."""
-        head: list[str] = []
-        lines = characters = 0
-        name, longest = self.path.name, limits.MAX_LINE_CHARACTERS
-        with self._open() as text:
-            while line := text.readline(longest + 1):
-                lines, characters = lines + 1, characters + len(line)
-                if "\0" in line:  # UTF-16 without its mark, or no text at all
-                    raise UnicodeError
-                if lines <= HEAD_LINES and characters <= 2 * longest:
-                    head.append(line)
-                require_within(longest, len(line), name, "characters in one line")
-                require_within(limits.MAX_ROWS, lines - 1, name, "rows")
-                require_within(limits.MAX_TABLE_CHARACTERS, characters, name, "characters")
-        if not "".join(head).strip():
-            raise ValueError(f"{name} is empty")
-        return head, lines
+    def _has_a_row_a_line(self, width: int) -> bool:
+        with self.file.open() as text:
+            return all(line.count("\t") == width - 1 for line in text if line.strip())
 
     def _separator(self, head: list[str]) -> str:
         """The one given, or else the one that splits the most lines into equally many cells."""
@@ -95,7 +74,7 @@ class DelimitedFile:
         """The number of columns. A title, which fills fewer cells than a header, is refused."""
         rows = _split(head, separator)
         if not rows:
-            raise ValueError(f"{self.path.name} is empty")
+            raise ValueError(f"{self.name} is empty")
         usual = _commonest([len(cells) for cells in rows.values()])
         usually_filled = _commonest([_filled(cells) for cells in rows.values()])
         for position, (line, cells) in enumerate(rows.items()):
@@ -103,14 +82,14 @@ class DelimitedFile:
             if len(cells) >= usually_filled and not lone:
                 if position:
                     raise ValueError(
-                        f"{self.path.name} seems to have a title above its columns: "
-                        f"set `skip_rows={self.skip_rows + line}`"
+                        f"{self.name} seems to have a title above its columns: "
+                        f"set `skip_rows={self.file.skip_rows + line}`"
                     )
                 return max(usual, len(cells))
         return usual
 
-    def _parse(self, separator: str, width: int) -> pd.DataFrame:
-        with self._open() as text, warnings.catch_warnings():
+    def _parse(self, separator: str, width: int, quoting: Any = csv.QUOTE_MINIMAL) -> pd.DataFrame:
+        with self.file.open() as text, warnings.catch_warnings():
             warnings.simplefilter("ignore", pd.errors.ParserWarning)
             try:
                 cells = pd.read_csv(
@@ -118,6 +97,7 @@ class DelimitedFile:
                     sep=separator,
                     names=range(width + 1),  # the spare column takes a stray last separator
                     index_col=False,
+                    quoting=quoting,
                     dtype=str,
                     na_filter=False,
                     skipinitialspace=True,
@@ -127,19 +107,20 @@ class DelimitedFile:
                 cause = str(error).strip().rpartition("error: ")[2]
                 raise ValueError(self._ragged(cause)) from None
         cells = cells.apply(lambda column: column.str.strip())
-        cells.index += self.skip_rows + 1
+        cells.index += self.file.skip_rows + 1
         if len(spilled := cells.index[cells.pop(width) != ""]):
             raise ValueError(self._ragged(f"row {spilled[0]} has more than {width} cells"))
         return cells[(cells != "").any(axis=1)]
 
-    def _require_full_rows(self, cells: pd.DataFrame) -> None:
+    def _with_full_rows(self, cells: pd.DataFrame) -> pd.DataFrame:
         """Between spaces an empty cell leaves no trace, and the later ones shift."""
         if len(short := cells.index[cells.iloc[:, -1] == ""]):
             raise ValueError(self._ragged(f"row {short[0]} has fewer than {cells.shape[1]} cells"))
+        return cells
 
     def _ragged(self, cause: str) -> str:
         return (
-            f"{self.path.name} is not a regular table ({cause}): check its quotes, "
+            f"{self.name} is not a regular table ({cause}): check its quotes, "
             f"or set `separator`"
         )
 

@@ -1,5 +1,7 @@
 """Columns of classes, arms or rewards as tensors."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 import torch
@@ -14,12 +16,18 @@ def encode_labels(column: pd.Series, key: str) -> tuple[Tensor, list[str]]:
     words, where = column.astype(str), f"the column {column.name!r} (`{key}`)"
     if len(blank := column.index[column.isna() | (words == "")]):
         raise ValueError(f"row {blank[0]} has nothing in {where}")
-    names = sorted(words.unique())
-    require_within(MAX_ARMS, len(names), where, "different values")
-    values = pd.to_numeric(pd.Series(names), errors="coerce")
-    if values.notna().all():
-        names = [names[position] for position in np.argsort(values.to_numpy(), kind="stable")]
+    distinct = words.unique()
+    require_within(MAX_ARMS, len(distinct), where, "different values")
+    names = in_order(distinct)
     return torch.tensor(pd.Index(names).get_indexer(pd.Index(words)), device="cpu"), names
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    names = sorted(names)
+    values = pd.to_numeric(pd.Series(map(ascii, names)).str.strip("'"), errors="coerce")
+    if values.isna().any():
+        return names
+    return [names[position] for position in np.argsort(values.to_numpy(), kind="stable")]
 
 
 def encode_rewards(cells: pd.DataFrame, decimal: str, thousands: str | None) -> Tensor:

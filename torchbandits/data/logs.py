@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchbandits.data.log_format import shape_of_entries
+from torchbandits.data.own_log.format import LogRow, shape_of_entries
 from torchbandits.editions import CURRENT_EDITION
 from torchbandits.features import linear_maps
 from torchbandits.features.inputs.contexts import Contexts
@@ -37,6 +37,13 @@ class Log:
     text: str | None = None  # which of them holds text
     vectors: bool = False  # whether they are the entries of an array that `Bandit` was given
     left_out: Mapping[str, str] = field(default_factory=dict)  # other columns, and why
+    slot: Tensor | None = None  # `[rows]`, from 0 at the top of a slate
+    slate: Tensor | None = None  # `[rows]`, the same number in the rows of one slate
+    propensity_kind: Literal["conditional", "marginal"] | None = None  # in a log with slots
+    estimated: bool = False  # whether the propensities are the arms' shares of the rows
+    arm_features: Mapping[str, Mapping[str, Any]] | None = None  # from a table of the arms
+    rows: Sequence[LogRow] | None = field(default=None, repr=False)  # of a bandit's own log
+    as_given: bool = False  # whether `contexts` holds those of `rows`, and no selection of them
 
     def __len__(self) -> int:
         return len(self.arm)
@@ -71,14 +78,18 @@ class Log:
             raise ValueError("the contexts of this log are not arrays")
         if len(blank := self.contexts.index[self.contexts.isna().all(axis=1)]):
             raise ValueError(
-                f"row {blank[0]} of the log has no context: it had another shape than the first"
+                f"row {blank[0]} of the log has no context of the first row's shape: "
+                "read a part of it with `last_rows`"
             )
         shape = shape_of_entries(self.context_names) or (-1,)
         return self.contexts.to_numpy(dtype=dtype).reshape(len(self), *shape)
 
     def require_propensity(self) -> Tensor:
         if self.propensity is None:
-            raise ValueError("this needs the log's propensities: name their column")
+            raise ValueError(
+                "this needs the log's propensities: set `propensity` to their column, or, if the "
+                "arms were assigned at random, to their chance or to estimated"
+            )
         return self.propensity
 
     def inputs(self) -> Contexts:
@@ -116,29 +127,37 @@ class Log:
 
 
 def read_log(
-    path: "str | Path | pd.DataFrame",
+    path: "str | Path | pd.DataFrame | Sequence[str | Path] | Sequence[LogRow]",
     arm: str | int = "arm",
     reward: str | int = "reward",
-    propensity: str | int | None = "propensity",
+    propensity: str | float | None = "propensity",
     text: str | int | None = None,
     context: Columns | None = None,
     ignore: Columns = (),
     available: str | int | None = None,
     categories: Columns = (),
     *,
+    reward_is_cost: bool | None = None,
+    slot: str | int | None = None,
+    slate: str | int | None = None,
+    propensity_kind: str | None = None,
+    arm_features: "str | Path | pd.DataFrame | None" = None,
     last_rows: int | None = None,
     section: str = "log",
     **table_options: Any,
 ) -> Log:
-    """Read a delimited file, a Parquet file or a DataFrame. The arguments name its columns.
+    """Read a table's file or a DataFrame. The arguments name its columns; see `docs/logs.md`.
+
+    `propensity` may also be a float, which holds for every row, or "estimated".
 
     With no `context`, it is all other columns but those in `ignore` and those that would leak;
     see `Log.left_out`. `table_options` are `read_table`'s. `section` is accepted for programs
     that were written for version 0.1.0, and has no effect.
     """
-    from torchbandits.data.log_reader import LogReader  # pandas is slow to import
+    from torchbandits.data.log_reading.reader import LogReader  # pandas is slow to import
 
     roles = {"arm": arm, "reward": reward, "propensity": propensity}
-    roles |= {"text": text, "available": available}
+    roles |= {"text": text, "available": available, "slot": slot, "slate": slate}
     lists = {"context": context, "ignore": ignore, "categories": categories}
-    return Log(**LogReader(path, roles, lists, last_rows, table_options).read())
+    reader = LogReader(path, roles, lists, last_rows, table_options)
+    return Log(**reader.read(reward_is_cost, propensity_kind, arm_features))

@@ -8,8 +8,18 @@ import pandas as pd
 
 GAPS = ("", "?", "-", "--", ".", "–", "—", "na", "n/a", "#n/a", "nan", "null", "none", "\\n")
 TRUTH = {"true": "1", "false": "0"}
-# A number in a spelling that was not asked for: 1,5 or 1 234 or $5 or 12% or (3) or 4-.
-DRESSED = r"[-+(']*[$€£¥]?\s*-?\d[\d.,' " + "\u00a0\u202f" + r"’]*([eE][-+]?\d+)?\s*[$€£¥%]?[-)]?"
+CODES = (
+    "USD EUR GBP JPY CNY RMB INR CAD AUD NZD CHF SEK NOK DKK ISK PLN CZK HUF RON BGN RUB UAH TRY "
+    "ILS AED SAR EGP ZAR NGN KES BRL MXN ARS CLP COP PEN KRW HKD TWD SGD MYR THB IDR PHP VND PKR"
+)
+ABBREVIATIONS = "kr zł Kč Ft lei Rs Rp RM Fr TL руб грн лв 元 円 원 euro euros dollar dollars"
+SIGNS = "$¢£¤¥֏؋৳฿៛﷼＄￠￡￥￦\u20a0-\u20c0"  # with Unicode's block of currency symbols
+CURRENCY = rf"(?:[A-Z]{{0,2}}[{SIGNS}]|(?i:{'|'.join(f'{CODES} {ABBREVIATIONS}'.split())})\.?)"
+SPACE = "[\\s\u00a0\u202f]*"
+DIGITS = "-?\\d[\\d.,' \u00a0\u202f’]*([eE][-+]?\\d+)?"
+# A number in a spelling that was not asked for: 1,5 or 1 234 or $5 or 12 USD or 12% or (3) or 4-.
+DRESSED = rf"[-+(']*{CURRENCY}?{SPACE}{DIGITS}{SPACE}(?:{CURRENCY}|%)?[-)]?"
+MOST_CODES = 32  # more different numbers than this before one unit are amounts, as in 12.5 kg
 STRAY_SHARE = 0.1  # fewer words than this among numbers are slips, and more are categories
 
 
@@ -29,6 +39,10 @@ class NumberFormat:
 
     def parse(self, cells: pd.Series) -> pd.Series:
         """NaN wherever a cell is not a number in this format."""
+        return self.respelled(cells).replace("", "nan").astype("float64")
+
+    def respelled(self, cells: pd.Series) -> pd.Series:
+        """Numbers as Python writes them, and "" wherever a cell is not one in this format."""
         cells = cells.str.lower().str.replace("−", "-").replace(TRUTH)
         if self.thousands:
             mark = "[ \u00a0\u202f]" if self.thousands == " " else re.escape(self.thousands)
@@ -37,7 +51,7 @@ class NumberFormat:
         if self.decimal == ",":
             cells = cells.mask(cells.str.contains(".", regex=False), "").str.replace(",", ".")
         valid = cells.str.fullmatch(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)")
-        return cells.where(valid, "nan").astype("float64")
+        return cells.where(valid, "")
 
     def require(
         self, cells: pd.Series, key: str, least: float, most: float, expected: str
@@ -69,7 +83,7 @@ class NumberFormat:
         stray = words[codes]
         where = f"row {column.index[stray][0]} of the column {column.name!r}"
         cell = f"{column[stray].iloc[0]!r:.40}"
-        if spellings[words].str.fullmatch(DRESSED).all() and not _dotted(spellings[words]):
+        if _are_amounts(spellings[words], len(column)):
             raise ValueError(
                 f"{where} holds {cell}, which is not a plain number: set `decimal` "
                 '(`decimal=","`) or `thousands`, remove any unit, '
@@ -87,6 +101,16 @@ class NumberFormat:
 def as_words(column: pd.Series) -> pd.Series:
     """Strings without outer spaces, and "" for gaps."""
     return column.astype(str).where(column.notna(), "").str.strip()
+
+
+def _are_amounts(spellings: pd.Series, rows: int) -> bool:
+    """Whether a column's different words are numbers, but for their unit or their separators."""
+    if spellings.str.fullmatch(DRESSED).all():
+        return not _dotted(spellings)
+    if len(spellings) <= max(MOST_CODES, rows / 2):
+        return False
+    units = spellings.str.replace(f"^{DIGITS}", "", regex=True).str.strip()
+    return units.nunique() == 1 and bool(re.fullmatch(r"[^\d@._-]{1,8}", units.iloc[0]))
 
 
 def _dotted(spellings: pd.Series) -> bool:

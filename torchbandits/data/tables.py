@@ -1,4 +1,4 @@
-"""Reading a user's table, from delimited text or Parquet."""
+"""Reading a user's table, from delimited text, JSON Lines or Parquet."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +10,8 @@ from pyarrow import parquet
 from torchbandits import limits
 from torchbandits.checks import require_count
 from torchbandits.data.delimited import DelimitedFile
+from torchbandits.data.json_lines import is_json, read_json_lines, spread_lists
+from torchbandits.data.text_files import TextFile
 from torchbandits.data.numbers import NumberFormat, as_words
 from torchbandits.limits import require_within
 
@@ -33,6 +35,21 @@ def read_table(
     that looks like data. The columns `as_text` stay as written; one that is not there is left
     for `find_column` to report.
     """
+    cells = read_cells(path, header, separator, decimal, encoding, skip_rows, thousands=thousands)
+    return typed_table(cells, as_text, NumberFormat(decimal, thousands))
+
+
+def read_cells(
+    path: object,
+    header: bool | None = None,
+    separator: str | None = None,
+    decimal: str = ".",
+    encoding: str = "utf-8",
+    skip_rows: int = 0,
+    *,
+    thousands: str | None = None,
+) -> pd.DataFrame:
+    """The table under its columns' names, with each cell as the file holds it."""
     path, numbers = Path(str(path)).expanduser(), NumberFormat(decimal, thousands)
     require_count("`skip_rows`", skip_rows, least=0)
     if header not in (None, True, False):
@@ -40,13 +57,22 @@ def read_table(
     if _is_parquet(path):
         frame = _read_parquet(path)
     else:
-        cells = DelimitedFile(path, separator, str(encoding), skip_rows).cells()
-        frame = _name_columns(cells, header, numbers)
+        frame = _read_text(TextFile(path, str(encoding), skip_rows), separator, header, numbers)
     if frame.empty:
         raise ValueError(f"{path.name} has no rows")
-    kept = {name for wanted in as_text for name in _matches(frame, wanted)}
-    typed = {name: _typed(frame[name], name in kept, numbers) for name in frame.columns}
-    return pd.DataFrame(typed)
+    return frame
+
+
+def typed_table(
+    cells: pd.DataFrame, as_text: Iterable[Column | None], numbers: NumberFormat
+) -> pd.DataFrame:
+    as_text = list(as_text)
+    whole, columns = {name for wanted in as_text for name in _matches(cells, wanted)}, {}
+    for name in cells.columns:
+        columns |= {name: cells[name]} if name in whole else spread_lists(cells[name])
+    cells = pd.DataFrame(columns)
+    kept = whole | {n for key in as_text if isinstance(key, str) for n in _matches(cells, key)}
+    return pd.DataFrame({name: _typed(cells[name], name in kept, numbers) for name in columns})
 
 
 def find_column(frame: pd.DataFrame, wanted: Column | None, key: str) -> str:
@@ -80,6 +106,16 @@ def _is_parquet(path: Path) -> bool:
     if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
         raise ValueError(f"{path.name} is a workbook or an archive: save it as CSV or Parquet")
     return start == b"PAR1"
+
+
+def _read_text(
+    file: TextFile, separator: str | None, header: bool | None, numbers: NumberFormat
+) -> pd.DataFrame:
+    head, lines = file.survey()
+    if separator is not None or not is_json(head):
+        return _name_columns(DelimitedFile(file, head, lines, separator).cells(), header, numbers)
+    with file.open() as text:
+        return read_json_lines(text, file.path.name, file.skip_rows + 1)
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
@@ -135,6 +171,8 @@ def _typed(column: pd.Series, as_text: bool, numbers: NumberFormat) -> pd.Series
     if pd.api.types.is_numeric_dtype(column) and not as_text:
         return column.astype("float64")
     if column.dtype == object and column.map(pd.api.types.is_list_like).any():
+        if as_text:
+            return column
         raise ValueError(f"the column {column.name!r} holds lists: give each number its own column")
     words = as_words(column)
     return words if as_text else numbers.convert(words)

@@ -7,11 +7,17 @@ import pandas as pd
 
 FEWEST_ROWS = 40  # below this, a column may match the arms or the rewards by chance
 OWN_VALUE_SHARE = 0.5  # an identifier has at least this many different values for each row
+CHANCE = 1e-6  # that an honest column lines up with the rewards as an outcome does
 FIRST_EPOCH_SECOND = 1e9  # September 2001
 
 _IDENTIFIER = re.compile(r"(^|[\W_])(?i:id|uuid|guid|index)$|[a-z](Id|ID)$|^Unnamed: \d+$")
 _TIME = re.compile(r"(?i)^(time|date|datetime|ts)$|timestamp|(ed|time)_(at|utc)$")
 _PROPENSITY = re.compile(r"(?i)^(propensity|pscore|propensity_score|probability|prob)$")
+_OUTCOME = re.compile(
+    r"(?i)^((is|has|did|was|n|num)_)?(visit|click|open|view|conver|purchas|order|bought|sign_?up"
+    r"|(add(ed)?_to_)?cart|checkout|respon|repl)(s|e?d|e|ses?|ded|sions?|ted|y|ied)?$"
+)
+_NOTHING = ("", "0", "0.0", "nan", "none", "<na>", "false", "no", "n")
 _DATE = r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([T ].*)?"
 
 
@@ -36,6 +42,10 @@ def why_left_out(column: pd.Series, arm: np.ndarray, reward: np.ndarray) -> str 
         return "follows from the arm played"
     if len(column) >= FEWEST_ROWS and _echoes(column, codes, reward):
         return "follows from the reward"
+    if _comes_after(codes, values, reward):
+        return "is filled only after a reward"
+    if _OUTCOME.search(name) and _comes_before(codes, values, reward):
+        return "is an outcome on the way to the reward"
     if varied and not numeric:
         return "is an identifier or free text"
     return None
@@ -81,3 +91,24 @@ def _echoes(column: pd.Series, codes: np.ndarray, reward: np.ndarray) -> bool:
     ranked = column.iloc[order]
     monotone = pd.api.types.is_numeric_dtype(column) and ranked.is_monotonic_increasing
     return bool(monotone and codes.max() + 1 >= len(levels) > 2)
+
+
+def _comes_after(codes: np.ndarray, values: pd.Index, reward: np.ndarray) -> bool:
+    """As the money spent comes after a visit: it is there in rewarded rows only."""
+    return _implies(_is_filled(codes, values), reward > reward.min())
+
+
+def _comes_before(codes: np.ndarray, values: pd.Index, reward: np.ndarray) -> bool:
+    """As a visit comes before a purchase. So does being a member, so the name must say it too."""
+    return _implies(reward > reward.min(), _is_filled(codes, values))
+
+
+def _is_filled(codes: np.ndarray, values: pd.Index) -> np.ndarray:
+    if pd.api.types.is_numeric_dtype(values):
+        return (values.astype("float64").fillna(0).to_numpy() != 0)[codes]
+    return np.array([str(value).lower() not in _NOTHING for value in values])[codes]
+
+
+def _implies(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether `second` holds wherever `first` does, in too many rows for chance."""
+    return bool(second[first].all() and second.mean() ** first.sum() < CHANCE)

@@ -1,0 +1,1 @@
+"""From any table of decisions to the checked parts of a `Log`."""
