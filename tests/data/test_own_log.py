@@ -1,16 +1,19 @@
 """The log that `Bandit` writes gives its contexts back, whatever their shape or their columns."""
 
-import csv
-import resource
-import stat
+import time
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
+from tests.data import arbitrary
 from torchbandits import Bandit
-from torchbandits.data import read_log
+from torchbandits.data import LogRow, read_log
+from torchbandits.data.own_log.writer import LogWriter
 
 
 class Recording(nn.Module):
@@ -35,10 +38,60 @@ def serve(bandit, contexts):
         bandit.learn(bandit.choose(context).id, 1)
 
 
-def logged_rows(path):
-    frame = read_log(path).contexts
-    rows = frame.astype(object).where(frame.notna(), "").to_dict("records")
-    return [{name: cell for name, cell in row.items() if cell != ""} for row in rows]
+def logged_contexts(path, **options):
+    return [row.context for row in read_log(path, **options).rows]
+
+
+@given(st.lists(st.tuples(arbitrary.contexts, arbitrary.arms, arbitrary.contexts), min_size=1))
+@settings(max_examples=60)
+def test_any_contexts_and_arms_come_back_equal(tmp_path_factory, decisions):
+    path = tmp_path_factory.mktemp("logs") / "log.csv"
+    rows = [
+        LogRow(f"{n}-a", arm, 1 / 3, -0.1, context, (arm,), 1.5, 2.25, "s", n, 0.5, features)
+        for n, (context, arm, features) in enumerate(decisions)
+    ]
+    for batch in rows[:1], rows[1:3], rows[3:]:
+        LogWriter(path).write(batch)
+    log = read_log(path)
+    assert [log.arms[arm] for arm in log.arm] == [str(row.arm) for row in rows]
+    for found, row in zip(log.rows, rows, strict=True):
+        for field, value in zip(found, row, strict=True):
+            arbitrary.assert_same(field, value)
+
+
+def test_a_bandits_strings_stay_strings(path):
+    names = ["a", "a ", "", 7, "07"]
+    rows = [{"code": word, "count": 2**60 + n} for n, word in enumerate(arbitrary.AWKWARD * 2)]
+    with Bandit(names, {"sum": Recording()}, policy="uniform", log=path) as bandit:
+        serve(bandit, rows)
+    log = read_log(path)
+    assert {row.arm for row in log.rows} == set(names)
+    assert log.contexts.to_dict("records") == logged_contexts(path) == rows
+    heir = Bandit(names, {"sum": Recording()}, policy="ucb")
+    heir.warm_start(path)
+    assert heir.policy.rounds == len(rows)
+
+
+def test_a_row_has_the_time_of_the_decision_and_of_the_reward(path, monkeypatch):
+    with logging_bandit(path) as bandit:
+        monkeypatch.setattr(time, "time", lambda: 1_000.5)
+        decision = bandit.choose()
+        monkeypatch.setattr(time, "time", lambda: 4_000.25)
+        bandit.learn(decision.id, 1)
+    (row,) = read_log(path).rows
+    assert (row.id, row.decided, row.rewarded) == (decision.id, 1_000.5, 4_000.25)
+
+
+def test_rows_do_not_grow_with_the_catalogue(tmp_path):
+    def logged(items, **arguments):
+        path = tmp_path / f"{items}{len(arguments)}.csv"
+        with Bandit(range(items), policy="uniform", log=path, **arguments) as bandit:
+            serve(bandit, [None])
+        return read_log(path).rows[0].available, path.stat().st_size
+
+    assert logged(3)[0] == (0, 1, 2)
+    assert logged(2_000) == (2_000, pytest.approx(logged(200)[1], abs=25))
+    assert logged(200, edition=1)[0] == tuple(range(200))
 
 
 @pytest.mark.parametrize("shape", [(6,), (2, 3), (3, 2), (1, 1), (11, 1, 2)])
@@ -55,88 +108,55 @@ def test_an_array_comes_back_in_its_shape(path, shape):
     assert any(torch.allclose(warmed.batch[-1].double(), torch.tensor(x)) for x in contexts)
 
 
-def test_an_array_of_another_shape_is_logged_without_its_entries(path):
-    with logging_bandit(path) as bandit, pytest.warns(UserWarning, match=r"\(3, 2\)") as caught:
-        serve(bandit, [np.ones((2, 3)), np.ones((3, 2)), np.ones((3, 2))])
-    assert sum("incomplete" in str(warning.message) for warning in caught) == 1
-    assert len(read_log(path)) == 3
+def test_an_array_of_another_shape_comes_back_too_but_fits_no_table(path):
+    with logging_bandit(path) as bandit:
+        serve(bandit, [np.ones((2, 3)), np.ones((3, 2)), np.ones((101, 100))])
+    assert [each.shape for each in logged_contexts(path)] == [(2, 3), (3, 2), (101, 100)]
     with pytest.raises(ValueError, match=r"row 3 .* no context"):
         read_log(path).arrays()
 
 
-def test_an_array_too_large_for_a_table_leaves_the_log_readable(path):
+def test_a_context_past_the_limit_on_lines_leaves_the_log_readable(path, monkeypatch):
+    monkeypatch.setattr("torchbandits.limits.MAX_LINE_CHARACTERS", 400)
     with logging_bandit(path) as bandit, pytest.warns(UserWarning, match="left out"):
-        serve(bandit, [np.ones((101, 100))])
-    assert read_log(path).context_names == []
+        serve(bandit, [{"x": 1, "note": "short"}, {"x": 2, "note": '"' * 200}])
+    assert logged_contexts(path) == [{"x": 1, "note": "short"}, None]
 
 
-ROWS = [
-    {"age": 30.0, "note": 'two\r\nlines, one "quoted"'},
-    {"age": 41.0},
-    {"plan": "paid", "age": 52.0},
-    {"note": "=1+1", "visits": 3.0, "size, in cm": 2.5},
-    {"age": 63.0, "plan": "free"},
-]
+ROWS = [{"zip": "01234", "size": 2.5}, {"zip": "NA", "size": 3.5, "note": 'two\r\n"lines"'}]
 
 
-def test_a_new_column_widens_the_log(path):
+def test_a_log_that_a_spreadsheet_or_pandas_has_saved_is_the_same(path):
     with logging_bandit(path) as bandit:
-        serve(bandit, ROWS[:3])
+        serve(bandit, ROWS)
+    assert logged_contexts(pd.read_csv(path)) == ROWS
+    pd.read_csv(path).to_csv(path, sep=";", decimal=",", index=False, encoding="utf-8-sig")
+    assert logged_contexts(path, decimal=",") == ROWS
+    with pytest.raises(ValueError, match=r"row 2 .* 'propensity'.*`decimal="):
+        read_log(path)
+
+
+FIRST_FORMAT = (
+    "torchbandits_log,id,time,arm,propensity,reward,available,context.zip,context.size\r\n"
+    '1,0-a,2026-01-01T00:00:00.000+00:00,\'=a,0.5,1.0,"[""=a"", ""b""]","$5\nor so",1\r\n'
+    "1,1-b,2026-01-01T00:00:01.000+00:00,b,0.5,0.0,,10115,\r\n"
+)
+
+
+def test_a_log_of_format_1_keeps_its_rows_and_takes_typed_ones(path):
+    path.write_bytes(FIRST_FORMAT.encode())
+    old = [{"zip": "$5\nor so", "size": 1}, {"zip": "10115"}]
+    assert logged_contexts(path) == old
     with logging_bandit(path) as bandit:
-        serve(bandit, ROWS[3:])
-    with path.open(encoding="utf-8", newline="") as file:
-        table = list(csv.reader(file))
-    assert [len(row) for row in table] == [12] * 6
-    assert table[1][8] == ROWS[0]["note"]
-    assert logged_rows(path)[1:] == ROWS[1:]
+        assert path.read_bytes() == FIRST_FORMAT.encode()
+        serve(bandit, ROWS)
+    assert logged_contexts(path) == old + ROWS
+    assert logged_contexts(path, last_rows=3) == old[1:] + ROWS
+    first = read_log(path).rows[0]
+    assert (first.arm, first.available, first.decided) == ("=a", ("=a", "b"), None)
 
 
-def test_widening_keeps_a_link_and_the_files_mode(path, tmp_path):
-    target = tmp_path / "target.csv"
-    target.touch(0o640)
-    path.symlink_to(target)
-    with logging_bandit(path) as bandit:
-        serve(bandit, ROWS[1:])
-    assert path.is_symlink()
-    assert stat.S_IMODE(target.stat().st_mode) == 0o640
-    assert logged_rows(target) == ROWS[1:]
-
-
-def test_a_second_writer_follows_the_widened_log(path):
-    with logging_bandit(path) as first:
-        serve(first, ROWS[1:2])
-        with logging_bandit(path) as second:
-            serve(first, ROWS[2:3])
-            serve(second, ROWS[3:4])
-            serve(first, ROWS[4:])
-    assert logged_rows(path) == ROWS[1:]
-
-
-def test_a_full_disk_while_widening_leaves_the_log_and_the_decision(path):
-    with logging_bandit(path) as bandit:
-        serve(bandit, ROWS[1:2])
-        before, decision = path.read_bytes(), bandit.choose(ROWS[2])
-        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before), limits[1]))
-        try:
-            with pytest.raises(OSError, match="too large"):
-                bandit.learn(decision.id, 1)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
-        bandit.learn(decision.id, 1)
-    assert logged_rows(path) == ROWS[1:3]
-
-
-def test_columns_past_the_limit_are_left_out(path, monkeypatch):
-    monkeypatch.setattr("torchbandits.data.log_writer.MAX_COLUMNS", 9)
-    with logging_bandit(path) as bandit, pytest.warns(UserWarning, match="visits"):
-        serve(bandit, [ROWS[2], {"age": 1.0, "visits": 3.0}])
-    assert logged_rows(path) == [ROWS[2], {"age": 1.0}]
-
-
-def test_a_log_of_rows_refuses_a_vector(path):
-    with logging_bandit(path) as bandit:
-        serve(bandit, ROWS[1:2])
-    with logging_bandit(path) as bandit, pytest.raises(ValueError, match="start a new log"):
-        serve(bandit, [np.ones(2)])
+def test_a_later_format_is_refused(path):
+    path.write_text(FIRST_FORMAT.replace("1,1-b", "3,1-b"))
+    with pytest.raises(ValueError, match="row 3 of the log is not in format 2"):
+        read_log(path)

@@ -66,10 +66,9 @@ def test_a_log_takes_more_rows(unpack):
 
 def test_a_log_that_was_begun_without_columns_for_its_matrices_takes_more_rows(unpack):
     unpack("log_of_matrices")
-    with pytest.warns(UserWarning, match=r"shape \(2, 3\)"):
-        cases.LOGS["log_of_matrices"].begin(log="log.csv")[0].close()
-    log = read_log("log.csv")
-    assert (len(log), log.context_names) == (10, [])
+    cases.LOGS["log_of_matrices"].begin(log="log.csv")[0].close()
+    shapes = [getattr(row.context, "shape", None) for row in read_log("log.csv").rows]
+    assert shapes == [None] * 5 + [(2, 3)] * 5
 
 
 def test_a_log_teaches_what_its_rows_do(unpack):

@@ -147,7 +147,7 @@ class Bandit:
     def _open(self, state: State, log: str | Path | None, tensorboard: str | Path | None) -> None:
         self._live, self._pending, self._random, rewards = state
         self._settings, self._lock = self._live.settings, threading.RLock()
-        self._reports = Reports(rewards, log, tensorboard)
+        self._reports = Reports(rewards, log, tensorboard, self._settings.edition)
 
     @_locked
     def choose(self, context: Any = None, available: Iterable[Any] | None = None) -> Decision:
@@ -300,9 +300,14 @@ class Bandit:
         if len(set(ids)) < len(ids):
             raise ValueError("an id occurs twice among the rewards")
         rewards = [self._settings.checked_reward(reward) for reward in rewards]
+        rewarded = list(zip(ids, tickets, rewards, strict=True))
+        if self._reports.log is not None:
+            for id, ticket, _ in rewarded:
+                self._columns(id, ticket)  # a map that fails must do so before rows are written
+            self._reports.write(rewarded)
         with self._live.in_blocks() as teach:
-            for id, ticket, reward in zip(ids, tickets, rewards, strict=True):
-                self._settle(id, ticket, reward, teach)
+            for id, ticket, reward in rewarded:
+                self._apply(id, ticket, reward, self._columns(id, ticket), teach)
 
     def _expire(self, room: int = 0) -> int:
         expired, reward = self._pending.overdue(room), self._settings.expired_reward
@@ -316,13 +321,22 @@ class Bandit:
         return len(expired)
 
     def _settle(self, id: str, ticket: Ticket, reward: float, teach: Teach) -> None:
-        """The reward of an arm that has been removed is logged, and teaches nothing."""
-        live, columns = self._live, None
-        if ticket.arm in live.features.arms.positions:
-            columns = self._pending.valid_columns(live.version).get(id)
-            columns = live.features.columns([ticket.context])[0] if columns is None else columns
-        self._reports.write(id, ticket, reward)
+        columns = self._columns(id, ticket)
+        self._reports.write([(id, ticket, reward)])
+        self._apply(id, ticket, reward, columns, teach)
+
+    def _columns(self, id: str, ticket: Ticket) -> np.ndarray | None:
+        """None for an arm that has been removed, whose reward is logged and teaches nothing."""
+        live = self._live
+        if ticket.arm not in live.features.arms.positions:
+            return None
+        columns = self._pending.valid_columns(live.version).get(id)
+        return live.features.columns([ticket.context])[0] if columns is None else columns
+
+    def _apply(
+        self, id: str, ticket: Ticket, reward: float, columns: np.ndarray | None, teach: Teach
+    ) -> None:
         self._pending.forget(id)
         if columns is not None:
             teach(Example(ticket.context, ticket.arm, reward), columns, ticket.offered)
-        self._reports.count(reward, live.weights, live.losses)
+        self._reports.count(reward, self._live.weights, self._live.losses)

@@ -1,12 +1,11 @@
 """What a bandit writes as it learns: a log of its decisions, and TensorBoard charts."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from torchbandits.bandit.pending import Ticket
-from torchbandits.data.log_writer import LogWriter
+from torchbandits.bandit.decision_log import DecisionLog, Rewarded
 
 Figures = Callable[[], dict[str, float]]
 
@@ -17,13 +16,15 @@ CHARTED_MAPS = 16  # those of most weight
 class Reports:
     """`step` counts the rewards so far."""
 
-    def __init__(self, step: int, log: str | Path | None, tensorboard: str | Path | None) -> None:
-        self.log: LogWriter | None = None
+    def __init__(
+        self, step: int, log: str | Path | None, tensorboard: str | Path | None, edition: int
+    ) -> None:
+        self.log: DecisionLog | None = None
         self.charts: Any = None
         self.step = step
         self.window: list[float] = []  # the rewards since the last point of the charts
         if log is not None:
-            self.log = LogWriter(log)
+            self.log = DecisionLog(log, edition)
         if tensorboard is not None:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -31,17 +32,9 @@ class Reports:
             folder = str(Path(tensorboard).expanduser())
             self.charts = SummaryWriter(folder, purge_step=self.step + 1)
 
-    def write(self, id: str, ticket: Ticket, reward: float) -> None:
-        if self.log is None:
-            return
-        self.log.write(
-            id=id,
-            arm=ticket.arm,
-            propensity=ticket.propensity,
-            reward=reward,
-            context=ticket.context,
-            available=ticket.offered,
-        )
+    def write(self, rewarded: Iterable[Rewarded]) -> None:
+        if self.log is not None:
+            self.log.write(rewarded)
 
     def count(self, reward: float, weights: Figures, losses: Figures) -> None:
         self.step += 1
@@ -53,8 +46,6 @@ class Reports:
                     self.charts.add_scalar(tag, loss, self.step)
 
     def close(self, weights: dict[str, float]) -> None:
-        if self.log is not None:
-            self.log.close()
         if self.charts is not None:
             self._chart(weights)
             self.charts.close()

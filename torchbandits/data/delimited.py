@@ -119,10 +119,7 @@ class DelimitedFile:
         return cells
 
     def _ragged(self, cause: str) -> str:
-        return (
-            f"{self.name} is not a regular table ({cause}): check its quotes, "
-            f"or set `separator`"
-        )
+        return f"{self.name} is not a regular table ({cause}): check its quotes, or set `separator`"
 
 
 def _split(head: list[str], separator: str) -> dict[int, list[str]]:

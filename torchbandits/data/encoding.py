@@ -7,12 +7,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from torchbandits.data.numbers import NumberFormat
+from torchbandits.data.numbers import NumberFormat, require_no_lists
 from torchbandits.limits import LARGEST_REWARD, MAX_ARMS, require_within
 
 
 def encode_labels(column: pd.Series, key: str) -> tuple[Tensor, list[str]]:
     """Each row's class, `[rows]`, and the classes' names, sorted as numbers if they all are."""
+    require_no_lists(column)
     words, where = column.astype(str), f"the column {column.name!r} (`{key}`)"
     if len(blank := column.index[column.isna() | (words == "")]):
         raise ValueError(f"row {blank[0]} has nothing in {where}")

@@ -100,7 +100,18 @@ class NumberFormat:
 
 def as_words(column: pd.Series) -> pd.Series:
     """Strings without outer spaces, and "" for gaps."""
+    require_no_lists(column)
     return column.astype(str).where(column.notna(), "").str.strip()
+
+
+def holds_lists(column: pd.Series) -> bool:
+    is_mixed = column.dtype == object and pd.api.types.infer_dtype(column).startswith("mixed")
+    return is_mixed and any(map(pd.api.types.is_list_like, column))
+
+
+def require_no_lists(column: pd.Series) -> None:
+    if holds_lists(column):
+        raise ValueError(f"the column {column.name!r} holds lists: give each number its own column")
 
 
 def _are_amounts(spellings: pd.Series, rows: int) -> bool:

@@ -1,6 +1,8 @@
 """Reading a user's table, from delimited text, JSON Lines or Parquet."""
 
+import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -11,8 +13,10 @@ from torchbandits import limits
 from torchbandits.checks import require_count
 from torchbandits.data.delimited import DelimitedFile
 from torchbandits.data.json_lines import is_json, read_json_lines, spread_lists
+from torchbandits.data.numbers import NumberFormat, as_words, holds_lists
+from torchbandits.data.own_log.file import is_half_row
+from torchbandits.data.own_log.format import MARKER
 from torchbandits.data.text_files import TextFile
-from torchbandits.data.numbers import NumberFormat, as_words
 from torchbandits.limits import require_within
 
 Column = str | int  # a name, or a position from 0
@@ -111,7 +115,10 @@ def _is_parquet(path: Path) -> bool:
 def _read_text(
     file: TextFile, separator: str | None, header: bool | None, numbers: NumberFormat
 ) -> pd.DataFrame:
-    head, lines = file.survey()
+    head, lines, last = file.survey()
+    if head[0].startswith(MARKER) and last[-1] != "\n" and is_half_row(last, head[0]):
+        warnings.warn(f"{file.path.name} ends in half a row, which is left out", stacklevel=2)
+        file, head = replace(file, without_last_line=True), head[: lines - 1]
     if separator is not None or not is_json(head):
         return _name_columns(DelimitedFile(file, head, lines, separator).cells(), header, numbers)
     with file.open() as text:
@@ -170,9 +177,7 @@ def _distinct(names: list[str]) -> list[str]:
 def _typed(column: pd.Series, as_text: bool, numbers: NumberFormat) -> pd.Series:
     if pd.api.types.is_numeric_dtype(column) and not as_text:
         return column.astype("float64")
-    if column.dtype == object and column.map(pd.api.types.is_list_like).any():
-        if as_text:
-            return column
-        raise ValueError(f"the column {column.name!r} holds lists: give each number its own column")
+    if as_text and holds_lists(column):
+        return column
     words = as_words(column)
     return words if as_text else numbers.convert(words)

@@ -1,6 +1,7 @@
 """A table's file as lines of text, gzipped or not, and held to the limits."""
 
 import gzip
+import io
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ class TextFile:
     path: Path
     encoding: str
     skip_rows: int
+    without_last_line: bool = False
 
     def open(self) -> IO[str]:
         with self.path.open("rb") as file:
@@ -29,12 +31,15 @@ class TextFile:
         for _ in range(self.skip_rows):
             if not text.readline(limits.MAX_LINE_CHARACTERS):
                 break
-        return text
+        if not self.without_last_line:
+            return text
+        with text:
+            return io.StringIO(text.read().rpartition("\n")[0])
 
-    def survey(self) -> tuple[list[str], int]:
-        """The first lines and the count of all, from a pass that meets any fault of the text."""
+    def survey(self) -> tuple[list[str], int, str]:
+        """The first lines, the count of all and the last, from a pass that meets any fault."""
         try:
-            head, lines = self._read_through()
+            head, lines, last = self._read_through()
         except UnicodeError:
             raise ValueError(
                 f"{self.path.name} is not {self.encoding} text: set `encoding`, "
@@ -44,15 +49,15 @@ class TextFile:
             raise ValueError(f"{self.path.name} is a damaged gzip file: {error}") from None
         if not "".join(head).strip():
             raise ValueError(f"{self.path.name} is empty")
-        return head, lines
+        return head, lines, last
 
-    def _read_through(self) -> tuple[list[str], int]:
+    def _read_through(self) -> tuple[list[str], int, str]:
         head: list[str] = []
-        lines = characters = 0
+        lines, characters, last = 0, 0, ""
         name, longest = self.path.name, limits.MAX_LINE_CHARACTERS
         with self.open() as text:
             while line := text.readline(longest + 1):
-                lines, characters = lines + 1, characters + len(line)
+                lines, characters, last = lines + 1, characters + len(line), line
                 if "\0" in line:  # UTF-16 without its mark, or no text at all
                     raise UnicodeError
                 if lines <= HEAD_LINES and characters <= 2 * longest:
@@ -60,4 +65,4 @@ class TextFile:
                 require_within(longest, len(line), name, "characters in one line")
                 require_within(limits.MAX_ROWS, lines - 1, name, "rows")
                 require_within(limits.MAX_TABLE_CHARACTERS, characters, name, "characters")
-        return head, lines
+        return head, lines, last

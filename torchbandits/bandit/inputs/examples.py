@@ -1,6 +1,7 @@
 """Rewarded decisions of any policy, from a log or from a list, checked for a warm start."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torchbandits.bandit.inputs.arms import Arm, Arms
 from torchbandits.bandit.inputs.contexts import Context, snapshot, snapshots
 from torchbandits.bandit.settings import Settings, as_number
 from torchbandits.data.logs import Log, read_log
+from torchbandits.data.names import by_name
 
 
 class Example(NamedTuple):
@@ -18,18 +20,24 @@ class Example(NamedTuple):
 
 
 def examples_in(log: Any, columns: dict[str, Any], arms: Arms, settings: Settings) -> list[Example]:
-    if isinstance(log, str | PathLike) or hasattr(log, "columns"):
-        columns = {"propensity": None, "text": settings.text} | columns
-        log = read_log(log, **columns)
+    """Rows of arms that the bandit does not have are skipped, with a warning that counts them."""
+    if _is_readable(log):
+        log = read_log(log, **{"propensity": None, "text": settings.text} | columns)
     elif columns:
         raise ValueError(f"{min(columns)}=… names a column, so it needs a file or a DataFrame")
     rows = _rows_of(log, arms, settings) if isinstance(log, Log) else log
     if not isinstance(rows, Iterable):
         raise ValueError(f"a log must be a file, a DataFrame or a list of rows, not {log!r:.60}")
-    return [_example(number, row, arms, settings) for number, row in enumerate(rows)]
+    examples = [_example(number, row, settings) for number, row in enumerate(rows)]
+    return _of_known_arms(examples, arms)
 
 
-def _example(number: int, row: Any, arms: Arms, settings: Settings) -> Example:
+def _is_readable(log: Any) -> bool:
+    is_list = isinstance(log, list | tuple) and len(log) > 0
+    return isinstance(log[0] if is_list else log, str | PathLike) or hasattr(log, "columns")
+
+
+def _example(number: int, row: Any, settings: Settings) -> Example:
     if not (isinstance(row, tuple | list) and len(row) in (3, 4)):
         raise ValueError(
             f"row {number} must be (context, arm, reward), with or without a propensity"
@@ -37,24 +45,40 @@ def _example(number: int, row: Any, arms: Arms, settings: Settings) -> Example:
     if len(row) == 4 and not 0 < (as_number(row[3]) or 0) <= 1:
         raise ValueError(f"the propensity of row {number} must lie in (0, 1], not {row[3]!r:.60}")
     reward = settings.checked_reward(row[2], f"the reward of row {number}")
-    return Example(snapshot(row[0]), arms.names[arms.position(row[1])], reward)
+    arm = row[1].item() if getattr(row[1], "ndim", None) == 0 else row[1]
+    arm = int(arm) if isinstance(arm, float) and arm.is_integer() else arm
+    if isinstance(arm, bool) or not isinstance(arm, str | int):
+        raise ValueError(f"an arm is named by a string or a whole number, not {arm!r:.60}")
+    return Example(snapshot(row[0]), arm, reward)
+
+
+def _of_known_arms(examples: list[Example], arms: Arms) -> list[Example]:
+    """If no arm is known, the cause is a wrong column or spelling, and not a retired arm."""
+    known = [example for example in examples if example.arm in arms.positions]
+    if strangers := dict.fromkeys(each.arm for each in examples if each.arm not in arms.positions):
+        if not known:
+            raise unknown("arm", next(iter(strangers)), arms.names)
+        names = ", ".join(f"{name!r:.40}" for name in list(strangers)[:5])
+        warnings.warn(
+            f"skipped {len(examples) - len(known):,} of the log's {len(examples):,} rows, whose "
+            f"arms the bandit does not have: {names}{', …' if len(strangers) > 5 else ''}",
+            stacklevel=2,
+        )
+    return known
 
 
 def _rows_of(log: Log, arms: Arms, settings: Settings) -> Iterable[tuple[Context, Arm, float]]:
-    by_text = {str(name): name for name in arms.names}
-    if strangers := [name for name in log.arms if name not in by_text]:
-        raise unknown("arm", strangers[0], arms.names)
-    played = [by_text[log.arms[position]] for position in log.arm.tolist()]
+    position = by_name(arms.names)
+    names = [arms.names[position[name]] if name in position else name for name in log.arms]
+    played = [names[arm] for arm in log.arm.tolist()]
     return zip(_contexts_of(log, settings), played, log.reward.tolist(), strict=True)
 
 
-def _contexts_of(log: Log, settings: Settings) -> list[Context]:
+def _contexts_of(log: Log, settings: Settings) -> Sequence[Context]:
     """In the form that `choose` would have been given."""
     frame = log.contexts
     if frame is None or frame.columns.empty:
         return [None] * len(log)
-    if log.vectors:
-        return list(log.arrays(settings.dtype))
     if log.text is not None and settings.text is None:
         if len(frame.columns) > 1:
             raise ValueError(
@@ -62,4 +86,6 @@ def _contexts_of(log: Log, settings: Settings) -> list[Context]:
                 f"text={log.text!r}, or leave the others out with context=[]"
             )
         return frame[log.text].tolist()
-    return snapshots(frame)
+    if log.rows is not None and log.as_given and log.text is None:
+        return [row.context for row in log.rows]
+    return list(log.arrays(settings.dtype)) if log.vectors else snapshots(frame)

@@ -16,7 +16,7 @@ from torchbandits.data.log_reading.shares import require_random_assignment, shar
 from torchbandits.data.log_reading.slates import slate_fields
 from torchbandits.data.log_reading.sources import DSJSON_ROLES, open_source
 from torchbandits.data.names import without_point
-from torchbandits.data.numbers import NumberFormat, as_words
+from torchbandits.data.numbers import NumberFormat, as_words, require_no_lists
 from torchbandits.data.own_log.format import CONTEXT_PREFIX
 from torchbandits.data.own_log.table import frame_of
 from torchbandits.data.tables import find_column
@@ -165,7 +165,7 @@ class LogReader:
         text = self._shown(self.roles["text"]) if "text" in self.roles else None
         if text is not None:
             texts = self._cells("text")
-            columns[text] = texts.fillna("").apply(_word) if self.own else as_words(texts)
+            columns[text] = _own_words(texts) if self.own else as_words(texts)
         as_given = self.own and not ("context" in self.lists or any(self.lists.values()))
         return {
             "contexts": frame_of(columns, self.frame.index),
@@ -183,11 +183,10 @@ class LogReader:
         """Codes such as `country_id` are categories, though they are written as numbers."""
         column = self.frame[name]
         if name in self.lists.get("categories", []) or (is_identifier_name(name) and not self.own):
-            return column.astype(object).fillna("").map(_word) if self.own else as_words(column)
+            return _own_words(column) if self.own else as_words(column)
         if pd.api.types.is_numeric_dtype(column):
             return column.astype("float64")
-        if column.dtype == object and column.map(pd.api.types.is_list_like).any():
-            raise ValueError(f"the column {name!r} holds lists: give each number its own column")
+        require_no_lists(column)
         return column
 
 
@@ -195,8 +194,11 @@ def _as_list(names: Any) -> list[Any]:
     return [names] if isinstance(names, str) or not np.iterable(names) else list(names)
 
 
-def _word(cell: Any) -> str:
-    return cell if isinstance(cell, str) else without_point(cell)
+def _own_words(column: pd.Series) -> pd.Series:
+    """Strings stay as they were given."""
+    cells = column.astype(object).where(column.notna(), "")
+    words = [cell if isinstance(cell, str) else without_point(cell) for cell in cells]
+    return pd.Series(words, column.index, object)
 
 
 def _strata(fields: Mapping[str, Any]) -> np.ndarray:

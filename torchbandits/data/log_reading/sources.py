@@ -9,7 +9,7 @@ import pandas as pd
 
 from torchbandits import limits
 from torchbandits.checks import require_count
-from torchbandits.data.numbers import NumberFormat, as_words
+from torchbandits.data.numbers import NumberFormat
 from torchbandits.data.own_log import format as own_format
 from torchbandits.data.own_log.format import CONTEXT_PREFIX, LogRow
 from torchbandits.data.own_log.reader import read_rows
@@ -79,8 +79,8 @@ def _own(rows: list[LogRow], table: pd.DataFrame) -> Source:
     """Columns that a user has added to `table` stay, and may be named as the reward."""
     contexts, vectors = context_table([row.context for row in rows], table.index)
     outcomes = outcome_table(rows, table.index)
-    added = [name for name in table.columns if name not in outcomes and not _is_context(name)]
-    frame = pd.concat([outcomes, *(as_words(table[name]) for name in added), contexts], axis=1)
+    others = {name: table[name] for name in table.columns if not _is_context(name)}
+    frame = pd.concat([pd.DataFrame(others | outcomes), contexts], axis=1)
     named = ["arm", "reward", "available", own_format.TEXT]
     named += ["slate", "slot"] if outcomes["slot"].notna().any() else []
     return Source(frame, {key: key for key in named if key in frame}, CONTEXT_PREFIX, rows, vectors)

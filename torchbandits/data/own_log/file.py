@@ -96,7 +96,7 @@ class LogFile:
         """A writer that was killed never acknowledged it. Anything else is the user's to judge."""
         start = max(size - LONGEST_LINE, 0)
         last = self._read(start, size - start).rpartition(b"\n")[2]
-        if not is_half_row(last.decode(errors="replace"), len(self.columns)):
+        if not is_half_row(last.decode(errors="replace"), self.header.decode(errors="replace")):
             raise ValueError(f"{self.path} ends in half a row: remove it, or start a new log")
         warnings.warn(f"{self.path.name} ended in half a row, which was removed", stacklevel=2)
         self.size = self.file.truncate(size - len(last))
@@ -125,10 +125,10 @@ class LogFile:
                 self.file.close()
 
 
-def is_half_row(line: str, width: int) -> bool:
+def is_half_row(line: str, header: str) -> bool:
     """Whether a last line that has no end is the start of a row, which since format 2 is a line."""
     is_ours = f"{FORMAT},".startswith(line[:2])
-    return is_ours and (line.count('"') % 2 == 1 or len(_cells(line)) < width)
+    return is_ours and (line.count('"') % 2 == 1 or len(_cells(line)) < len(_cells(header)))
 
 
 def _cells(line: str) -> list[str]:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 FORMAT = 2
 MARKER = "torchbandits_log"  # each row states its own format, so a file may hold several
 FIRST_COLUMNS = (MARKER, "id", "time", "arm", "propensity", "reward", "available")  # of format 1
-FIXED_COLUMNS = (*FIRST_COLUMNS, "decided", "slate", "slot", "cost", "arm_features", "form")
 TEXT = "text"  # holds a context that is a string
 CONTEXT_PREFIX = "context."  # before each column of a row, and each entry of an array
 REST = "context"  # holds whatever has no column of its own
+FIXED_COLUMNS = (*FIRST_COLUMNS, "decided", "slate", "slot", "cost", "arm_features", "form", REST)
 
 
 class LogRow(NamedTuple):

@@ -13,7 +13,7 @@ from torchbandits.limits import require_within
 EXACT_IN_FLOAT = 2**53
 
 
-def outcome_table(rows: Sequence[LogRow], index: pd.Index) -> pd.DataFrame:
+def outcome_table(rows: Sequence[LogRow], index: pd.Index) -> dict[str, pd.Series]:
     """An arm is its name as a string, with its outer spaces."""
     arms = [None if row.arm is None else str(row.arm) for row in rows]
     columns = {"arm": pd.Series(arms, index, object)}
@@ -21,7 +21,7 @@ def outcome_table(rows: Sequence[LogRow], index: pd.Index) -> pd.DataFrame:
         columns[name] = pd.Series([getattr(row, name) for row in rows], index, "float64")
     for name in ("id", "slate", "available"):
         columns[name] = pd.Series([getattr(row, name) for row in rows], index, object)
-    return pd.DataFrame(columns)
+    return columns
 
 
 def context_table(contexts: Sequence[Any], index: pd.Index) -> tuple[pd.DataFrame, bool]:

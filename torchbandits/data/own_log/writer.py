@@ -40,7 +40,7 @@ class LogWriter:
         if not rows:
             return
         with self.file.opened():
-            columns = dict.fromkeys([*self.file.columns, *FIXED_COLUMNS, REST])
+            columns = dict.fromkeys([*self.file.columns, *FIXED_COLUMNS])
             records = [self._cells(row, columns) for row in rows]
             lines = ([cells.get(name, "") for name in columns] for cells in records)
             self.file.write(list(columns), lines)
@@ -75,9 +75,9 @@ class LogWriter:
 
     def _array_cells(self, array: np.ndarray, columns: dict[str, None]) -> dict[str, str]:
         """Only a log's first array brings columns."""
-        if array.size + len(FIXED_COLUMNS) < limits.MAX_COLUMNS:
+        if array.size + len(FIXED_COLUMNS) <= limits.MAX_COLUMNS:
             names = _entry_columns(array.shape)
-            if not self.file.columns and len(columns) == len(FIXED_COLUMNS) + 1:
+            if not self.file.columns and len(columns) == len(FIXED_COLUMNS):
                 columns |= names
             if names.keys() <= columns.keys():
                 return dict(zip(names, encode_entries(array), strict=True))

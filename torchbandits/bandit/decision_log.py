@@ -1,0 +1,38 @@
+"""What a bandit's log holds of each rewarded decision."""
+
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from torchbandits.bandit.pending import Ticket
+from torchbandits.data.own_log.format import LogRow
+from torchbandits.data.own_log.writer import LogWriter
+from torchbandits.editions import FIRST_EDITION
+
+MOST_LISTED = 100  # arms on offer; more are only counted, so rows do not grow with a catalogue
+
+Rewarded = tuple[str, Ticket, float]  # an id, its decision and its reward
+
+
+class DecisionLog:
+    def __init__(self, path: str | Path, edition: int) -> None:
+        self.writer, self.edition = LogWriter(path), edition
+
+    def write(self, rewarded: Iterable[Rewarded]) -> None:
+        """All of them, or none if it raises."""
+        now = time.time()
+        self.writer.write([log_row(*each, now, self.edition) for each in rewarded])
+
+
+def log_row(id: str, ticket: Ticket, reward: float, rewarded: float, edition: int) -> LogRow:
+    is_listed = len(ticket.offered) <= MOST_LISTED or edition == FIRST_EDITION
+    return LogRow(
+        id=id,
+        arm=ticket.arm,
+        propensity=ticket.propensity,
+        reward=reward,
+        context=ticket.context,
+        available=ticket.offered if is_listed else len(ticket.offered),
+        decided=ticket.time,
+        rewarded=rewarded,
+    )
