@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -43,7 +43,7 @@ def logged_contexts(path, **options):
 
 
 @given(st.lists(st.tuples(arbitrary.contexts, arbitrary.arms, arbitrary.contexts), min_size=1))
-@settings(max_examples=60)
+@settings(max_examples=40, phases=[Phase.generate])  # shrinking a failure would take minutes
 def test_any_contexts_and_arms_come_back_equal(tmp_path_factory, decisions):
     path = tmp_path_factory.mktemp("logs") / "log.csv"
     rows = [

@@ -55,7 +55,8 @@ def _fields(value: Any, path: str, opened: tuple[type, ...]) -> Iterator[tuple[s
     if not isinstance(value, opened):
         yield path, value
         return
-    for key, inner in value.items() if isinstance(value, dict) else enumerate(value):  # type: ignore[arg-type]
+    pairs: Any = value.items() if isinstance(value, dict) else enumerate(value)
+    for key, inner in pairs:
         yield from _fields(inner, f"{path}.{key}" if path else key, opened)
 
 

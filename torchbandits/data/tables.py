@@ -71,7 +71,8 @@ def typed_table(
     cells: pd.DataFrame, as_text: Iterable[Column | None], numbers: NumberFormat
 ) -> pd.DataFrame:
     as_text = list(as_text)
-    whole, columns = {name for wanted in as_text for name in _matches(cells, wanted)}, {}
+    whole = {name for wanted in as_text for name in _matches(cells, wanted)}
+    columns: dict[str, pd.Series] = {}
     for name in cells.columns:
         columns |= {name: cells[name]} if name in whole else spread_lists(cells[name])
     cells = pd.DataFrame(columns)

@@ -22,7 +22,8 @@ class Example(NamedTuple):
 def examples_in(log: Any, columns: dict[str, Any], arms: Arms, settings: Settings) -> list[Example]:
     """Rows of arms that the bandit does not have are skipped, with a warning that counts them."""
     if _is_readable(log):
-        log = read_log(log, **{"propensity": None, "text": settings.text} | columns)
+        columns = {"propensity": None, "text": settings.text} | columns
+        log = read_log(log, **columns)
     elif columns:
         raise ValueError(f"{min(columns)}=… names a column, so it needs a file or a DataFrame")
     rows = _rows_of(log, arms, settings) if isinstance(log, Log) else log

@@ -64,7 +64,8 @@ class LogReader:
             arms, available = offers(
                 self._cells("available"), arm, arms, self._is_exact("available")
             )
-        fields = {"arms": tuple(arms), "arm": arm, "reward": reward, "available": available}
+        fields: dict[str, Any] = {"arms": tuple(arms), "arm": arm, "reward": reward}
+        fields["available"] = available
         fields |= self._context_fields(arm, reward) | self._slate_fields(kind)
         if arm_features is not None:
             described = described_arms(arm_features, self.roles["arm"], arms, self.options)

@@ -28,7 +28,7 @@ def require_random_assignment(contexts: pd.DataFrame, arm: np.ndarray, strata: n
 def _grouped(column: pd.Series) -> np.ndarray:
     """By quantile for many different numbers, and else the commonest values and the rest."""
     if pd.api.types.is_numeric_dtype(column) and column.nunique() > GROUPS:
-        groups = np.ceil(column.rank(pct=True).fillna(0) * GROUPS).to_numpy()
+        groups = np.ceil(column.rank(pct=True).fillna(0).to_numpy() * GROUPS)
     else:
         codes = pd.factorize(column.map(ascii))[0]
         groups = np.minimum((-np.bincount(codes)).argsort().argsort(), GROUPS)[codes]

@@ -13,7 +13,7 @@ from torchbandits.data.numbers import NumberFormat
 from torchbandits.data.own_log import format as own_format
 from torchbandits.data.own_log.format import CONTEXT_PREFIX, LogRow
 from torchbandits.data.own_log.reader import read_rows
-from torchbandits.data.own_log.table import context_table, outcome_table
+from torchbandits.data.own_log.table import context_table, frame_of, outcome_table
 from torchbandits.data.tables import read_cells, typed_table
 from torchbandits.limits import require_within
 
@@ -80,7 +80,7 @@ def _own(rows: list[LogRow], table: pd.DataFrame) -> Source:
     contexts, vectors = context_table([row.context for row in rows], table.index)
     outcomes = outcome_table(rows, table.index)
     others = {name: table[name] for name in table.columns if not _is_context(name)}
-    frame = pd.concat([pd.DataFrame(others | outcomes), contexts], axis=1)
+    frame = frame_of(others | outcomes | {name: contexts[name] for name in contexts}, table.index)
     named = ["arm", "reward", "available", own_format.TEXT]
     named += ["slate", "slot"] if outcomes["slot"].notna().any() else []
     return Source(frame, {key: key for key in named if key in frame}, CONTEXT_PREFIX, rows, vectors)

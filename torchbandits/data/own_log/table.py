@@ -43,7 +43,7 @@ def context_table(contexts: Sequence[Any], index: pd.Index) -> tuple[pd.DataFram
 def frame_of(columns: dict[str, pd.Series], index: pd.Index) -> pd.DataFrame:
     """pandas' own strings cannot hold all of Python's, so the names stay objects."""
     frame = pd.DataFrame(dict(enumerate(columns.values())), index)
-    return frame.set_axis(pd.Index(list(columns), object), axis=1)
+    return frame.set_axis(pd.Index(list(columns), dtype="object"), axis=1)
 
 
 def _array_table(contexts: Sequence[Any], shape: tuple[int, ...], index: pd.Index) -> pd.DataFrame:
