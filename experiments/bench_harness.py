@@ -1,70 +1,87 @@
-"""What Lightning and logging add to a job's rounds, and how long the command takes to start."""
+"""What Lightning and live charts add to a job's rounds, and how long the command takes to start."""
 
 import argparse
-import json
+import contextlib
+import io
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import timing
-from regret import simulation
 
-from torchbandits.environments import Digits, Legendre, Logistic
-from torchbandits.policies.logistic import ofu_ecolog
-from torchbandits.policies.selection import ALEXP, Evidence
+from torchbandits.evaluation import Simulation
+from torchbandits.harness import cli
+from torchbandits.harness.jobs.recorder import Recorder
 
-JOBS = {
-    "env=legendre env.degree=10 env.terms=2 policy=alexp runs=100": (
-        ALEXP,
-        partial(Legendre, degree=10, terms=2, runs=100),
-    ),
-    "env=logistic env.dim=2 env.arms=20 env.norm=5 policy=ofu_ecolog runs=100": (
-        ofu_ecolog,
-        partial(Logistic, dim=2, arms=20, norm=5, runs=100),
-    ),
-    "env=digits policy=evidence runs=3": (Evidence, partial(Digits, runs=3)),
-}
+MANY_MAPS = "env.degree=40 env.terms=3 runs=10"
+JOBS = (
+    "policy=alexp runs=100",
+    "policy=evidence runs=100 horizon=1000",
+    f"policy=alexp {MANY_MAPS}",
+    f"policy=evidence {MANY_MAPS}",
+    "env=logistic policy=ofu_ecolog runs=1000",
+    "env=digits policy=evidence horizon=600",
+)
 
 
-def command(*words: str) -> None:
-    program = Path(sys.executable).with_name("torchbandits")
-    subprocess.run([program, *words], check=True, capture_output=True)
+def words(overrides: str, folder: str, arguments: argparse.Namespace) -> list[str]:
+    machine = f"device={arguments.device}", f"threads={arguments.threads}"
+    return [*overrides.split(), *machine, f"hydra.run.dir={folder}"]
 
 
-def loop_seconds(overrides: str, arguments: argparse.Namespace) -> float:
+def timed(method: Callable, spans: list[tuple[float, float]], clock: Callable) -> Callable:
+    def call(*given: object) -> object:
+        start, result = clock(), method(*given)
+        spans.append((start, clock()))
+        return result
+
+    return call
+
+
+def seconds(overrides: str, arguments: argparse.Namespace) -> tuple[float, float]:
+    """Of one job: the time inside its rounds, and all the time from the first to after the last."""
+    rounds, steps, clock = [], [], timing.CLOCKS[arguments.clock]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(sys, "argv", ["torchbandits", *words(overrides, folder, arguments)]),
+        mock.patch.object(Simulation, "round", timed(Simulation.round, rounds, clock)),
+        mock.patch.object(Recorder, "play", timed(Recorder.play, steps, clock)),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        cli.main()
+    return sum(end - start for start, end in rounds), steps[-1][1] - steps[0][0]
+
+
+def overhead(arguments: argparse.Namespace) -> str:
+    rows = []
+    for overrides in JOBS:
+        seconds(f"{overrides} horizon=8", arguments)  # loads the kernels
+        pairs = [seconds(overrides, arguments) for _ in range(arguments.repeats)]
+        added = statistics.median(whole / bare - 1 for bare, whole in pairs)
+        bare = statistics.median(bare for bare, _ in pairs)
+        rows.append([f"`{overrides}`", timing.duration(bare), f"{added:.1%}"])
+    return timing.markdown_table(["Job", "Its rounds", "Added"], rows)
+
+
+def start_up(arguments: argparse.Namespace) -> str:
+    program = str(Path(sys.executable).with_name("torchbandits"))
     with tempfile.TemporaryDirectory() as folder:
-        machine = f"device={arguments.device}", f"threads={arguments.threads}"
-        command(*overrides.split(), *machine, f"hydra.run.dir={folder}")
-        return json.loads(Path(folder, "summary.json").read_text())["loop_seconds"]
-
-
-def overhead_row(overrides: str, arguments: argparse.Namespace) -> list[str]:
-    policy, make = JOBS[overrides]
-    bare, logged = [], []
-    for _ in range(arguments.repeats):  # in turn, so that both meet the same load
-        playing = simulation(policy, make(), arguments.device)
-        work = partial(playing.play, playing.environment.problem.horizon)
-        bare.append(timing.measure(work, 1, warmups=0).seconds)
-        logged.append(loop_seconds(overrides, arguments))
-    times = statistics.median(bare), statistics.median(logged)
-    return [f"`{overrides}`", *map(timing.duration, times), f"{times[1] / times[0]:.2f}×"]
-
-
-def main() -> None:
-    arguments = timing.parse(timing.parser(__doc__))
-    rows = [overhead_row(overrides, arguments) for overrides in JOBS]
-    print(timing.markdown_table(["Job", "Bare loop", "As a job", "Ratio"], rows) + "\n")
-    starts = {
-        "`import torch`": partial(subprocess.run, [sys.executable, "-c", "import torch"]),
-        "`torchbandits --help`": partial(command, "--help"),
-        "a job of one round": partial(loop_seconds, "horizon=1", arguments),
-    }
-    times = [timing.measure(work, arguments.repeats).seconds for work in starts.values()]
-    print(timing.markdown_table(list(starts), [list(map(timing.duration, times))]))
+        commands = {
+            "`import torch`": [sys.executable, "-c", "import torch"],
+            "`torchbandits --help`": [program, "--help"],
+            "a job of one round": [program, *words("horizon=1", folder, arguments)],
+        }
+        run = partial(subprocess.run, check=True, capture_output=True)
+        times = [
+            timing.measure(partial(run, each), arguments.repeats) for each in commands.values()
+        ]
+    return timing.markdown_table(list(commands), [[timing.duration(t.seconds) for t in times]])
 
 
 if __name__ == "__main__":
-    main()
+    timing.print_tables(timing.parser(__doc__), {"overhead": overhead, "start": start_up})

@@ -4,6 +4,7 @@ import math
 import shlex
 import shutil
 import sys
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +95,8 @@ def _run_in_sweep(config: DictConfig, folder: Path) -> dict[str, Any]:
 
 
 def _run(job: Job, folder: Path, source: Path | None) -> dict[str, Any]:
+    if sys.stderr.isatty() and Destination.folder is not None:  # someone may want to watch
+        _say_once(_tensorboard_command(Destination.folder, "To watch"))
     with fast_imports():
         from torchbandits.harness.jobs.job import run_job
     return run_job(job if source else with_inputs(job), folder, source)
@@ -138,10 +141,15 @@ def _say_how_to_resume() -> None:
         print(f"torchbandits: stopped; to go on, run: torchbandits {resume}", file=sys.stderr)
 
 
-def _tensorboard_command(folder: Path) -> str:
+@cache
+def _say_once(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def _tensorboard_command(folder: Path, purpose: str = "To see the charts") -> str:
     beside = Path(sys.executable).with_name("tensorboard")
     program = "tensorboard" if shutil.which("tensorboard") == str(beside) else _shortened(beside)
-    return f"To see the charts: {shlex.join([program, '--logdir', _shortened(folder)])}"
+    return f"{purpose}: {shlex.join([program, '--logdir', _shortened(folder)])}"
 
 
 def _shortened(path: Path) -> str:

@@ -25,13 +25,13 @@ _LATEX = (
 
 def for_markdown(text: str) -> str:
     """For a table cell or a line of prose. Entities work in every dialect; backslashes do not."""
-    plain = html.escape(_one_line(text), quote=False)
+    plain = html.escape(one_line(text), quote=False)
     return _MARKDOWN_SIGNS.sub(lambda sign: f"&#{ord(sign[0])};", plain)
 
 
 def for_latex(text: str) -> str:
     """For a table cell. Other scripts than Latin stay as they are, for XeLaTeX or LuaLaTeX."""
-    plain = _one_line(text).translate(str.maketrans(_LATEX))
+    plain = one_line(text).translate(str.maketrans(_LATEX))
     return re.sub(r"([-,])(?=\1)", r"\1{}", plain)  # two of them would be joined into one sign
 
 
@@ -41,13 +41,13 @@ def for_csv(text: str) -> str:
 
 
 def for_figure(text: str) -> str:
-    """Matplotlib reads text between dollar signs as a formula."""
-    return _one_line(text).replace("$", r"\$")
+    """Matplotlib reads a formula between dollar signs, and hides a label that starts with `_`."""
+    return re.sub("^_", " _", one_line(text)).replace("$", r"\$")
 
 
 def for_tag(text: str) -> str:
     """For the part of a TensorBoard tag after its section. Only the first slash groups charts."""
-    return _one_line(text)
+    return one_line(text)
 
 
 def for_folder(text: str) -> str:
@@ -59,5 +59,5 @@ def for_folder(text: str) -> str:
     return f"{name}~{hashlib.blake2b(text.encode(errors='replace'), digest_size=4).hexdigest()}"
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f]", " ", text)

@@ -1,19 +1,20 @@
-"""The `torchbandits-report` command: a sweep as one table and a few figures."""
+"""The `torchbandits-report` command: a sweep as tables and figures."""
 
 import argparse
-import csv
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from torchbandits.files import replacing
 from torchbandits.harness.errors import one_line_errors
-from torchbandits.harness.escape import for_csv, for_markdown
+from torchbandits.harness.escape import for_markdown
 from torchbandits.harness.jobs.curves import standard_error
 from torchbandits.harness.jobs.records import FORMAT
 from torchbandits.harness.reports.results import Problems, Result, read_jobs
+from torchbandits.harness.reports.standings import explanation, ranks, standings
+from torchbandits.harness.reports.tables import Row, csv_table, latex_table, markdown_table
+from torchbandits.harness.reports.words import Words
 
 WEIGHTS_ROUND = 20
 
@@ -22,7 +23,6 @@ EXAMPLES = """examples:
   torchbandits-report my_sweep --baseline oracle --output paper/figures
 """
 
-# The printed table: each column's heading, and the template of its cells.
 COLUMNS = {
     "problem": "{problem}",
     "policy": "{policy}",
@@ -33,6 +33,14 @@ COLUMNS = {
     "best fixed arm": "{best_fixed_arm_regret:.2f}",
     "covered": "{covered:.1%}",
     "seconds": "{loop_seconds:.2f}",
+}
+# The baseline's row is the one without a difference, so a page's width need not go to its name.
+LATEX_COLUMNS = COLUMNS | {"paired difference": "{difference_mean:+.2f} ± {difference_stderr:.2f}"}
+RANK_COLUMNS = {
+    "policy": "{policy}",
+    "mean rank": "{mean_rank:.2f}",
+    "wins": "{wins}",
+    "geometric mean": "{geometric_mean:.2f}",
 }
 FROM_SUMMARY = (
     "runs",
@@ -46,15 +54,21 @@ FROM_SUMMARY = (
     "hindsight_regret_mean",
     "hindsight_regret_stderr",
 )
-FROM_FACTS = ("best_fixed_arm_regret",)
-
-Row = dict[str, Any]
+FROM_FACTS = ("best_fixed_arm_regret", "kappa")
+CSV_NAMES = (
+    *("problem", "policy", "status", *FROM_SUMMARY),
+    *("baseline", "difference_mean", "difference_stderr", "format", *FROM_FACTS, "rank"),
+)
+RANK_CSV_NAMES = (
+    *("policy", "problems", "mean_rank", "wins"),
+    *("geometric_mean", "geometric_mean_problems", "format"),
+)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="torchbandits-report",
-        description="Write report.md, report.csv and figures for the jobs in a folder.",
+        description="Write tables (Markdown, CSV, LaTeX) and figures (PNG, PDF) of a sweep's jobs.",
         epilog=EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         usage="%(prog)s FOLDER [options]",
@@ -79,19 +93,20 @@ def write_report(
     if not problems:
         states = "".join(f"; {title} ({state})" for title, state in others.items())
         raise ValueError(f"{folder} holds no finished job{states}")
-    rows = _rows(problems, baseline)
+    rows, ranked = _rows(problems, baseline), standings(problems)
     output = output or folder
     output.mkdir(parents=True, exist_ok=True)
 
     from torchbandits.harness.reports.figures import save_figures
 
-    figures = save_figures(problems, output, weights_round)
-    _write_csv(output / "report.csv", rows, others)
-    pictures = [f"![{name}]({name})" for name in figures]
-    markdown = [f"<!-- format {FORMAT} -->", *_text(rows, others, for_markdown), *pictures]
-    with replacing(output / "report.md") as scratch:
-        scratch.write_text("\n\n".join(markdown) + "\n", encoding="utf-8")
-    return "\n\n".join([*_text(rows, others, str), f"With figures: {output / 'report.md'}"])
+    pictures = [f"![{name}]({name})" for name in save_figures(problems, output, weights_round)]
+    text = _text(rows, ranked, others, for_markdown)
+    markdown = "\n\n".join([f"<!-- format {FORMAT} -->", *text, *pictures]) + "\n"
+    files = {"report.md": markdown, **_tables(rows, ranked, others, Words(problems))}
+    for name, content in files.items():
+        with replacing(output / name) as scratch:
+            scratch.write_bytes(content.encode())
+    return "\n\n".join([*_text(rows, ranked, others, str), f"With figures: {output / 'report.md'}"])
 
 
 def _rows(problems: Problems, baseline: str | None) -> list[Row]:
@@ -100,9 +115,9 @@ def _rows(problems: Problems, baseline: str | None) -> list[Row]:
         raise ValueError(f"--baseline must be one of {', '.join(known)}, not {baseline!r}")
     rows = []
     for problem, policies in problems.items():
-        base = baseline or next(iter(policies))
+        base, rank = baseline or next(iter(policies)), ranks(policies)
         for policy, result in policies.items():
-            row = {"problem": problem, "policy": policy, "status": "finished"}
+            row = {"problem": problem, "policy": policy, "status": "finished", "rank": rank[policy]}
             row |= {key: result.summary[key] for key in FROM_SUMMARY if key in result.summary}
             row |= {k: v for k, v in result.summary.get("facts", {}).items() if k in FROM_FACTS}
             if policy != base and base in policies:
@@ -117,38 +132,33 @@ def _paired_difference(result: Result, baseline: Result) -> Row:
     return {"difference_mean": gaps.mean(), "difference_stderr": standard_error(gaps)}
 
 
-def _text(rows: list[Row], others: dict[str, str], escape: Callable[[str], str]) -> list[str]:
-    paragraphs = [_table(rows, escape), "Regret is the mean over runs ± its standard error."]
+def _text(
+    rows: list[Row], ranked: list[Row], others: dict[str, str], escape: Callable[[str], str]
+) -> list[str]:
+    paragraphs = [markdown_table(COLUMNS, rows, escape)]
+    paragraphs.append("Regret is the mean over runs ± its standard error.")
+    if ranked:
+        note = explanation(ranked[0], len({row["problem"] for row in rows}))
+        paragraphs += [markdown_table(RANK_COLUMNS, ranked, escape), note]
     if others:
         states = (f"- {escape(title)}: {escape(state)}" for title, state in others.items())
         paragraphs += ["Left out of the table:", "\n".join(states)]
     return paragraphs
 
 
-def _table(rows: list[Row], escape: Callable[[str], str]) -> str:
-    columns = []
-    for heading, template in COLUMNS.items():
-        cells = [escape(_fill(template, row)) for row in rows]
-        if any(cells):
-            width = max(map(len, [heading, *cells]))
-            columns.append([text.ljust(width) for text in (heading, "-" * width, *cells)])
-    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+def _tables(
+    rows: list[Row], ranked: list[Row], others: dict[str, str], words: Words
+) -> dict[str, str]:
+    """The content of each CSV and LaTeX file, by its name."""
 
+    def in_words(row: Row) -> Row:
+        problem = words.problems.get(row.get("problem", ""), "")
+        return row | {"problem": problem, "policy": words.policies[row["policy"]]}
 
-def _fill(template: str, row: Row) -> str:
-    try:
-        return template.format_map(row)
-    except KeyError:
-        return ""
-
-
-def _write_csv(path: Path, rows: list[Row], others: dict[str, str]) -> None:
-    rows = rows + [{"policy": title, "status": state} for title, state in others.items()]
-    names = ["problem", "policy", "status", *FROM_SUMMARY]
-    names += ["baseline", "difference_mean", "difference_stderr", "format", *FROM_FACTS]
-    with replacing(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, names)
-        writer.writeheader()
-        for row in rows:
-            texts = {key: for_csv(value) for key, value in row.items() if isinstance(value, str)}
-            writer.writerow(row | texts | {"format": FORMAT})
+    unfinished = [{"policy": title, "status": state} for title, state in others.items()]
+    files = {"report.csv": csv_table(CSV_NAMES, rows + unfinished)}
+    files["report.tex"] = latex_table(LATEX_COLUMNS, list(map(in_words, rows)))
+    if ranked:
+        files["ranks.csv"] = csv_table(RANK_CSV_NAMES, ranked)
+        files["ranks.tex"] = latex_table(RANK_COLUMNS, list(map(in_words, ranked)))
+    return files

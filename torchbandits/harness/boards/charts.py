@@ -5,32 +5,50 @@ import time
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from torch.utils.tensorboard import summary
 
 from torchbandits.harness.boards.events import EventFile
+from torchbandits.harness.boards.heatmap import weights_heatmap
+from torchbandits.harness.boards.leaders import leaders, newcomers
+from torchbandits.harness.boards.pictures import confidence_ellipse
 from torchbandits.harness.escape import for_markdown, for_tag
 from torchbandits.harness.jobs.curves import Arrays
 from torchbandits.harness.jobs.recorder import Recorder
 from torchbandits.harness.jobs.records import Job, flatten
+from torchbandits.harness.jobs.weights import ARRAYS
 
-NAMED_WEIGHTS = 5
 LISTED_WEIGHTS = 20
-UNCHARTED = ("loop_seconds", "q", "q_first_run")
 HYPERPARAMETERS = ("env", "features", "policy", "seed", "dtype")
+LAYOUT = {
+    "regret": {
+        "Mean regret, and the middle 80% of runs": [
+            "Margin",
+            ["regret/mean", "regret/p10", "regret/p90"],
+        ]
+    },
+    "weights": {"The leading maps together": ["Multiline", ["top_maps.*/.*"]]},
+}
 
 
 class Charts:
-    """Writes from the recorder's curves, so a resumed job shows its earlier rounds too."""
+    """Writes from the recorder's curves, so a resumed job shows its earlier rounds too.
+
+    The weights shown are the mean over runs, or the first run's where each has its own true map.
+    """
 
     def __init__(self, folder: Path, recorder: Recorder, job: Job) -> None:
         self.recorder, self.events = recorder, EventFile(folder)
         self.environment = recorder.simulation.environment
         self.names = recorder.simulation.policy.candidates
+        true_maps = self.environment.true_model()
+        self.true_map = None if true_maps is None else int(true_maps[0])
+        self.shown = "q" if true_maps is None else "q_first_run"
+        self.section = "top_maps" if true_maps is None else "top_maps_of_first_run"
         self._written = 0  # how many of the sampled rounds are in the event file
+        self._charted: list[int] = []  # the maps that have a chart
         self._write_hyperparameters(job)
-        margin = ["Margin", ["regret/mean", "regret/p10", "regret/p90"]]
-        layout = {"regret": {"Mean regret, and the middle 80% of runs": margin}}
-        self.events.add_summary(summary.custom_scalars(layout))
+        self.events.add_summary(summary.custom_scalars(LAYOUT))
         self.events.flush()
 
     def write_scalars(self) -> None:
@@ -38,62 +56,79 @@ class Charts:
         rounds, values = self.recorder.sampled.until(self.recorder.played)
         if self._written == len(rounds):
             return
+        if self.shown in values:
+            self._chart_newcomers(values[self.shown][-1])
         seconds = values["loop_seconds"]
         pace = 1e3 * np.diff(seconds, prepend=0) / np.diff(rounds, prepend=0)
-        scalars = {_tag(name): curve for name, curve in values.items() if name not in UNCHARTED}
-        scalars["time/milliseconds_per_round"] = pace
-        self._write_curves(scalars, self._written)
+        curves = self._by_tag(values) | {"time/milliseconds_per_round": pace}
+        self._write_samples(curves, range(self._written, len(rounds)))
         self._written = len(rounds)
 
-    def write_pictures(self) -> None:
+    def write_present(self) -> None:
+        """Regret and weights as they are now. In a long job, sampled rounds are minutes apart."""
+        self.write_scalars()
+        rounds, _ = self.recorder.sampled.until(self.recorder.played)
+        if rounds[-1] < self.recorder.played:
+            present = self.recorder.present()
+            if self.shown in present:
+                self._chart_newcomers(present[self.shown][0])
+            self._write_point(self._by_tag(present), 0, self.recorder.played, time.time())
+            self.events.flush()
+
+    def write_weights(self) -> None:
+        """The heatmap, and the table of the leading maps."""
         rounds, values = self.recorder.sampled.until(self.recorder.played)
-        if "q" in values:
-            from torchbandits.harness.boards.pictures import weights_heatmap
-
-            weights, true_map = self._weights_to_show(values)
-            figure = weights_heatmap(rounds, weights, self.names, true_map)
-            self.events.add_figure("q/heatmap", figure, self.recorder.played)
-        if self.recorder.probe is not None and (ellipse := self.recorder.probe.ellipse()):
-            from torchbandits.harness.boards.pictures import confidence_ellipse
-
-            figure = confidence_ellipse(*(part.numpy() for part in ellipse))
-            self.events.add_figure("state/confidence/ellipse", figure, self.recorder.played)
+        if self.shown not in values:
+            return
+        weights = values[self.shown]
+        if rounds[-1] < self.recorder.played:
+            rounds = np.r_[rounds, self.recorder.played]
+            weights = np.vstack([weights, self.recorder.present()[self.shown]])
+        heatmap = weights_heatmap(rounds, weights, self.names, self.true_map)
+        self.events.add_image("q/heatmap", heatmap, self.recorder.played)
+        listed = leaders(weights[-1], LISTED_WEIGHTS)
+        rows = [f"| {for_markdown(self.names[j])} | {weights[-1, j]:.3f} |" for j in listed]
+        table = "\n".join(["| map | weight |", "| --- | --- |", *rows])
+        self.events.add_summary(summary.text(self.section, table), self.recorder.played)
         self.events.flush()
+
+    def write_pictures(self) -> None:
+        """Those that are slow to draw."""
+        if self.recorder.probe is not None and (ellipse := self.recorder.probe.ellipse()):
+            picture = confidence_ellipse(*(part.numpy() for part in ellipse))
+            self.events.add_image("state/confidence/ellipse", picture, self.recorder.played)
+            self.events.flush()
 
     def finish(self) -> None:
-        """Write what is left, and a chart for each of the maps that ended with the most weight."""
         self.write_scalars()
-        _, values = self.recorder.sampled.until(self.recorder.played)
-        if "q" in values:
-            weights, true_map = self._weights_to_show(values)
-            section = "top_maps" if true_map is None else "top_maps_of_first_run"
-            names = self.names
-            top = np.argsort(-weights[-1], kind="stable")[:LISTED_WEIGHTS]
-            curves = {f"{section}/{for_tag(names[j])}": weights[:, j] for j in top[:NAMED_WEIGHTS]}
-            self._write_curves(curves, 0)
-            rows = [f"| {for_markdown(names[j])} | {weights[-1, j]:.3f} |" for j in top]
-            table = "\n".join(["| map | final weight |", "| --- | --- |", *rows])
-            self.events.add_summary(summary.text(section, table), self.recorder.played)
+        self.write_weights()
         self.write_pictures()
 
-    def _weights_to_show(self, values: Arrays) -> tuple[np.ndarray, int | None]:
-        """The weights, `[samples, models]`, and the position of the true map if there is one.
+    def _by_tag(self, values: Arrays) -> Arrays:
+        charted = (name for name in values if name not in ("loop_seconds", *ARRAYS))
+        return {_tag(name): values[name] for name in charted} | self._named(values, self._charted)
 
-        They are the mean over runs, or the first run's where each run has its own true map.
-        """
-        true_model = self.environment.true_model()
-        if true_model is None:
-            return values["q"], None
-        return values["q_first_run"], int(true_model[0])
+    def _named(self, values: Arrays, maps: list[int]) -> Arrays:
+        return {f"{self.section}/{for_tag(self.names[j])}": values[self.shown][:, j] for j in maps}
 
-    def _write_curves(self, curves: Arrays, first: int) -> None:
+    def _chart_newcomers(self, weights: NDArray) -> None:
+        """A map's chart starts with its weights in the rounds before it came to lead."""
+        if new := newcomers(weights, self._charted, self.recorder.finished):
+            _, values = self.recorder.sampled.until(self.recorder.played)
+            self._write_samples(self._named(values, new), range(self._written))
+            self._charted += new
+
+    def _write_samples(self, curves: Arrays, rows: range) -> None:
         rounds, values = self.recorder.sampled.until(self.recorder.played)
         times = time.time() - self.recorder.seconds + values["loop_seconds"]
-        for row in range(first, len(rounds)):
-            point = {tag: float(curve[row]) for tag, curve in curves.items()}
-            finite = {tag: value for tag, value in point.items() if math.isfinite(value)}
-            self.events.add_scalars(finite, int(rounds[row]), times[row])
+        for row in rows:
+            self._write_point(curves, row, int(rounds[row]), times[row])
         self.events.flush()
+
+    def _write_point(self, curves: Arrays, row: int, step: int, wall_time: float) -> None:
+        point = {tag: float(curve[row]) for tag, curve in curves.items()}
+        finite = {tag: value for tag, value in point.items() if math.isfinite(value)}
+        self.events.add_scalars(finite, step, wall_time)
 
     def _write_hyperparameters(self, job: Job) -> None:
         problem = self.environment.problem

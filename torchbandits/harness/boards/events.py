@@ -5,16 +5,14 @@ import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from PIL.Image import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from torchbandits.harness.jobs.records import EVENTS
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 class EventFile:
@@ -35,10 +33,10 @@ class EventFile:
         values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
         self._add(summary={"value": values}, step=step, wall_time=wall_time)
 
-    def add_figure(self, tag: str, figure: "Figure", step: int) -> None:
+    def add_image(self, tag: str, picture: Image, step: int) -> None:
         png = io.BytesIO()
-        figure.savefig(png, format="png")
-        width, height = figure.canvas.get_width_height()
+        picture.save(png, format="png", compress_level=3)
+        width, height = picture.size
         image = Summary.Image(height=height, width=width, encoded_image_string=png.getvalue())
         self.add_summary(Summary(value=[Summary.Value(tag=tag, image=image)]), step)
 

@@ -25,7 +25,7 @@ def spaced_rounds(horizon: int, points: int) -> NDArray[np.int64]:
 
 
 class Series:
-    """Named arrays, `[len(rounds), ...]`, that hold NaN until their round is recorded."""
+    """Named arrays, `[len(rounds), ...]`, that hold NaN, or −1, until their round is recorded."""
 
     def __init__(self, horizon: int, points: int) -> None:
         self.rounds = spaced_rounds(horizon, points)
@@ -38,7 +38,9 @@ class Series:
         for name, array in values.items():
             if name not in self.values:
                 shape = (len(self.rounds), *array.shape[1:])
-                self.values[name] = np.full(shape, np.nan, array.dtype)
+                self.values[name] = np.full(
+                    shape, -1 if array.dtype.kind == "i" else np.nan, array.dtype
+                )
             self.values[name][rows[kept]] = array[kept]
 
     def count(self, played: int) -> int:

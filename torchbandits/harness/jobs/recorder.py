@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchbandits.evaluation import Simulation
 from torchbandits.evaluation.coverage import coverage_probe
 from torchbandits.harness.jobs.curves import Arrays, Series, standard_error
+from torchbandits.harness.jobs.weights import ARRAYS, BY_RUN, weight_figures
 
 EXACT_ROUNDS = 131_072  # mean regret is kept for every round up to this horizon, then thinned
 REGRET_NUMBERS = 2**20  # about how many numbers are kept of the separate runs' regret
@@ -75,7 +76,16 @@ class Recorder:
         for name, series in self._series().items():
             curves[name], values = series.until(self.played)
             curves |= values
-        return curves | {"regret": curves["regret"].T}
+        by_run = (name for name in ("regret", *BY_RUN) if name in curves)
+        return curves | {name: curves[name].swapaxes(0, 1) for name in by_run}
+
+    @torch.no_grad()
+    def present(self) -> Arrays:
+        """Regret and weights as they are now, in the form of one sample. Nothing is kept."""
+        figures = _regret_figures(self.simulation.regret[None].cpu().numpy())
+        for name, values in self._weights().items():
+            figures |= _kept(name, values[None].cpu().numpy())
+        return figures
 
     def state_dict(self) -> dict[str, Any]:
         curves = {}
@@ -104,15 +114,14 @@ class Recorder:
         return self.seconds if self._origin is None else time.perf_counter() - self._origin
 
     def _sample(self) -> dict[str, Tensor]:
-        """Chart figures, `[runs]`, under tags with a slash; and q_t, `[models]`."""
-        policy = self.simulation.policy
-        figures = policy.diagnostics() | (self.probe.diagnostics() if self.probe else {})
-        if (weights := policy.weights()) is not None:
-            figures["q"], figures["q_first_run"] = weights.mean(0), weights[0]
-            figures["q/entropy"] = torch.special.entr(weights).sum(-1)
-            if (true_model := self.simulation.environment.true_model()) is not None:
-                figures["q/true_map"] = weights.gather(1, true_model[:, None]).squeeze(1)
-        return figures
+        """Chart figures, `[runs]`, under tags with a slash; and the arrays of q_t."""
+        figures = self.simulation.policy.diagnostics() | self._weights()
+        return figures | (self.probe.diagnostics() if self.probe else {})
+
+    def _weights(self) -> dict[str, Tensor]:
+        if (weights := self.simulation.policy.weights()) is None:
+            return {}
+        return weight_figures(weights, self.simulation.environment.true_model())
 
     def _keep_regret(self, regret: NDArray) -> None:
         """`regret` is cumulative, `[rounds just played, runs]`."""
@@ -123,15 +132,22 @@ class Recorder:
         self.exact.record(rounds, {"regret_mean": mean, "regret_stderr": error})
         self.by_run.record(rounds, {"regret": regret})
         if (sampled := np.isin(rounds, self.sampled.rounds)).any():
-            levels = np.quantile(regret[sampled], list(QUANTILES.values()), axis=-1)
-            spread = dict(zip(QUANTILES, levels, strict=True))
-            self.sampled.record(rounds[sampled], {"regret/mean": mean[sampled], **spread})
+            self.sampled.record(rounds[sampled], _regret_figures(regret[sampled]))
 
     def _keep_samples(self, samples: Samples) -> None:
         for name, by_round in samples.items():
             values = torch.stack(list(by_round.values())).cpu().numpy()
-            kept = {name: values} if name in ("q", "q_first_run") else _over_runs(name, values)
-            self.sampled.record(list(by_round), kept)
+            self.sampled.record(list(by_round), _kept(name, values))
+
+
+def _regret_figures(regret: NDArray) -> Arrays:
+    """`regret` is `[rounds, runs]`."""
+    levels = np.quantile(regret, list(QUANTILES.values()), axis=-1)
+    return {"regret/mean": regret.mean(-1), **dict(zip(QUANTILES, levels, strict=True))}
+
+
+def _kept(name: str, values: NDArray) -> Arrays:
+    return {name: values} if name in ARRAYS else _over_runs(name, values)
 
 
 def _over_runs(tag: str, values: NDArray) -> Arrays:

@@ -22,7 +22,9 @@ from torchbandits.harness.jobs.recorder import Recorder
 
 STEP_SECONDS = 0.5
 SHARE_FOR_CHECKPOINTS = SHARE_FOR_PICTURES = 0.01  # of the loop's time, at most
-PICTURE_SECONDS = 30.0
+SHARE_FOR_LIVE_CHARTS = 0.02
+LIVE_SECONDS, PICTURE_SECONDS = 2.0, 30.0
+SLOWING, LONGEST_WAIT = 0.01, 60.0
 
 
 class Rounds(LightningModule):
@@ -50,17 +52,25 @@ class Rounds(LightningModule):
 
 
 class Periodic(Callback):
-    """Does `work` every `seconds`, or more rarely if it would take over `share` of the time."""
+    """Does `work` every `seconds`, or more rarely if it would take over `share` of the time.
 
-    def __init__(self, work: Callable[[], None], seconds: float, share: float) -> None:
-        self.work, self.seconds, self.share = work, seconds, share
-        self.due = time.perf_counter() + seconds
+    With `slowing`, the wait grows to that share of the time so far, up to `LONGEST_WAIT`. That
+    keeps the pictures of a job of hours from filling the disk.
+    """
+
+    def __init__(
+        self, work: Callable[[], None], seconds: float, share: float, slowing: float = 0.0
+    ) -> None:
+        self.work, self.seconds, self.share, self.slowing = work, seconds, share, slowing
+        self.began = time.perf_counter()
+        self.due = self.began + seconds
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         start = time.perf_counter()
         if start >= self.due and not trainer.should_stop:
             self.work()
-            self.due = start + max(self.seconds, (time.perf_counter() - start) / self.share)
+            slowed = min(self.slowing * (start - self.began), LONGEST_WAIT)
+            self.due = start + max(self.seconds, slowed, (time.perf_counter() - start) / self.share)
 
 
 class Progress(Callback):
@@ -89,6 +99,8 @@ def play_to_horizon(
             progress,
             Periodic(save, checkpoint_seconds, SHARE_FOR_CHECKPOINTS),
             Periodic(charts.write_scalars, seconds=0, share=1),
+            Periodic(charts.write_present, LIVE_SECONDS, SHARE_FOR_LIVE_CHARTS),
+            Periodic(charts.write_weights, LIVE_SECONDS, SHARE_FOR_LIVE_CHARTS, SLOWING),
             Periodic(charts.write_pictures, PICTURE_SECONDS, SHARE_FOR_PICTURES),
         ]
         with Interrupts() as interrupts, progress.bar, quiet_lightning():

@@ -1,8 +1,10 @@
 """Reading a folder of jobs: the finished ones by problem, and what became of the rest."""
 
 import json
+import re
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -52,17 +54,33 @@ class Result:
     def problem(self) -> str:
         """Equal for jobs whose runs met the same problems and noise, so they can be paired."""
         facts = self.job.config | {key: self.summary[key] for key in ("horizon", "runs")}
+        # A policy that brings maps of its own still plays the problem that the command named.
+        maps = {key: value for key, value in self.typed.items() if key.startswith("features")}
+        facts["features"] = maps | {"features": self.job.choices.get("features")}
         return json.dumps([facts.get(key) for key in PROBLEM_KEYS], sort_keys=True)
 
     @property
+    def policy(self) -> str:
+        return self.typed.get("policy", "")
+
+    @property
+    def regret(self) -> float:
+        return self.summary["regret_mean"]
+
+    @property
     def settings(self) -> dict[str, str]:
+        return self.typed | {"horizon": str(self.summary["horizon"])}
+
+    @cached_property
+    def typed(self) -> dict[str, str]:
         """What the command line set, and what a resumed job may have changed since."""
         given = dict(map(split_override, self.job.overrides))
         given.pop("resume", None)
         chosen = {
             key: self.job.choices[key] for key in ("env", "policy") if key in self.job.choices
         }
-        return chosen | given | {"horizon": str(self.summary["horizon"])}
+        grown = {"horizon": str(self.summary["horizon"])} if "horizon" in given else {}
+        return chosen | given | grown
 
 
 Problems = dict[str, dict[str, Result]]  # by the problem's label, then by the policy's
@@ -88,6 +106,21 @@ def read_jobs(folder: Path) -> tuple[Problems, dict[str, str]]:
     planned = (job_title(overrides) for overrides in _planned(folder))
     others |= {job: "not started" for job in planned if job not in launched}
     return _label(results), others
+
+
+def varying_keys(settings: list[dict[str, str]]) -> list[str]:
+    keys = dict.fromkeys(key for one in settings for key in one)
+    return [key for key in keys if len({one.get(key) for one in settings}) > 1]
+
+
+def is_of_problem(key: str) -> bool:
+    return key.partition(".")[0] in PROBLEM_KEYS
+
+
+def natural_order(label: str) -> list[str | float]:
+    """A key for sorting that puts 2.5 before 10."""
+    parts = re.split(r"(\d+(?:\.\d+)?(?:e-?\d+)?)", label.casefold())
+    return [float(part) if place % 2 else part for place, part in enumerate(parts)]
 
 
 def _read_result(folder: Path) -> Result:
@@ -116,19 +149,17 @@ def _planned(sweep: Path) -> list[list[str]]:
 
 def _label(results: list[Result]) -> Problems:
     """Labels name only the settings that differ among the jobs."""
-    settings = [result.settings for result in results]
-    keys = dict.fromkeys(key for one in settings for key in one)
-    varying = [key for key in keys if len({one.get(key) for one in settings}) > 1]
-    of_problem = [key for key in varying if key.partition(".")[0] in PROBLEM_KEYS]
+    varying = varying_keys([result.settings for result in results])
+    of_problem = list(filter(is_of_problem, varying))
     of_policy = [key for key in varying if key not in (*of_problem, "policy")]
     groups: dict[str, list[Result]] = defaultdict(list)
     for result in results:
         groups[result.problem].append(result)
     problems: Problems = {}
-    for group in sorted(groups.values(), key=lambda group: group[0].summary["maps"]):
+    for group in sorted(groups.values(), key=lambda g: natural_order(_words(g[0], of_problem))):
         policies = problems[_unused(_words(group[0], of_problem), problems)] = {}
-        for result in sorted(group, key=lambda result: result.summary["regret_mean"]):
-            name = f"{result.settings.get('policy', '')} {_words(result, of_policy)}".strip()
+        for result in sorted(group, key=lambda result: result.regret):
+            name = f"{result.policy} {_words(result, of_policy)}".strip()
             policies[_unused(name, policies)] = result
     return problems
 
