@@ -19,6 +19,7 @@ hindsight: null         # also play each map alone; null does so in simulations 
 tile_megabytes: null    # scratch memory for scoring agents; null picks by device
 threads: null           # torch's CPU threads; null leaves them as they are
 chart_points: 128       # about how many rounds are sampled for charts
+chart_spacing: 4        # the least distance between those after round 16
 checkpoint_seconds: 10  # the least time between checkpoints
 edition: null           # of the defaults; null is the latest, and 1 is that of version 0.1.0
 preparation:            # steps around the maps, on data; false leaves one out (docs/pipeline.md)
@@ -48,5 +49,5 @@ hydra:
 
       $APP_CONFIG_GROUPS
       Top-level keys: horizon, runs, seed, device, dtype, compile, kernels, resume, hindsight,
-      tile_megabytes, threads, chart_points, checkpoint_seconds, edition, preparation.
-      Add `--cfg job` to a command to see all of its keys and values.
+      tile_megabytes, threads, chart_points, chart_spacing, checkpoint_seconds, edition,
+      preparation. Add `--cfg job` to a command to see all of its keys and values.

@@ -175,7 +175,7 @@ def test_the_top_level_keys_stay(shell):
     assert keys == {
         *("env", "features", "policy", "horizon", "runs", "seed", "device", "dtype", "compile"),
         *("resume", "hindsight", "tile_megabytes", "threads", "chart_points", "checkpoint_seconds"),
-        *("kernels", "edition", "preparation"),
+        *("kernels", "edition", "preparation", "chart_spacing"),
     }
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchbandits import kernels
 from torchbandits.environments.base import Environment
 from torchbandits.estimators import ECOLog
 from torchbandits.evaluation.loop import Simulation
@@ -37,8 +38,14 @@ class CoverageProbe(Stateful):
     def observe(self) -> None:
         """Call after every round."""
         estimator, _ = self._watched
-        if estimator.certified:
-            self.held &= estimator.covers(self._truth())[:, 0]
+        if not estimator.certified:
+            return
+        belief, truth = estimator.belief, self._truth()
+        tensors = belief.mean, belief.factor, estimator.rule.squared_radius, truth
+        if kernels.applies(*tensors) and truth.shape == tensors[0].shape:
+            kernels.coverage.clear_misses(*(t.numpy()[:, 0] for t in tensors), self.held.numpy())
+        else:
+            self.held.logical_and_(estimator.covers(truth)[:, 0])
 
     @property
     def covered(self) -> float | None:

@@ -12,23 +12,29 @@ from torchbandits.harness.jobs.records import FORMAT, require_format
 
 Arrays = dict[str, NDArray]
 
+EARLY_ROUNDS = 16  # q_t moves fastest in these
 
-def spaced_rounds(horizon: int, points: int) -> NDArray[np.int64]:
+
+def spaced_rounds(horizon: int, points: int, spacing: int = 1) -> NDArray[np.int64]:
     """Every round if `points` allows, else every 2nd, 4th, …, with powers of two and the last.
+
+    After `EARLY_ROUNDS`, that stride is at least `spacing`.
 
     A longer horizon asks for no early round that a shorter one left out. So a job that is resumed
     with a longer horizon ends with the same curves as one that was long from the start.
     """
     stride = 1 << ((horizon - 1) // points).bit_length()
     powers = 1 << np.arange(horizon.bit_length())
-    return np.unique(np.r_[np.arange(stride, horizon, stride), powers, horizon])
+    later = max(stride, 1 << (spacing - 1).bit_length())
+    early = np.arange(stride, min(horizon, EARLY_ROUNDS), stride)
+    return np.unique(np.r_[early, np.arange(later, horizon, later), powers, horizon])
 
 
 class Series:
     """Named arrays, `[len(rounds), ...]`, that hold NaN, or −1, until their round is recorded."""
 
-    def __init__(self, horizon: int, points: int) -> None:
-        self.rounds = spaced_rounds(horizon, points)
+    def __init__(self, horizon: int, points: int, spacing: int = 1) -> None:
+        self.rounds = spaced_rounds(horizon, points, spacing)
         self.values: Arrays = {}
 
     def record(self, rounds: ArrayLike, values: Mapping[str, NDArray]) -> None:

@@ -68,7 +68,7 @@ def _prepare(
     simulation = build_simulation(job.config)
     simulation = moved(simulation, pick_device(settings.device, simulation.policy.problem))
     hindsight = build_hindsight(job.config, simulation.environment)
-    recorder = Recorder(simulation, settings.chart_points)
+    recorder = Recorder(simulation, settings.chart_points, settings.chart_spacing)
     if source is not None and (source / CHECKPOINT).exists():
         load_checkpoint(source / CHECKPOINT, recorder)
     if settings.compile:

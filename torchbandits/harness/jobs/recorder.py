@@ -25,7 +25,7 @@ Samples = dict[str, dict[int, Tensor]]  # by name, then by round
 class Recorder:
     """Plays a simulation. It only reads it, so the results are those of the bare loop."""
 
-    def __init__(self, simulation: Simulation, chart_points: int) -> None:
+    def __init__(self, simulation: Simulation, chart_points: int, chart_spacing: int = 1) -> None:
         problem = simulation.environment.problem
         if problem.horizon is None:
             raise ValueError("this environment has no default horizon; set horizon")
@@ -33,7 +33,7 @@ class Recorder:
         self.probe = coverage_probe(simulation)
         self.exact = Series(self.horizon, EXACT_ROUNDS)
         self.by_run = Series(self.horizon, min(EXACT_ROUNDS, REGRET_NUMBERS // problem.runs + 1))
-        self.sampled = Series(self.horizon, chart_points)
+        self.sampled = Series(self.horizon, chart_points, chart_spacing)
         self.played, self.seconds = 0, 0.0
         self._sample_rounds = set(self.sampled.rounds.tolist())
         self._origin: float | None = None

@@ -28,6 +28,7 @@ class Settings:
     threads: int | None
     chart_points: int
     checkpoint_seconds: float
+    chart_spacing: int = 1
     kernels: bool | None = None
     edition: int = CURRENT_EDITION
     preparation: dict[str, bool | None] | None = None
@@ -53,6 +54,7 @@ class Settings:
         require_count("seed", self.seed, least=0, most=2**63 - 1)
         require_choice("dtype", self.dtype, DTYPES)
         require_count("chart_points", self.chart_points, most=100_000)
+        require_count("chart_spacing", self.chart_spacing, most=MAX_HORIZON)
         require_between("checkpoint_seconds", self.checkpoint_seconds, 0)
         Preparation.of(self.preparation, self.edition)
         pick_device(self.device)
