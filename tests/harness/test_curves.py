@@ -10,17 +10,18 @@ from torchbandits.harness.jobs.recorder import Recorder
 from torchbandits.policies import Uniform
 
 
-@given(st.integers(1, 10**12), st.integers(1, 10**12), st.integers(1, 500))
-def test_a_longer_horizon_needs_no_round_that_a_shorter_one_dropped(one, other, points):
+@given(st.integers(1, 10**12), st.integers(1, 10**12), st.integers(1, 500), st.integers(1, 9))
+def test_a_longer_horizon_needs_no_round_that_a_shorter_one_dropped(one, other, points, spacing):
     short, long = sorted((one, other))
-    kept, later = spaced_rounds(short, points), spaced_rounds(long, points)
+    kept, later = spaced_rounds(short, points, spacing), spaced_rounds(long, points, spacing)
     assert kept[0] == 1 and kept[-1] == short
-    assert len(later) <= points + 41
+    assert len(later) <= points + 41 + 16
     assert np.isin(later[later <= short], kept).all()
 
 
 def test_every_round_is_kept_while_there_is_room():
     assert spaced_rounds(128, 128).tolist() == list(range(1, 129))
+    assert spaced_rounds(30, 128, spacing=4).tolist() == [*range(1, 17), 20, 24, 28, 30]
 
 
 def simulation(policy=Uniform, horizon=300):

@@ -29,10 +29,15 @@ def test_only_what_a_spreadsheet_would_run_is_marked():
     assert [for_csv(text) for text in texts] == ["'=1+1", "' @a", "'-b", "a=1"]
 
 
-@given(st.lists(st.text() | st.sampled_from([*AWKWARD, ".", "..", "x" * 999]), unique=True))
+@given(
+    st.lists(
+        st.text() | st.sampled_from([*AWKWARD, ".", "..", "x" * 999, "数" * 999, "nul"]),
+        unique=True,
+    )
+)
 def test_folder_names_are_distinct_single_components(texts):
     names = [for_folder(text) for text in texts]
     assert len(set(names)) == len(texts)
     for name in names:
         assert PurePosixPath(name).parts == PureWindowsPath(name).parts == (name,)
-        assert name != ".." and len(name) < 255
+        assert name not in ("..", "nul") and len(name.encode()) < 255

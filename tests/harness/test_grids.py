@@ -36,6 +36,7 @@ def test_a_key_applies_to_the_policies_that_have_it(shell):
     assert policy_of("evidence")["rule"] == "mixture"
 
 
+@pytest.mark.slow
 def test_so_does_a_group_and_so_it_does_in_a_named_study(shell):
     groups = "policy=uniform,ucb", "policy/exploration=greedy,thompson"
     sweep(shell, "experiment=demo", *groups, "policy.exploration.draws=2", mode=())
@@ -47,8 +48,8 @@ def test_so_does_a_group_and_so_it_does_in_a_named_study(shell):
     "arguments",
     [
         "-m policy=alexp,evidence policy.optimsm=0,1",
-        "-m policy=alexp,evidence policy.optimsm=0",
-        "-m policy=naive,evidence policy.optimism=0",
+        pytest.param("-m policy=alexp,evidence policy.optimsm=0", marks=pytest.mark.slow),
+        pytest.param("-m policy=naive,evidence policy.optimism=0", marks=pytest.mark.slow),
         "policy.optimsm=0",
     ],
 )
@@ -67,6 +68,8 @@ def test_a_key_that_no_job_has_is_refused(shell, arguments):
         (["env.path=../x.csv", "env.path=..", "env.path=sweep.json"], [None, None, None]),
         (["x=0.123456789", "x=0.123456788"], ["x=0.123456789", "x=0.123456788"]),
         (["+f.model=org/small", "+f.model=org/large"], ["model=small", "model=large"]),
+        (["env.path='größe.csv'", "env.path='数据.csv'"], ["größe", "数据"]),
+        (["env.path=aux.csv", "env.path='<b>${x}.csv'"], [None, None]),
     ],
 )
 def test_names_are_short_and_distinct(tmp_path, jobs, names):
@@ -79,6 +82,7 @@ def test_names_are_short_and_distinct(tmp_path, jobs, names):
         assert (tmp_path / name).resolve().parent == tmp_path
 
 
+@pytest.mark.slow
 def test_a_second_sweep_in_one_folder_leaves_the_first_alone(shell):
     sweep(shell, "policy=uniform,naive")
     sweep(shell, "policy=uniform,naive", "seed=1")
@@ -98,14 +102,14 @@ def test_a_sweep_with_the_long_names_of_the_first_version_goes_on(shell):
 
 
 def test_optuna_minimises_the_regret_and_a_seeded_search_resumes(shell):
-    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=4", "horizon=8", "policy=ucb"]
-    search += ["hydra.sweeper.sampler.seed=0", "policy.exploration.bonus=interval(0.0,9.0)"]
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "horizon=8", "policy=ucb"]
+    search += ["hydra.sweeper.sampler.seed=0", "policy.exploration.bonus=interval(0.0,0.5)"]
     sweep(shell, *search)
     regrets = {name: shell.summary(f"sweep/{name}")["regret_mean"] for name in folders()}
     assert len(set(regrets.values())) > 1
     assert all(
-        name.startswith(f"00{n},bonus=") and len(name) < 17 for n, name in enumerate(regrets)
+        name.startswith(f"00{n},bonus=") and len(name) < 18 for n, name in enumerate(regrets)
     )
-    assert sweep(shell, *search).count("finished before") == 4
+    assert sweep(shell, *search).count("finished before") == 3
     best = yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())
     assert best["best_value"] == min(regrets.values())

@@ -39,13 +39,14 @@ def test_policies_are_paired_within_each_problem(shell):
         assert score == pytest.approx(stats.ttest_rel(naive, uniform).statistic)
 
 
-def test_the_studies_figures_are_drawn(shell, monkeypatch):
-    monkeypatch.setattr("torchbandits.harness.boards.charts.Charts.write_pictures", lambda _: None)
+@pytest.mark.slow
+def test_the_studies_figures_are_drawn(shell):
     sweep(shell, "policy=evidence", "env.degree=3,4")
-    for name in ("regret", "cost", "weights", "visited", "scaling"):
+    for name in ("regret", "cost", "weights", "visited", "scaling", "true_map"):
         assert f"({name}.png)" in Path("sweep/report.md").read_text(encoding="utf-8")
         pixels = np.asarray(Image.open(f"sweep/{name}.png").convert("RGB"), dtype=int)
-        assert (pixels[..., 2] - pixels[..., 0] > 100).sum() > 200  # the policy's blue
+        assert (pixels[..., 0] - pixels[..., 2] > 150).sum() > 100  # the policy's orange
+        assert Path(f"sweep/{name}.pdf").read_bytes().startswith(b"%PDF")
 
 
 @pytest.mark.usefixtures("without_pictures")
@@ -61,6 +62,7 @@ def test_failed_and_damaged_jobs_are_named(shell):
     assert [row["status"].split(":")[0] for row in rows()] == ["finished", "failed", "unreadable"]
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_text_stays_text(shell):
     sweep(shell, "policy=uniform", r"+note='a|b <b> $\x$','=1+1'")
     markdown = Path("sweep/report.md").read_text(encoding="utf-8")

@@ -9,7 +9,7 @@ from torchbandits.harness.reports.results import Result
 
 WIDE_RANGE = 20  # final regrets further apart than this factor get a logarithmic axis
 MOST_POINTS = 1_000  # more would only make the PDF large
-PACE_POINTS = 20  # longer spans smooth the clock's noise
+PACE_SPANS = 10  # long spans smooth the clock's noise
 MARKER_SPACING = 0.2  # as a share of the panel's diagonal
 GUIDE = {"color": "black", "linestyle": ":", "linewidth": 0.8}
 
@@ -18,7 +18,7 @@ Lines = list[tuple[Result, Style]]
 
 def regret(lines: Lines, axes: Axes) -> None:
     for job, style in lines:
-        kept = _spread_out(len(job.curves["rounds"]), MOST_POINTS)
+        kept = np.unique(np.linspace(0, len(job.curves["rounds"]) - 1, MOST_POINTS).astype(int))
         rounds, mean, error = (
             job.curves[k][kept] for k in ("rounds", "regret_mean", "regret_stderr")
         )
@@ -27,13 +27,15 @@ def regret(lines: Lines, axes: Axes) -> None:
     finals = [job.regret for job, _ in lines]
     if is_wide(finals):
         axes.set(yscale="log", ylim=(min(finals) / 10, max(finals) * 1.4))
-    axes.set(xlabel="round", ylabel="cumulative regret ± standard error")
+    else:
+        axes.set_ylim(bottom=min(0, *(job.curves["regret_mean"].min() for job, _ in lines)))
+    axes.set(xlabel="round", ylabel="regret ± standard error")
 
 
 def cost(lines: Lines, axes: Axes) -> None:
     for job, style in lines:
         rounds, seconds = job.curves["sample_rounds"], job.curves["loop_seconds"]
-        kept = _spread_out(len(rounds), PACE_POINTS)
+        kept = np.unique(np.searchsorted(rounds, np.linspace(1, rounds[-1], PACE_SPANS + 1)))
         pace = 1e3 * np.diff(seconds[kept]) / np.diff(rounds[kept])
         add_line(axes, rounds[kept][1:], pace, style)
     axes.set(xlabel="round", ylabel="milliseconds a round, for all runs")
@@ -45,13 +47,13 @@ def visited(lines: Lines, axes: Axes) -> None:
     for job, style in lines:
         add_line(axes, job.curves["sample_rounds"], job.curves["agents/visited"], style)
     axes.axhline(max(job.summary["maps"] for job, _ in lines), label="number of maps", **GUIDE)
-    axes.set(xlabel="round", ylabel="agents ever followed, mean over runs", ylim=(0, None))
+    axes.set(xlabel="round", ylabel="agents ever followed", ylim=(0, None))
 
 
 def true_map(lines: Lines, axes: Axes) -> None:
     for job, style in lines:
         add_line(axes, job.curves["sample_rounds"], job.curves["q/true_map"], style)
-    axes.set(xlabel="round", ylabel="weight of the true map, mean over runs", ylim=(0, None))
+    axes.set(xlabel="round", ylabel="mean weight of the true map", ylim=(0, None))
 
 
 def add_line(axes: Axes, x: NDArray, y: NDArray, style: Style) -> None:
@@ -66,7 +68,3 @@ def add_band(axes: Axes, x: NDArray, low: NDArray, high: NDArray, style: Style) 
 
 def is_wide(values: list[float]) -> bool:
     return 0 < WIDE_RANGE * min(values) < max(values)
-
-
-def _spread_out(count: int, most: int) -> NDArray:
-    return np.unique(np.linspace(0, count - 1, most).astype(int))

@@ -54,7 +54,7 @@ def over_rounds(job: Result, colours: dict[str, int], axes: Axes) -> None:
     if others := len(names) - len(shown):
         rest = (1 - weights[:, shown].sum(1)).clip(min=0)
         axes.plot(rounds, rest, label=f"the other {others:,}", **GUIDE)
-    axes.set(xlabel="round", ylabel=f"weight, {whose}", ylim=(-0.02, 1.02))
+    axes.set(xlabel="round", ylabel=f"weight, {whose}", ylim=(-0.02, 1.02), xscale="log")
 
 
 def map_colours(jobs: list[Result]) -> dict[str, int]:
