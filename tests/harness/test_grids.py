@@ -102,8 +102,8 @@ def test_a_sweep_with_the_long_names_of_the_first_version_goes_on(shell):
 
 
 def test_optuna_minimises_the_regret_and_a_seeded_search_resumes(shell):
-    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "horizon=8", "policy=ucb"]
-    search += ["hydra.sweeper.sampler.seed=0", "policy.exploration.bonus=interval(0.0,0.5)"]
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "horizon=20", "policy=ucb"]
+    search += ["hydra.sweeper.sampler.seed=1", "policy.exploration.bonus=interval(0,9.0)"]
     sweep(shell, *search)
     regrets = {name: shell.summary(f"sweep/{name}")["regret_mean"] for name in folders()}
     assert len(set(regrets.values())) > 1

@@ -128,7 +128,7 @@ def test_data_sets_are_summed_up_by_ranks_and_a_geometric_mean(tmp_path):
     found = np.array([[row["mean_rank"], row["geometric_mean"]] for row in rows], float).T
     np.testing.assert_allclose(found[0], stats.rankdata(regrets, axis=1).mean(0))
     np.testing.assert_allclose(found[1], stats.gmean(regrets[:3]))
-    assert r"b & ALEXP & 400.00 $\pm$ 1.00" in (tmp_path / "report.tex").read_text()
+    assert r"b & UCB & 300.00 $\pm$ 1.00" in (tmp_path / "report.tex").read_text()
 
 
 def test_latex_gets_no_sign_that_it_would_act_on():

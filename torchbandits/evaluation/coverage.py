@@ -1,7 +1,7 @@
 """Checking a logistic policy's estimate and confidence set against the θ* of a simulation."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -41,7 +41,8 @@ class CoverageProbe(Stateful):
         if not estimator.certified:
             return
         belief, truth = estimator.belief, self._truth()
-        tensors = belief.mean, belief.factor, estimator.rule.squared_radius, truth
+        squared_radius = cast(Tensor, estimator.rule.squared_radius)
+        tensors = belief.mean, belief.factor, squared_radius, truth
         if kernels.applies(*tensors) and truth.shape == tensors[0].shape:
             kernels.coverage.clear_misses(*(t.numpy()[:, 0] for t in tensors), self.held.numpy())
         else:

@@ -114,11 +114,11 @@ def _add_line(axes: Axes, number: Number, jobs: list[Result], style: Style, join
     """A job without the number, as of a policy that has no such key, is a level line."""
     points = [(number.of(job), job.regret, job.summary["regret_stderr"]) for job in jobs]
     if placed := sorted(point for point in points if point[0] is not None):
-        x, mean, error = np.transpose(placed)
-        axes.plot(x, mean, **style | ({} if joined else {"linestyle": "none"}))
+        x, mean, error = np.array(placed).T
+        axes.plot(x, mean, **style if joined else dict(style, linestyle="none"))
         axes.errorbar(x, mean, error, fmt="none", color=style["color"], elinewidth=0.8, capsize=2)
     for _, mean, error in (point for point in points if point[0] is None):
-        axes.axhline(mean, **style | {"markevery": [1], "clip_on": False})
+        axes.axhline(mean, markevery=[1], clip_on=False, **style)
         axes.axhspan(mean - error, mean + error, color=style["color"], alpha=0.18, linewidth=0)
 
 

@@ -11,7 +11,7 @@ WIDE_RANGE = 20  # final regrets further apart than this factor get a logarithmi
 MOST_POINTS = 1_000  # more would only make the PDF large
 PACE_SPANS = 10  # long spans smooth the clock's noise
 MARKER_SPACING = 0.2  # as a share of the panel's diagonal
-GUIDE = {"color": "black", "linestyle": ":", "linewidth": 0.8}
+GUIDE: Style = {"color": "black", "linestyle": ":", "linewidth": 0.8}
 
 Lines = list[tuple[Result, Style]]
 

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +25,11 @@ PANELS_ACROSS = 3
 LONE_PANEL, PANEL = (4.6, 2.9), (3.4, 2.5)  # inches
 LEGEND_ROW, LEGEND_KEY, LEGEND_CHARACTER = 0.17, 0.6, 0.062  # inches
 LONGEST_LINE = 44  # characters of a title or a legend's entry
+BELOW_PANEL: dict[str, Any] = {
+    "loc": "upper center",
+    "bbox_to_anchor": (0.5, 0),
+    "borderaxespad": 3.6,
+}
 LOOK = {
     "font.size": 8,
     "axes.titlesize": 8.5,
@@ -47,7 +52,7 @@ class Sheet:
     """`panels` draws each panel, by its title. Whatever they label goes in the legend."""
 
     name: str
-    panels: dict[str, Panel]
+    panels: Mapping[str, Panel]
     shares_legend: bool = True
     note: str = ""
 
@@ -103,8 +108,7 @@ def _add_own_legends(figure: Figure, width: float, rows: int) -> None:
     for axes in figure.axes:
         if entries := _entries([axes]):
             columns, height = _legend_shape(list(entries), 0.85 * width)
-            below = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "borderaxespad": 3.6}
-            axes.legend(entries.values(), entries, ncols=columns, handlelength=2, **below)
+            axes.legend(entries.values(), entries, ncols=columns, handlelength=2, **BELOW_PANEL)
             heights.append(height)
     figure.set_figheight(figure.get_figheight() + rows * max(heights))
 
