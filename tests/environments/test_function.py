@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -46,6 +48,22 @@ def test_rewards_and_regret_follow_the_function_on_the_pairs_that_the_maps_saw()
     torch.testing.assert_close(regret, means.amax(-1) - played)
     assert (reward - played).std() == pytest.approx(0.5, rel=0.06)
     assert not (environment.offer().columns == pairs).any()
+
+
+def test_rounds_that_are_evaluated_ahead_are_those_of_each_round_even_after_a_resume():
+    make = partial(Function, bowl, 2, 2, 100, features=JOINED, preparation=RAW, runs=3)
+    environment, arm = make(), torch.tensor([0, 1, 99])
+    for played in range(50):
+        if played == 4:
+            state, environment = environment.state_dict(), make()
+            environment.load_state_dict(state)
+        context, actions = environment.context()[:, None], environment.actions()
+        assert environment.offer().columns.equal(
+            torch.cat([context.expand_as(actions), actions], -1)
+        )
+        means = bowl(context, actions)
+        regret = environment.pay(arm).regret
+        torch.testing.assert_close(regret, means.amax(-1) - means[range(3), arm])
 
 
 def test_clicks_take_the_value_as_a_logit():

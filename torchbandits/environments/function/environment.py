@@ -21,6 +21,7 @@ from torchbandits.randomness import Randomness, seeded_generator
 
 DEFAULT_HORIZON = 2_000
 BLOCK = 128  # contexts, over all runs, that are drawn and searched for their best actions at once
+PAIRS_AHEAD = 1_024  # over all runs, that go through the maps at once
 OPTIMUM_POINTS, OPTIMUM_STARTS, OPTIMUM_STEPS = 512, 8, 16
 
 
@@ -30,6 +31,14 @@ class Contexts(NamedTuple):
     first: int
     values: Tensor
     best: Tensor | None  # the function's maximum over the box, `[runs, rounds]`
+
+
+class Evaluated(NamedTuple):
+    """Of the rounds from `first`: the maps' columns, and the function's values."""
+
+    first: int
+    columns: Tensor  # `[rounds, runs, arms, columns]`
+    values: Tensor  # `[rounds, runs, arms]`
 
 
 class Function(Environment):
@@ -117,6 +126,7 @@ class Function(Environment):
         self.register_buffer("leaders", sample.new_empty(runs, 0, action_dim))
         self.random = Randomness(seed, "rewards")
         self._block: Contexts | None = None
+        self._ahead: Evaluated | None = None
 
     def _reward_function(
         self, function: Any, runs: int, seed: int, dtype: torch.dtype
@@ -154,10 +164,13 @@ class Function(Environment):
         return block.values[:, self.round - block.first]
 
     def offer(self) -> Offer:
-        return self._offer_of(self.actions())
+        if self.in_box:
+            return self._offer_of(self.actions())
+        return Offer(self._evaluated()[0], self.index)
 
     def pay(self, arm: Tensor) -> Outcome:
-        block, means = self._contexts(), self._means(self.function(self._pairs(self.actions())))
+        values = self.function(self._pairs(self.actions())) if self.in_box else self._evaluated()[1]
+        block, means = self._contexts(), self._means(values)
         mean = means.gather(1, arm[:, None]).squeeze(1)
         best = means.amax(-1)
         if block.best is not None:  # a search may fall short, and regret is never negative
@@ -179,8 +192,9 @@ class Function(Environment):
     def _pairs(self, actions: Tensor) -> Tensor:
         return _joined(self.context(), actions)
 
-    def _drawn_actions(self) -> Tensor:
-        problem, stream = self.problem, f"actions/{self.round if self.redraw else 0}"
+    def _drawn_actions(self, later: int = 0) -> Tensor:
+        """Those of the round that is `later` rounds after this one."""
+        problem, stream = self.problem, f"actions/{self.round + later if self.redraw else 0}"
         count = 1 if self.in_box else problem.arms
         drawn = _uniform(problem.seed, stream, problem.runs, count, self.action_dim).to(self.starts)
         return shifted(self.proposals, drawn) if self.in_box else drawn
@@ -198,6 +212,21 @@ class Function(Environment):
             best = self._maxima(values) if self.searches_optimum else None
             self._block = block = Contexts(first, values, best)
         return block
+
+    def _evaluated(self) -> tuple[Tensor, Tensor]:
+        """This round's columns and values. Finite actions are evaluated for many rounds at once."""
+        block, ahead = self._contexts(), self._ahead
+        rounds = max(1, PAIRS_AHEAD // (self.problem.runs * self.problem.arms))
+        place = (self.round - block.first) % rounds
+        first = self.round - place
+        if ahead is None or ahead.first != first or ahead.values.device != self.starts.device:
+            contexts = block.values[:, first - block.first :][:, :rounds]
+            actions = [self._drawn_actions(each - place) for each in range(contexts.shape[1])]
+            pairs = _joined(contexts, torch.stack(actions, 1))
+            columns = self.bank(pairs.transpose(0, 1).flatten(0, 2))
+            values = self.function(pairs.flatten(1, 2)).view(pairs.shape[:-1]).transpose(0, 1)
+            self._ahead = ahead = Evaluated(first, columns.unflatten(0, values.shape), values)
+        return ahead.columns[place], ahead.values[place]
 
     def _maxima(self, contexts: Tensor) -> Tensor:
         """Over the box: `[runs, rounds, context_dim]` -> `[runs, rounds]`."""
