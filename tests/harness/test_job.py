@@ -181,7 +181,9 @@ def test_the_top_level_keys_stay(shell):
 
 @pytest.mark.parametrize("study", sorted(p.stem for p in Path(config_path()).glob("experiment/*")))
 def test_each_study_runs_all_its_jobs(shell, study):
-    smaller = ["env.degree=3,4"] if study == "scaling" else []
+    settings = ["scale=0.1", "exploration.scale=1", "rate=3", "epsilon=0.1", "share=true"]
+    fewer = {"scaling": ["env.degree=3,4"], "neural": [f"policy.{each}" for each in settings]}
+    smaller = fewer.get(study, [])
     finished = shell.run(f"experiment={study}", "runs=2", "horizon=3", *smaller)
     assert finished.code == 0, finished.err
     assert len(list(Path("multirun").rglob("summary.json"))) >= 3

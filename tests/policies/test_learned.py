@@ -15,6 +15,7 @@ from torchbandits.features.maps.learned import split_learned
 from torchbandits.policies import Policy, SingleAgent
 from torchbandits.policies.learned import WithLearnedMaps
 from torchbandits.policies.learned.training import train_in_torch
+from torchbandits.policies.neural import NeuralUCB
 from torchbandits.policies.selection import ALEXP, Evidence, Stacking
 from torchbandits.problem import Layout, Offer, Problem
 
@@ -103,6 +104,15 @@ def test_a_policy_that_selects_nothing_learns_its_history_again():
     past = Offer(environment.columns[environment.slots[:, :20]], environment.index)
     torch.testing.assert_close(policy.policy.total, policy.view(past).columns.sum(1))
     assert policy.policy.rounds == 20
+
+
+def test_a_policy_that_reads_a_fixed_map_plays_as_if_there_were_no_learned_one():
+    beside = game(NeuralUCB, beside_linear(QUICK), runs=2)
+    environment = Labelled(POINTS, CROSSED.long(), features=linear_maps(), runs=2)
+    alone = Simulation(NeuralUCB(environment.problem), environment)
+    assert beside.play(20).equal(alone.play(20))
+    torch.testing.assert_close(beside.policy.policy.state_dict(), alone.policy.state_dict())
+    assert not beside.policy.trained_maps[0].learned
 
 
 def test_only_the_agent_of_a_trained_map_learns_again_and_it_keeps_its_evidence():

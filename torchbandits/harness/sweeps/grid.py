@@ -35,7 +35,11 @@ def distinct_jobs(grid: list[list[str]], compose: Callable[[Overrides], object])
             return applicable(tuple(item for item in overrides if item != refused))
         return overrides
 
-    jobs = dict.fromkeys(applicable(tuple(overrides)) for overrides in grid)
+    jobs: list[Overrides] = []
+    for overrides in grid:
+        # Composing is slow, and the values of the keys that a job lacks make no other job.
+        if not any(set(job) <= set(overrides) for job in jobs):
+            jobs.append(applicable(tuple(overrides)))
     used = {_key(override) for job in jobs for override in job}
     for key, error in refusals.items():
         if key not in used:

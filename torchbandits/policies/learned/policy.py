@@ -27,7 +27,8 @@ class WithLearnedMaps(Policy):
     It learns each reward before any network is trained on it. When a network has changed, a
     policy that selects keeps its weights, and only that map's agents learn the history again: so
     a network gains no weight by fitting its history. Any other policy is built and taught anew.
-    `self.problem` names the learned maps after the fixed ones.
+    If it reads only a fixed map, the networks are neither run nor trained. `self.problem` names
+    the learned maps after the fixed ones.
     """
 
     kept: Tensor  # the bank's columns that `policy` sees
@@ -53,13 +54,15 @@ class WithLearnedMaps(Policy):
         self.trained_maps: Sequence[TrainedMap] = nn.ModuleList(trained_maps)  # type: ignore[assignment]
         self.selects = self.policy.weights() is not None
         self.fixed_history = None if self.selects else History(problem, len(kept))
+        self.is_unused = not (self.selects or self.policy.reliance()[:, -len(maps) :].any())
         self.register_buffer("kept", kept, persistent=False)
         self._last_view: list[Offer] = []
 
     def view(self, offer: Offer) -> Offer:
         """The offer as `policy` sees it. Gradients flow through it to `offer.columns`."""
         if not self._last_view or self._last_view[0] is not offer:
-            learned = [each.features(each.source(offer.columns)) for each in self.trained_maps]
+            used = () if self.is_unused else self.trained_maps
+            learned = [each.features(each.source(offer.columns)) for each in used]
             columns = self._joined(offer.columns[..., self.kept], learned)
             self._last_view[:] = offer, Offer(columns, self.layout_index, offer.available)
         return self._last_view[1]
@@ -95,6 +98,8 @@ class WithLearnedMaps(Policy):
         self.learn(*self.round_of(columns, available, arm, reward))
 
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
+        if self.is_unused:
+            return
         played = offer.played(arm)
         if self.fixed_history is not None:
             self.fixed_history.append(played[:, self.kept], arm, reward)
@@ -120,7 +125,8 @@ class WithLearnedMaps(Policy):
                 trained.inherit(veterans[trained.name], change)
         if self.fixed_history is not None and old.fixed_history is not None:
             self.fixed_history.inherit(old.fixed_history, change)
-        if change.arms.changes and self.problem.per_arm:  # each arm's prediction is a feature
+        # Each arm's prediction is a feature.
+        if change.arms.changes and self.problem.per_arm and not self.is_unused:
             self._relearn(self.trained_maps)
 
     def train_newcomers(self, trainees: Policy, rounds: Iterable[Round]) -> None:

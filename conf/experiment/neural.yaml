@@ -1,0 +1,17 @@
+# @package _global_
+# Selectors with a learned map, against the neural baselines at several settings each. Add
+# env.function=quadratic,cosine,network for all three functions, or env=table and its keys.
+defaults:
+  - override /env: function
+  - override /features: learned
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:  # each key goes to the policies that have it
+      policy: stacking,alexp,ed2rb,neural_ucb,neural_ts,neural_linear,squarecb,epsilon_greedy
+      policy.scale: 0.03,0.15,0.75
+      policy.exploration.scale: 0.1,0.3,1.0
+      policy.rate: 3,30,300
+      policy.epsilon: 0.002,0.02
+      policy.share: true,false
