@@ -7,13 +7,18 @@ from torch import nn
 
 from torchbandits import kernels
 from torchbandits.features import (
+    Chain,
     Concatenate,
     Intercept,
     Layer,
+    Project,
+    Rescale,
+    kernel_maps,
     layer_maps,
     linear_maps,
     random_maps,
 )
+from torchbandits.features.maps.distances import Ranks
 from torchbandits.features.pipeline import Pipeline
 from torchbandits.features.preparation import Preparation
 
@@ -32,15 +37,17 @@ def many_maps():
         "plain": nn.Identity(),
         "random": random_maps(8, scales=[1], depths=[2]),
         "layers": layer_maps(network, [0, 2]),
+        "kernel": kernel_maps(),
+        "ranked": Chain(nn.Linear(4, 5), Ranks(), Project(3)),
         "joined": Concatenate(Layer(network, 1), Intercept()),
     }
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("steps", [Preparation(), Preparation(True, False, False, False)])
-@pytest.mark.parametrize("maps", [many_maps, linear_maps])
+@pytest.mark.parametrize("maps", [many_maps, linear_maps, kernel_maps])
 def test_the_fused_maps_give_what_the_bank_does(monkeypatch, maps, steps, dtype):
-    pipeline, fresh = Pipeline(maps(), steps, dtype=dtype), 50 * X[:7] + 1
+    pipeline, fresh = Pipeline(maps(), steps, dtype=dtype), np.vstack([50 * X[:7] + 1, X])
     pipeline.fit(X)
     expected = pipeline(fresh).numpy()
     pipeline.arrays(fresh)
@@ -62,6 +69,8 @@ class Reciprocal(nn.Module):
         (linear_maps(), [1, 1, 1], "3 numbers"),
         ({"mine": Reciprocal()}, [1, 1, math.nan, 1], "context of row 0"),
         ({"mine": Reciprocal()}, [0, 1, 1, 1], "'mine' gave NaN or infinity"),
+        ({"mine": Chain(Reciprocal(), Ranks())}, [0, 1, 1, 1], "'mine' gave NaN or infinity"),
+        ({"mine": Chain(Reciprocal(), Rescale(), Project())}, [0, 1, 1, 1], "'mine' gave NaN"),
     ],
 )
 def test_a_fault_is_named_on_both_paths(maps, context, named, fused):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,9 @@ from torchbandits.features.maps.steps import Intercept, Step
 class FusedMaps:
     """Gives what `bank` does, for as long as its statistics stay as they are.
 
-    The maps are unrolled into a list of calls, with those that they share made once. The steps
-    that end them run in one kernel. On any fault it returns None, and the bank then names it.
+    The maps are unrolled into a list of calls, with those that they share made once. The library's
+    steps run on arrays where they can, and those that end the maps run in one kernel. On any fault
+    it returns None, and the bank then names it.
     """
 
     def __init__(self, bank: FeatureBank, shape: tuple[int, ...]) -> None:
@@ -37,7 +39,8 @@ class FusedMaps:
         self.bank, self.shape, self.like = bank, shape, bank.like
         self.dtype = bank.like.numpy().dtype
         self.unit = np.array([bank.unit_length and not keeps_length(m) for m in bank.maps])
-        self.calls: list[tuple[Callable[[Tensor], Any], int]] = []  # each with its input's slot
+        self.calls: list[tuple[Callable[[Any], Any], int]] = []  # each with its input's slot
+        self.calls_modules = False
         self.outputs: list[int] = []  # each map's slot; the contexts are slot 0
         self._slots: dict[tuple[int, int], int] = {}
         scalings, constants, self.widths = [], [], []
@@ -90,12 +93,12 @@ class FusedMaps:
         """The value in each slot that ends a map, as an array."""
         if not math.isfinite(np.vdot(flat, flat)):
             return None
-        values: list[Any] = [torch.from_numpy(numbers)]
+        values: list[Any] = [numbers]
         try:
-            with self.bank.evaluating():
+            with self.bank.evaluating() if self.calls_modules else nullcontext():
                 for call, source in self.calls:
                     values.append(call(values[source]))
-            arrays = {slot: values[slot].numpy() if slot else flat for slot in self.outputs}
+            arrays = {slot: _array(values[slot]) if slot else flat for slot in self.outputs}
         except Exception:
             return None
         shapes = zip(self.outputs, self.widths, strict=True)
@@ -111,6 +114,12 @@ class FusedMaps:
         return slot
 
     def _call(self, module: nn.Module) -> Callable[[Any], Any]:
+        if isinstance(module, Step) and (quick := module.on_arrays(self.like)):
+            return lambda x: quick(np.ascontiguousarray(_array(x).reshape(len(x), -1), self.dtype))
+        self.calls_modules, call = True, self._call_on_tensors(module)
+        return lambda x: call(torch.from_numpy(x) if type(x) is ndarray else x)
+
+    def _call_on_tensors(self, module: nn.Module) -> Callable[[Any], Any]:
         like, split = self.like, self.bank.split
         if split is not None and any(map(takes_pairs, module.modules())):
             return lambda x: Evaluation(like, split=split).run(module, Contexts(x))
@@ -121,6 +130,10 @@ class FusedMaps:
         if first_weight(module) is None:
             return lambda x: module(x.clone() if isinstance(x, Tensor) else x)
         return lambda x: module(cast_for(x, module) if isinstance(x, Tensor) else x)
+
+
+def _array(values: Tensor | ndarray) -> ndarray:
+    return values if isinstance(values, ndarray) else values.numpy()
 
 
 def _unrolled(module: nn.Module) -> list[nn.Module]:
@@ -142,4 +155,4 @@ def _scaling(scale: RobustScale | None, width: int) -> ndarray:
     """`[3, width]`"""
     if scale is None:
         return np.repeat([[0.0], [1.0], [np.inf]], width, 1)
-    return np.broadcast_to(torch.stack([scale.shift, scale.gain, scale.limit]).numpy(), (3, width))
+    return np.broadcast_to(scale.scaling.numpy(), (3, width))

@@ -1,4 +1,4 @@
-"""The steps that end every feature map, for all maps in one pass."""
+"""The library's own steps, and those that end every feature map, for all maps in one pass."""
 
 import math
 
@@ -40,3 +40,32 @@ def finish(
                     y[at] *= factor
             source, target = ends[0, model], ends[1, model]
     return columns
+
+
+@kernel
+def scale(x: ndarray, scaling: ndarray) -> ndarray:
+    """`RobustScale` on `[rows, inputs]`. `scaling` holds each input's shift, gain and limit."""
+    scaled = np.empty_like(x)
+    for row in range(len(x)):
+        for at in range(x.shape[1]):
+            value, limit = (x[row, at] - scaling[0, at]) * scaling[1, at], scaling[2, at]
+            scaled[row, at] = min(max(value, -limit), limit) + 0 * x[row, at]
+    return scaled
+
+
+@kernel
+def ranks(x: ndarray, knots: ndarray, unit: float) -> ndarray:
+    """`Ranks` on `[rows, inputs]`, by a search without branches in `[inputs, count]`."""
+    found, count = np.empty_like(x), knots.shape[1]
+    for at in range(x.shape[1]):
+        for row in range(len(x)):
+            value, left = x[row, at], count
+            below = up_to = np.uint64(0)
+            while left > 1:
+                half = np.uint64(left >> 1)
+                below += half * np.uint64(knots[at, below + half] < value)
+                up_to += half * np.uint64(knots[at, up_to + half] <= value)
+                left -= left >> 1
+            last = int(knots[at, below] < value) + int(knots[at, up_to] <= value)
+            found[row, at] = (np.int64(below + up_to) + last - count) * unit + 0 * value
+    return found

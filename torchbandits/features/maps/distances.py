@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from torchbandits import kernels
 from torchbandits.checks import require_choice
 from torchbandits.features.maps.compose import Chain
-from torchbandits.features.maps.steps import Fitted, require_inputs
+from torchbandits.features.maps.steps import Fitted, OnArrays, require_inputs
 
 KERNELS = ("smooth", "forest", "embedding")
 KNOTS = 256  # values of each column that stand for its distribution
@@ -62,4 +63,15 @@ class Ranks(Fitted):
         require_inputs(x, inputs)
         ranks = torch.searchsorted(knots, columns) + torch.searchsorted(knots, columns, right=True)
         # Adding 0·x lets NaN and infinity through, to be refused.
-        return (x * 0).add_(ranks.T.sub_(count), alpha=(3 / inputs) ** 0.5 / count)
+        return (x * 0).add_(ranks.T.sub_(count), alpha=self._unit)
+
+    def on_arrays(self, like: Tensor) -> OnArrays | None:
+        if not self.seen:
+            return None
+        ranks, knots, unit = kernels.features.ranks, self.knots.to(like).numpy(), self._unit
+        return lambda x: ranks(require_inputs(x, len(knots)), knots, unit)
+
+    @property
+    def _unit(self) -> float:
+        inputs, count = self.knots.shape
+        return (3 / inputs) ** 0.5 / count

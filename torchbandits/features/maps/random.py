@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchbandits.checks import require_count, require_positive
-from torchbandits.features.maps.steps import Step, require_inputs
+from torchbandits.features.maps.steps import OnArrays, Step, require_inputs
 from torchbandits.randomness import seeded_generator
 
 
@@ -81,6 +81,11 @@ class Project(RandomLayer):
         if x.shape[-1] <= self.width:
             return x
         return (x @ self.weight_for(x)).div_(math.sqrt(self.width))
+
+    def on_arrays(self, like: Tensor) -> OnArrays:
+        return lambda x: (
+            x if x.shape[-1] <= self.width else self.forward(torch.from_numpy(x)).numpy()
+        )
 
 
 class Noise(Step):

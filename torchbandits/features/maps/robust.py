@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchbandits.features.maps.steps import CLIP, Fitted, require_inputs
+from torchbandits import kernels
+from torchbandits.features.maps.steps import CLIP, Fitted, OnArrays, require_inputs
 
 LEAST_REACH = 10.0  # median deviations, within which no value is an outlier
 FEWEST_VARIED = 3  # values off its median, below which a column is quiet: one may be an outlier
@@ -80,6 +81,17 @@ class RobustScale(Fitted):
             require_inputs(x, self.shift.shape[0])
         scaled = (x - self.shift).mul_(self.gain).clamp_(-self.limit, self.limit)
         return scaled.add_(x, alpha=0)  # infinity is a fault, which clipping must not hide
+
+    @property
+    def scaling(self) -> Tensor:
+        """The shifts, gains and limits, `[3, inputs]`."""
+        return torch.stack([self.shift, self.gain, self.limit])
+
+    def on_arrays(self, like: Tensor) -> OnArrays | None:
+        if not self.seen:
+            return None
+        scale, scaling = kernels.features.scale, self.scaling.to(like).numpy()
+        return lambda x: scale(require_inputs(x, scaling.shape[1]), scaling)
 
 
 class RobustStandardise(RobustScale):

@@ -1,9 +1,10 @@
 """Small maps from vectors to vectors, `[batch, inputs]` -> `[batch, width]`."""
 
-from collections.abc import Sized
-from typing import ClassVar
+from collections.abc import Callable, Sized
+from typing import ClassVar, TypeVar
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 from torch.nn import functional
 
@@ -14,11 +15,18 @@ WARM_UP = 256  # contexts from which a step that was never fitted takes its stat
 EASE_IN = 32
 CLIP = 6.0  # standard deviations; one wild cell must not drown the rest of its row
 
+OnArrays = Callable[[ndarray], ndarray]
+Rows = TypeVar("Rows", Tensor, ndarray)
+
 
 class Step(Stateful):
     """One of the library's maps over numbers. It is given floating-point rows."""
 
     reads: ClassVar[Kind] = "numbers"
+
+    def on_arrays(self, like: Tensor) -> OnArrays | None:
+        """A quicker `forward` for rows of `like`'s dtype, valid while the step is unchanged."""
+        return None
 
 
 class Numbers(Step):
@@ -161,9 +169,10 @@ class Standardise(ShiftAndScale):
         return super().forward(x).clamp_(-CLIP, CLIP)
 
 
-def require_inputs(x: Tensor, expected: int) -> None:
+def require_inputs(x: Rows, expected: int) -> Rows:
     if x.shape[-1] != expected:
         raise ValueError(f"a context has {x.shape[-1]} numbers, but earlier ones had {expected}")
+    return x
 
 
 def _merge(moments: Tensor, x: Tensor) -> Tensor:
