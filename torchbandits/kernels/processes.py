@@ -36,7 +36,7 @@ def learn(state: Arrays, form: ndarray, columns: ndarray, lesson: ndarray, out: 
 def _scratch(state: Arrays) -> tuple[ndarray, ndarray, ndarray]:
     width, coefficients = state[0].shape[1], state[7]
     size, dtype = coefficients.shape[-1], coefficients.dtype
-    return np.empty((2, width), dtype), np.empty((3, size), dtype), np.empty(size)
+    return np.empty((2, width), dtype), np.empty((5, size), dtype), np.empty(size + 1)
 
 
 @bare_kernel
@@ -113,7 +113,7 @@ def _learn(
                     sizes[run, model, group] = size = size + 1
             for p in range(len(priors)):
                 noise = 1 / priors[p] + residual
-                variance = _shrink(factor[run, model, group, p], basis, size, noise, gain)
+                variance = _shrink(factor[run, model, group, p], size, noise, work, distances)
                 out[1, run, first + p] = variance * priors[p]
                 step, moved = (target - out[0, run, first + p]) / variance, coefficients[run, model]
                 combine(moved[group, p], moved[group, p], step, gain, size)
@@ -176,21 +176,21 @@ def _measure(dictionary: ndarray, x: ndarray, size: int, absolute: bool, out: nd
         out[row] = total(sums)
 
 
-@helper
-def _row_dot(triangle: ndarray, row: int, vector: ndarray) -> float:
-    start, whole = row * len(triangle), row & -LANES
-    rest = row + 1 - whole
-    sums = load(triangle, start + whole, rest) * load(vector, whole, rest)
-    for at in range(0, whole, LANES):
-        sums += load(triangle, start + at, LANES) * load(vector, at, LANES)
-    return total(sums)
-
-
 @bare_kernel
 def _whiten(triangle: ndarray, basis: ndarray, size: int, out: ndarray) -> float:
-    """out = triangle·basis. Returns its squared length."""
-    for row in range(size):
-        out[row] = _row_dot(triangle, row, basis)
+    """out = triangle·basis, four rows at a time. Returns its squared length."""
+    length, last = len(triangle), size - 1
+    for a in range(0, size, 4):
+        b, c, d = min(a + 1, last), min(a + 2, last), min(a + 3, last)
+        first = second = third = fourth = repeat(0, basis)
+        for at in range(0, d + 1, LANES):
+            count = min(size - at, LANES)
+            part = load(basis, at, count)
+            first += load(triangle, a * length + at, count) * part
+            second += load(triangle, b * length + at, count) * part
+            third += load(triangle, c * length + at, count) * part
+            fourth += load(triangle, d * length + at, count) * part
+        out[a], out[b], out[c], out[d] = total(first), total(second), total(third), total(fourth)
     return dot(out, out, size)
 
 
@@ -205,20 +205,27 @@ def _append(root: ndarray, factors: ndarray, whitened: ndarray, size: int, resid
 
 
 @bare_kernel
-def _shrink(factor: ndarray, basis: ndarray, size: int, noise: float, gain: ndarray) -> float:
-    """Carlson's update, which keeps the factor triangular. Returns the reward's variance."""
-    variance = noise
-    for at in range(0, size, LANES):
-        store(gain, at, min(size - at, LANES), repeat(0, gain))
+def _shrink(factor: ndarray, size: int, noise: float, work: ndarray, variances: ndarray) -> float:
+    """Carlson's update, which keeps the factor triangular. Returns the reward's variance.
+
+    It goes down strips of columns, so that the running gains stay in a register.
+    """
+    basis, along, gain, keeps, takes = work[0], work[1], work[2], work[3], work[4]
+    _whiten(factor, basis, size, along)
+    variances[0] = variance = noise
     for row in range(size):
-        along = _row_dot(factor, row, basis)
-        before, variance = variance, variance + along * along
-        keep = math.sqrt(before / variance)
-        keeps, takes = repeat(keep, gain), repeat(along * keep / before, gain)
-        start = row * len(factor)
-        for at in range(0, row + 1, LANES):
-            count = min(row + 1 - at, LANES)
-            old, gains = load(factor, start + at, count), load(gain, at, count)
-            store(factor, start + at, count, keeps * old - takes * gains)
-            store(gain, at, count, gains + along * old)
+        variance += along[row] * along[row]
+        variances[row + 1] = variance
+    for row in range(size):
+        keep = math.sqrt(variances[row] / variances[row + 1])
+        keeps[row], takes[row] = keep, along[row] * keep / variances[row]
+    for at in range(0, size, LANES):
+        count, gains = min(size - at, LANES), repeat(0, gain)
+        for row in range(np.uint64(at), np.uint64(size)):
+            place = np.int64(row) * len(factor) + at
+            old = load(factor, place, count)
+            new = repeat(keeps[row], gain) * old - repeat(takes[row], gain) * gains
+            store(factor, place, count, new)
+            gains += repeat(along[row], gain) * old
+        store(gain, at, count, gains)
     return variance
