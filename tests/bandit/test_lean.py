@@ -5,12 +5,13 @@ import dataclasses
 import pickle
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from tests.bandit.routing import CONTEXTS, right, router, serve
-from torchbandits import Decision
+from torchbandits import Bandit, Decision
 from torchbandits.policies.catalogue import POLICIES
 from torchbandits.randomness import Randomness, UniformNumbers
 
@@ -94,3 +95,18 @@ def test_a_new_map_learns_in_batches_while_decisions_go_on(meanwhile):
         busy.policy.agents.blocks[0].estimator.updates
         == calm.policy.agents.blocks[0].estimator.updates
     )
+
+
+@pytest.mark.parametrize("reward", ["binary", "real"])
+def test_stacking_learns_a_long_block_as_it_does_single_rewards(reward):
+    random = np.random.default_rng(0)
+    x, arms = random.normal(size=(1400, 3)), random.integers(3, size=1400)
+    rewards = (random.random(1400) < 0.2 + 0.6 * (x.argmax(1) == arms)).astype(float)
+    bandits = [Bandit(range(3), reward=reward, sample=x, options={"budget": 16}) for _ in "ab"]
+    block, single = (bandit.policy for bandit in bandits)
+    columns = bandits[0]._live.features.columns(list(x))
+    block.update_block_arrays(columns, arms, rewards)
+    for row, arm, paid in zip(columns, arms.tolist(), rewards.tolist(), strict=True):
+        single.update_arrays(row, None, arm, paid)
+    for (name, ours), theirs in zip(block.named_buffers(), single.buffers(), strict=True):
+        assert ours.equal(theirs), name

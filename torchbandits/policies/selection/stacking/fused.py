@@ -1,4 +1,4 @@
-"""A round of stacking on NumPy views: one call for each block to score, and one to learn."""
+"""A round of stacking on NumPy views: a call for each block to score, and one to learn."""
 
 from collections.abc import Sequence
 
@@ -19,12 +19,12 @@ class FusedRound:
     def __init__(self, blocks: Sequence[Processes], tally: Tally, stack: Weights) -> None:
         (self.tally, self.limits), self.stack = tally.views, stack.views
         self.shares, self.overall = self.stack[0], self.tally[0]
-        self.blocks = [block.views for block in blocks]
+        self.blocks = kernels.stack.listed([block.views for block in blocks])
         self.weighted = [block.views for block in blocks if self.shares[0, :, block.agents].any()]
         self.leader = int(np.bincount(stack.owners.numpy(), self.shares[0, 0]).argmax())
         self.shape = 2, len(self.overall), tally.by_arm.shape[-1]
         self.forecasts = np.empty_like(self.shares)
-        self.processes, self.rule = kernels.processes, kernels.tally
+        self.processes, self.rule, self.rounds = kernels.processes, kernels.tally, kernels.stack
 
     def predict(self, columns: ndarray, shares: ndarray) -> ndarray:
         found = np.zeros(self.shape)
@@ -42,9 +42,7 @@ class FusedRound:
         shares[1] = 0
         return self.predict(columns, shares)[0].sum(-1)
 
-    def teach(self, columns: ndarray, lesson: ndarray) -> None:
-        """`lesson`, `[3, runs]`, starts with the arms and rewards, and is completed in place."""
-        self.rule.prepare(self.tally, lesson)
-        for state, form in self.blocks:
-            self.processes.learn(state, form, columns, lesson, self.forecasts)
-        self.rule.record(self.tally, self.stack, lesson, self.forecasts, self.limits)
+    def teach(self, columns: ndarray, lessons: ndarray) -> None:
+        """`lessons`, `[rounds, 3, runs]`, hold arms and rewards, and are completed in place."""
+        state = self.blocks, self.tally, self.stack, self.limits
+        self.rounds.teach(*state, columns, lessons, self.forecasts)

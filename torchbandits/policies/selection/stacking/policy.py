@@ -107,17 +107,38 @@ class Stacking(Policy, Viewed):
     def update_arrays(
         self, columns: ndarray, available: ndarray | None, arm: int, reward: float
     ) -> None:
-        if not (kernels.kernels_enabled() and (fused := self.views)):
+        if kernels.kernels_enabled() and (fused := self.views):
+            lessons = np.array((((arm,), (reward,), (reward,)),), float)
+            self._learn_fused(fused, columns[None, None], lessons)
+        else:
             super().update_arrays(columns, available, arm, reward)
+
+    def update_block_arrays(self, columns: ndarray, arms: ndarray, rewards: ndarray) -> None:
+        if not (kernels.kernels_enabled() and self.views):
+            super().update_block_arrays(columns, arms, rewards)
             return
-        self.rounds = rounds = self.rounds + 1
-        lesson = np.array(((arm,), (reward,), (0.0,)))
-        fused.teach(columns[None], lesson)
+        lessons, start = np.stack([arms, rewards, rewards], 1).astype(float)[..., None], 0
+        while start < len(arms) and (fused := self.views):
+            part = slice(start, start := start + self._until_due)
+            self._learn_fused(fused, columns[part, None], lessons[part])
+
+    @property
+    def _until_due(self) -> int:
+        """How many rewards can be learned before other work comes between them."""
+        if self.rounds < RESCALE_AT[-1]:
+            return 1
+        return max(min(self.next_refit - self.rounds, TOTAL_EVERY - self.rounds % TOTAL_EVERY), 1)
+
+    def _learn_fused(self, fused: FusedRound, columns: ndarray, lessons: ndarray) -> None:
+        """`learn` for one run, and no more rounds than `_until_due`."""
+        self.rounds = rounds = self.rounds + len(lessons)
+        arm, reward = int(lessons[-1, 0, 0]), lessons[-1, 1, 0]
+        fused.teach(columns, lessons)
         if self.samples_total and rounds % TOTAL_EVERY == 0:
-            self._count_total(fused.overall, fused.total(columns[None]))
+            self._count_total(fused.overall, fused.total(columns[-1]))
         if rounds <= RESCALE_AT[-1] and rounds <= len((kept := self.opening.views)[0]):
-            kept[0][rounds - 1] = columns[min(arm, len(columns) - 1)]
-            kept[1][rounds - 1, :, 0] = *lesson[:, 0], reward
+            kept[0][rounds - 1] = columns[0, 0, min(arm, columns.shape[2] - 1)]
+            kept[1][rounds - 1, :, 0] = *lessons[0, :, 0], reward
         if rounds >= self.next_refit or rounds in RESCALE_AT or rounds in RECENTRE_AT:
             self._review()
 
@@ -168,7 +189,7 @@ class Stacking(Policy, Viewed):
         """Teach the agents and count their errors. Returns the lesson."""
         if kernels.applies(columns, arm, reward) and (fused := self.views):
             lesson = torch.stack([arm.double(), reward, reward])
-            fused.teach(kernels.array(columns), lesson.numpy())
+            fused.teach(kernels.array(columns)[None], lesson.numpy()[None])
             return lesson
         lesson = self.tally.prepare(arm, reward)
         means, variances = self.agents.learn(columns, lesson)
