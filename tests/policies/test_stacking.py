@@ -73,7 +73,6 @@ def test_the_torch_path_and_the_kernels_agree(arms, facts):
     )
     problem = Problem(2, arms, layout, dtype=torch.float64, **{"per_arm": True} | facts)
     policies, generator = [Stacking(problem, budget=6) for _ in "ab"], torch.Generator()
-    differences = 0
     for step in range(40):
         generator.manual_seed(step)
         columns = torch.randn(2, 1 if problem.per_arm else arms, 6, generator=generator).double()
@@ -87,8 +86,7 @@ def test_the_torch_path_and_the_kernels_agree(arms, facts):
                 answers.append(policy.answer(offer))
                 policy.update(offer, arm, reward)
         torch.testing.assert_close(answers[0][1:4], answers[1][1:4], atol=1e-6, rtol=1e-6)
-        differences += answers[0].probabilities.mul(answers[1].probabilities).sum(-1).eq(0).sum()
-    assert differences <= 1  # rounding decides between two arms that have the same record
+        assert answers[0].probabilities.mul(answers[1].probabilities).sum(-1).all()
     torch.testing.assert_close(*(policy.state_dict() for policy in policies), atol=1e-6, rtol=1e-6)
 
 

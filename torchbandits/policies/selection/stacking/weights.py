@@ -83,7 +83,8 @@ class Weights(Viewed):
                 members[run] = chosen
             start = shares[0, run, members[run]]
             weights = least_on_simplex(products[run], RIDGE * deviation**2, start)
-            leaders = np.argsort(-weights, kind="stable")[:LEADERS]
+            # Agents that have predicted alike tie, and rounding errors must not decide among them.
+            leaders = np.argsort(-weights.round(6), kind="stable")[:LEADERS]
             shares[:, run] = 0
             shares[0, run, members[run]] = weights
             shares[1, run, members[run, leaders]] = weights[leaders] / weights[leaders].sum()
