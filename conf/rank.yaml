@@ -4,15 +4,19 @@ defaults:
   - features: auto
 
 log:
-  path: ???             # a delimited file or Parquet; a log that Bandit wrote needs no other key
+  path: ???             # delimited text, JSON Lines or Parquet; a Bandit's log needs no other key
   arm: arm              # columns, by name or by position from 0
   reward: reward
-  propensity: propensity  # null ranks the maps without valuing their policies
+  propensity: propensity  # or a number, or estimated; null leaves out the policies' values
   text: null
   context: null         # a list; null takes the other columns, but for ids, times and leaks
   ignore: []
   categories: []        # columns of numbers that are codes
   available: null       # a column of JSON lists: the arms that were on offer
+  reward_is_cost: null  # true if less of `reward` is better
+  slot: null            # in a log of slates, the column of each row's position
+  slate: null           # the column that names its slate
+  propensity_kind: null # conditional on the slots above, or marginal
   last_rows: null
   header: null
   separator: null
@@ -49,5 +53,7 @@ hydra:
 
       features: auto (the default), random, linear, text, noisy, none
       Columns:  log.context=[a,b]  log.ignore=[c]  log.categories=[d]  log.available=e
-      Other:    log.propensity=null (a log with none)  log.last_rows  confidence  seed  device
+      Slates:   log.slot=position  log.slate=request  log.propensity_kind=conditional
+      With no column of propensities: log.propensity=0.5, or estimated, or null
+      Other:    log.reward_is_cost  log.last_rows  confidence  seed  device
       Add `--cfg job` to a command to see all of its keys and values.

@@ -1,14 +1,18 @@
 # Play a policy against a log. Regret is the log's top reward less the reward won.
 _target_: torchbandits.environments.Replay
-path: ???               # a delimited file or Parquet; a log that Bandit wrote needs no other key
+path: ???               # delimited text, JSON Lines or Parquet; a Bandit's log needs no other key
 arm: arm                # columns, by name or by position from 0
 reward: reward
-propensity: propensity
+propensity: propensity  # or a number, or estimated
 text: null
 context: null           # a list; null takes the other columns, but for ids, times and leaks
 ignore: []
 categories: []          # columns of numbers that are codes
 available: null         # a column of JSON lists: the arms that were on offer
+reward_is_cost: null    # true if less of `reward` is better
+slot: null              # in a log of slates, the column of each row's position
+slate: null             # the column that names its slate
+propensity_kind: null   # conditional on the slots above, or marginal
 last_rows: null
 floor: null             # above the least propensity, it gives more rounds and a bias
 header: null

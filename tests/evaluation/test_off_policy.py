@@ -1,4 +1,7 @@
+import itertools
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -58,3 +61,52 @@ def test_replay_undoes_the_logging_policys_preferences():
 
     assert mean_reward(Uniform) == pytest.approx((0.7 + 0.2 + 0.2) / 3, abs=0.03)
     assert mean_reward(Evidence) > 0.55
+
+
+def of_arms(names):
+    """The first arm always pays, and no other does."""
+    return read_log(pd.DataFrame({"arm": names * 200, "reward": [1, 0, 0] * 200}), propensity=1 / 3)
+
+
+@pytest.mark.parametrize(
+    ("names", "target", "value"),
+    [
+        ([1, 2, 3], ["1"] * 600, 1),
+        ([1, 2, 3], [1.0] * 600, 1),
+        ([1, 2, 3], [1, 2, 3] * 100 + [3] * 300, 0.5),  # 3 is no position
+        ([1, 2, 3], [0] * 600, 1),  # 0 is no name
+        ([1, 2, 3], torch.ones(600).long(), 0),
+        ([1.0, 2.0, 3.0], ["1"] * 600, 1),
+        ([10, 20, 30], pd.Series([10] * 600), 1),
+        (["a", "b", "c"], np.zeros(600, int), 1),
+    ],
+)
+def test_whole_numbers_are_names_or_positions_as_only_one_reading_fits(names, target, value):
+    assert ips(of_arms(names), target).value == pytest.approx(value)
+
+
+@pytest.mark.parametrize("estimate", [ips, snips, doubly_robust])
+def test_whole_numbers_that_fit_both_readings_are_refused(estimate):
+    with pytest.raises(ValueError, match="the arm '1' or the position of the arm '2'"):
+        estimate(of_arms([1, 2, 3]), [1] * 600)
+
+
+@pytest.mark.filterwarnings("ignore::torchbandits.evaluation.LogWarning")
+def test_a_thin_logs_value_lies_in_the_rewards_range_and_in_its_interval():
+    for seed in range(30):
+        frame = logged(15, seed).assign(reward=lambda f: f.reward | (f.arm == 2))
+        log = read_log(frame)
+        for estimate, arm in itertools.product((ips, snips, doubly_robust), log.arms):
+            value, low, high, *_ = estimate(log, [arm] * 15)
+            assert 0 <= low <= value <= high <= 1
+
+
+def test_estimated_propensities_are_the_arms_shares_and_are_labelled():
+    frame = logged(2_000).drop(columns="propensity")
+    with pytest.raises(ValueError, match=r"`propensity=0.5`, or set `propensity=estimated`"):
+        read_log(frame)
+    with pytest.warns(LogWarning, match="estimated"):
+        found = ips(read_log(frame, propensity="estimated"), ["1"] * 2_000)
+    assert found.value == pytest.approx(frame.reward[frame.arm == 1].mean())
+    with pytest.raises(ValueError, match="depends on the column 'x'"):
+        read_log(frame.assign(arm=frame.arm.where(frame.x < 0.5, 2)), propensity="estimated")

@@ -1,7 +1,8 @@
 """A log of a policy's decisions: for each row a context, the arm, its reward and its propensity."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -42,6 +43,7 @@ class Log:
     propensity_kind: Literal["conditional", "marginal"] | None = None  # in a log with slots
     estimated: bool = False  # whether the propensities are the arms' shares of the rows
     arm_features: Mapping[str, Mapping[str, Any]] | None = None  # from a table of the arms
+    has_all_arms: bool = True  # not if a large offer was logged by its size
     rows: Sequence[LogRow] | None = field(default=None, repr=False)  # of a bandit's own log
     as_given: bool = False  # whether `contexts` holds those of `rows`, and no selection of them
 
@@ -71,6 +73,23 @@ class Log:
         if self.contexts is None or self.text is None:
             return None
         return self.contexts[self.text].tolist()
+
+    def where(self, kept: Tensor) -> "Log":
+        """The rows at which `kept`, `[rows]`, is true. `arms` stays as it is."""
+        changed: dict[str, Any] = {k: v[kept] for k, v in vars(self).items() if isinstance(v, Tensor)}
+        if self.contexts is not None:
+            changed["contexts"] = self.contexts[kept.numpy()]
+        if self.rows is not None:
+            changed["rows"] = list(compress(self.rows, kept.tolist()))
+        return replace(self, **changed)
+
+    def first_slots(self) -> "Log":
+        """The top of each slate, which is a single decision under either kind of propensity."""
+        if self.slot is None:
+            return self
+        if not (is_top := self.slot == 0).any():
+            raise ValueError("the log has no row from the first slot of a slate")
+        return replace(self.where(is_top), slot=None, slate=None, propensity_kind=None)
 
     def arrays(self, dtype: str = "float64") -> np.ndarray:
         """The contexts of a log of `vectors`, `[rows, ...]`, in the shape that `Bandit` got."""

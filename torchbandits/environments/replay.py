@@ -28,6 +28,7 @@ class Replay(Environment):
     round equally often, whatever the logging policy preferred. `floor` is the log's least
     propensity; a higher one gives more rounds, and a bias. `path` may be a `Log`, and `options`
     are `read_log`'s. The best arm is unknown, so regret is the log's top reward less the one won.
+    Of a log of slates, the first slots are replayed.
     """
 
     counters = ("round",)
@@ -55,7 +56,8 @@ class Replay(Environment):
     ) -> None:
         super().__init__()
         require_count("runs", runs)
-        log = self.log = path if isinstance(path, Log) else read_log(path, **options)
+        log = path if isinstance(path, Log) else read_log(path, **options)
+        log = self.log = log.first_slots()
         self.floor = _checked_floor(log, floor)
         keep = (self.floor / log.require_propensity()).clamp_max(1)
         self.most_rounds, self.top_reward = _most_rounds(log, keep), log.reward_range[1]
@@ -117,6 +119,7 @@ class Replay(Environment):
             "logging_policy_regret_per_round": self.top_reward - float(log.reward.mean()),
             "most_rounds": self.most_rounds,
             "propensity_floor": self.floor,
+            **({"propensities_are_estimated": 1} if log.estimated else {}),
             "rows_below_floor": int((log.require_propensity() < self.floor).sum()),
         }
 

@@ -1,9 +1,12 @@
 """Rewarded decisions of any policy, from a log or from a list, checked for a warm start."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from os import PathLike
 from typing import Any, NamedTuple
+
+import torch
 
 from torchbandits.bandit.errors import unknown
 from torchbandits.bandit.inputs.arms import Arm, Arms
@@ -11,6 +14,7 @@ from torchbandits.bandit.inputs.contexts import Context, snapshot, snapshots
 from torchbandits.bandit.settings import Settings, as_number
 from torchbandits.data.logs import Log, read_log
 from torchbandits.data.names import by_name
+from torchbandits.data.own_log.format import LogRow
 
 
 class Example(NamedTuple):
@@ -19,23 +23,49 @@ class Example(NamedTuple):
     reward: float
 
 
-def examples_in(log: Any, columns: dict[str, Any], arms: Arms, settings: Settings) -> list[Example]:
-    """Rows of arms that the bandit does not have are skipped, with a warning that counts them."""
+def examples_in(
+    log: Any, columns: dict[str, Any], arms: Arms, settings: Settings, is_done: Callable[[str], bool]
+) -> tuple[list[Example], list[str]]:
+    """The examples, and the ids of those that a bandit logged.
+
+    Rows are skipped, with a warning that counts them, if the bandit does not have their arm or
+    `is_done` with their id.
+    """
     if _is_readable(log):
         columns = {"propensity": None, "text": settings.text} | columns
         log = read_log(log, **columns)
     elif columns:
         raise ValueError(f"{min(columns)}=… names a column, so it needs a file or a DataFrame")
+    ids: list[str] = []
+    if isinstance(log, Log) and log.rows is not None:
+        log = log.where(_are_new(log.rows, is_done))
+        ids = [row.id for row in log.rows or ()]
     rows = _rows_of(log, arms, settings) if isinstance(log, Log) else log
     if not isinstance(rows, Iterable):
         raise ValueError(f"a log must be a file, a DataFrame or a list of rows, not {log!r:.60}")
     examples = [_example(number, row, settings) for number, row in enumerate(rows)]
-    return _of_known_arms(examples, arms)
+    known = _have_known_arms(examples, arms, log.arms if isinstance(log, Log) else ())
+    return list(compress(examples, known)), list(compress(ids, known))
+
+
+def _are_new(rows: Sequence[LogRow], is_done: Callable[[str], bool]) -> torch.Tensor:
+    """A row that stands twice, as in a log and its backup, counts once."""
+    first: dict[tuple[str, float | None], int] = {}
+    new = [
+        first.setdefault((row.id, row.rewarded), number) == number and not is_done(row.id)
+        for number, row in enumerate(rows)
+    ]
+    if skipped := new.count(False):
+        warnings.warn(
+            f"skipped {skipped:,} of the log's {len(rows):,} rows, which were learned already",
+            stacklevel=2,
+        )
+    return torch.tensor(new, device="cpu")
 
 
 def _is_readable(log: Any) -> bool:
     is_list = isinstance(log, list | tuple) and len(log) > 0
-    return isinstance(log[0] if is_list else log, str | PathLike) or hasattr(log, "columns")
+    return isinstance(log[0] if is_list else log, str | PathLike | LogRow) or hasattr(log, "columns")
 
 
 def _example(number: int, row: Any, settings: Settings) -> Example:
@@ -53,15 +83,15 @@ def _example(number: int, row: Any, settings: Settings) -> Example:
     return Example(snapshot(row[0]), arm, reward)
 
 
-def _of_known_arms(examples: list[Example], arms: Arms) -> list[Example]:
-    """If no arm is known, the cause is a wrong column or spelling, and not a retired arm."""
-    known = [example for example in examples if example.arm in arms.positions]
+def _have_known_arms(examples: list[Example], arms: Arms, logged: Sequence[str]) -> list[bool]:
+    """If no arm of the log is known, the cause is a wrong column, and not a retired arm."""
+    known = [example.arm in arms.positions for example in examples]
     if strangers := dict.fromkeys(each.arm for each in examples if each.arm not in arms.positions):
-        if not known:
+        if not any(known) and by_name(arms.names).keys().isdisjoint(logged):
             raise unknown("arm", next(iter(strangers)), arms.names)
         names = ", ".join(f"{name!r:.40}" for name in list(strangers)[:5])
         warnings.warn(
-            f"skipped {len(examples) - len(known):,} of the log's {len(examples):,} rows, whose "
+            f"skipped {known.count(False):,} of the log's {len(examples):,} rows, whose "
             f"arms the bandit does not have: {names}{', …' if len(strangers) > 5 else ''}",
             stacklevel=2,
         )
@@ -78,7 +108,7 @@ def _rows_of(log: Log, arms: Arms, settings: Settings) -> Iterable[tuple[Context
 def _contexts_of(log: Log, settings: Settings) -> Sequence[Context]:
     """In the form that `choose` would have been given."""
     frame = log.contexts
-    if frame is None or frame.columns.empty:
+    if frame is None or frame.empty:
         return [None] * len(log)
     if log.text is not None and settings.text is None:
         if len(frame.columns) > 1:

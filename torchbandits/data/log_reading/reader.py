@@ -65,7 +65,8 @@ class LogReader:
                 self._cells("available"), arm, arms, self._is_exact("available")
             )
         fields: dict[str, Any] = {"arms": tuple(arms), "arm": arm, "reward": reward}
-        fields["available"] = available
+        counted = any(isinstance(row.available, int) for row in self.source.rows or ())
+        fields |= {"available": available, "has_all_arms": not counted}
         fields |= self._context_fields(arm, reward) | self._slate_fields(kind)
         if arm_features is not None:
             described = described_arms(arm_features, self.roles["arm"], arms, self.options)

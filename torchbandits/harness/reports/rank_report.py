@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torchbandits.data.logs import Log
-from torchbandits.evaluation.off_policy import Estimate
+from torchbandits.evaluation.off_policy import ESTIMATED_PROPENSITIES, Estimate
 from torchbandits.evaluation.ranking import MapScore, Ranking
 from torchbandits.files import replacing
 from torchbandits.harness.escape import for_csv, for_markdown
@@ -81,6 +81,7 @@ class RankReport:
             "rows": len(self.log),
             "arms": len(self.log.arms),
             "logged_value": self._logged_value(),
+            "propensities_are_estimated": self.log.estimated,
             "context": self.log.context_names,
             "left_out": dict(self.log.left_out),
             "config": self.config,
@@ -98,14 +99,18 @@ class RankReport:
         clicks = f" ({int(log.reward.sum()):,} rewards of 1)" if log.binary else ""
         return (
             f"{Path(self.config['log']['path']).name}: {len(log):,} rows, {len(log.arms):,} arms, "
-            f"mean reward {self._logged_value():.4g}{clicks}. "
+            f"mean reward {float(log.reward.mean()):.4g}{clicks}. "
             f"Context: {_listed(log.context_names)}."
         )
 
     def _notes(self) -> list[str]:
         notes, best = [], self.ranking.maps[0]
         if best.value is not None:
-            if doubt := best.value.doubt(len(self.log)):
+            if self.log.estimated:
+                notes.append(f"For the values, {ESTIMATED_PROPENSITIES}.")
+            if self.log.slot is not None:
+                notes.append("The values are those of the first slot.")
+            if doubt := best.value.doubt(len(self.log.first_slots())):
                 notes.append(f"Do not rely on the value of {best.name}: {doubt}.")
             richer = [s.name for s in self.scores if s.value and s.value.low > best.value.high]
             if richer:
@@ -119,7 +124,7 @@ class RankReport:
         return "log loss" if self.log.binary else "squared error"
 
     def _logged_value(self) -> float:
-        return float(self.log.reward.mean())
+        return float(self.log.first_slots().reward.mean())
 
 
 def _cells(score: MapScore) -> list[str]:
