@@ -46,7 +46,11 @@ def test_dsjson_needs_no_keys_and_its_cost_is_a_cost(saved):
     label = [{"_label_cost": -n, "_label_probability": 0.5, "_label_Action": n + 1} for n in (0, 1)]
     rest = [{"a": [1, 2], "c": {"day": "mon"}, "p": [0.5, 0.5]}, {"a": [2, 3], "c": {"day": "tue"}}]
     log = read_log(saved(json.dumps(a | b) for a, b in zip(label, rest, strict=True)))
-    assert (log.arms, log.reward.tolist(), log.context_names) == (("1", "2", "3"), [0, 1], ["c.day"])
+    assert (log.arms, log.reward.tolist(), log.context_names) == (
+        ("1", "2", "3"),
+        [0, 1],
+        ["c.day"],
+    )
     assert log.available.tolist() == [[True, True, False], [False, True, True]]
 
 
@@ -80,7 +84,9 @@ def test_a_quoted_text_may_hold_lines_and_commas(saved):
     assert read_log(path, propensity=None, text="text").texts == ["Hi, Bo, ok\nbye, now", "plain"]
 
 
-@pytest.mark.parametrize("form", ["${}", "{} USD", "₹{}", "R$ {}", "{} kr", "EUR {}", "{}円", "{} kg"])
+@pytest.mark.parametrize(
+    "form", ["${}", "{} USD", "₹{}", "R$ {}", "{} kr", "EUR {}", "{}円", "{} kg"]
+)
 def test_an_amount_with_any_unit_is_refused_with_advice(saved, form):
     rows = (f"{form.format(n * 37 % 101)},{'ab'[n % 2]},{n % 3}" for n in range(60))
     with pytest.raises(ValueError, match=r"row 2 of the column 'price'.*remove any unit"):
@@ -104,10 +110,15 @@ def test_other_outcomes_of_the_decision_are_left_out(reward, left_out):
 
 def test_a_log_in_the_open_bandit_layout_has_positions_and_items(saved):
     header = ",timestamp,item_id,position,click,propensity_score,user_feature_0"
-    rows = [f"{n},2019-11-24 00:03:1{n}+00:00,{n % 2},{3 - n % 3},0,0.5,u{n // 3}" for n in range(6)]
+    rows = [
+        f"{n},2019-11-24 00:03:1{n}+00:00,{n % 2},{3 - n % 3},0,0.5,u{n // 3}" for n in range(6)
+    ]
     items = saved([",item_id,price,brand", "0,1,0.5,x", "1,0,-0.5,y", "2,7,0,z"], "items.csv")
     keys = {"arm": "item_id", "reward": "click", "propensity": "propensity_score"}
     log = read_log(saved([header, *rows]), **keys, slot="position", arm_features=items)
     assert (log.slot.tolist(), log.propensity_kind) == ([2, 1, 0] * 2, "marginal")
     assert log.context_names == ["user_feature_0"]
-    assert log.arm_features == {"0": {"price": -0.5, "brand": "y"}, "1": {"price": 0.5, "brand": "x"}}
+    assert log.arm_features == {
+        "0": {"price": -0.5, "brand": "y"},
+        "1": {"price": 0.5, "brand": "x"},
+    }

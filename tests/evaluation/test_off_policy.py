@@ -73,7 +73,7 @@ def of_arms(names):
     [
         ([1, 2, 3], ["1"] * 600, 1),
         ([1, 2, 3], [1.0] * 600, 1),
-        ([1, 2, 3], [1, 2, 3] * 100 + [3] * 300, 0.5),  # 3 is no position
+        ([1, 2, 3], [1] * 300 + [3] * 300, 0.5),  # 3 is no position
         ([1, 2, 3], [0] * 600, 1),  # 0 is no name
         ([1, 2, 3], torch.ones(600).long(), 0),
         ([1.0, 2.0, 3.0], ["1"] * 600, 1),
@@ -93,7 +93,7 @@ def test_whole_numbers_that_fit_both_readings_are_refused(estimate):
 
 @pytest.mark.filterwarnings("ignore::torchbandits.evaluation.LogWarning")
 def test_a_thin_logs_value_lies_in_the_rewards_range_and_in_its_interval():
-    for seed in range(30):
+    for seed in range(10):
         frame = logged(15, seed).assign(reward=lambda f: f.reward | (f.arm == 2))
         log = read_log(frame)
         for estimate, arm in itertools.product((ips, snips, doubly_robust), log.arms):

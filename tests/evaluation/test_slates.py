@@ -17,7 +17,7 @@ ITEMS = np.array(["a", "b", "c"])
 LOGGER, TARGET = np.array([0.5, 0.3, 0.2]), np.array([0.1, 0.3, 0.6])
 SLATES = np.array(list(itertools.permutations(range(3), 2)))
 # A click in the second slot depends on the item above it, so that marginals would mislead.
-RATES = np.array([[0.1, 0.4, 0.8][a] * np.array([1, 0]) + [0, [0.9, 0.2, 0.1][a]] for a, _ in SLATES])
+RATES = np.array([[0.1, 0.9], [0.4, 0.2], [0.8, 0.1]])[SLATES[:, 0]]
 ESTIMATORS = ips, snips, doubly_robust
 
 
@@ -113,12 +113,12 @@ def test_a_fixed_slate_is_valued_from_a_bandits_rows(catalogue):
         ({"slot": "position", "slate": "request"}, "propensity_kind=conditional"),
         ({"slot": "position", "propensity_kind": "conditional"}, "names the `slate`"),
         ({"slate": "request"}, "set `slot`"),
-        ({"slot": "position", "slate": "arm", "propensity_kind": "marginal"}, "repeats a slot"),
+        ({"slot": "position", "slate": "shop", "propensity_kind": "marginal"}, "repeats a slot"),
     ],
 )
 def test_the_two_kinds_of_propensity_are_never_guessed(keys, message):
     with pytest.raises(ValueError, match=message):
-        read_log(logged(20)[0], **keys)
+        read_log(logged(20)[0].assign(shop=1), **keys)
 
 
 def test_replay_takes_the_first_slots():

@@ -193,8 +193,11 @@ class Bandit:
         `log` is a file or a DataFrame, for which `columns` are the arguments of `read_log`; or
         rows `(context, arm, reward)`, each of which may end in a propensity.
         """
-        if examples := examples_in(log, columns, self._live.arms, self._settings):
+        pending = self._pending
+        examples, ids = examples_in(log, columns, self._live.arms, self._settings, pending.is_done)
+        if examples:
             self._live.warm_start(examples)
+            pending.mark_done(ids)
 
     @_locked
     def expire(self) -> int:

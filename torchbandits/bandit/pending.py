@@ -73,6 +73,15 @@ class Pending:
         self.tickets.pop(id, None)
         self.columns.pop(id, None)
 
+    def is_done(self, id: str) -> bool:
+        """Whether this decision was rewarded, has expired, or was learned from a log."""
+        return id in self.ids and id not in self.tickets
+
+    def mark_done(self, ids: list[str]) -> None:
+        self.ids.add(ids)
+        for id in ids:
+            self.forget(id)
+
     def find(self, id: str) -> Ticket:
         ticket = self.tickets.get(id) if isinstance(id, str) else None
         if ticket is None:

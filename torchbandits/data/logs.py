@@ -76,7 +76,8 @@ class Log:
 
     def where(self, kept: Tensor) -> "Log":
         """The rows at which `kept`, `[rows]`, is true. `arms` stays as it is."""
-        changed: dict[str, Any] = {k: v[kept] for k, v in vars(self).items() if isinstance(v, Tensor)}
+        by_row = {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}
+        changed: dict[str, Any] = {name: part[kept] for name, part in by_row.items()}
         if self.contexts is not None:
             changed["contexts"] = self.contexts[kept.numpy()]
         if self.rows is not None:

@@ -75,11 +75,11 @@ def _probabilities(values: Tensor | np.ndarray) -> Tensor:
 
 def _named(log: Log, values: np.ndarray) -> Tensor:
     """Whole numbers may be names or positions, so they are refused where the two differ."""
-    is_numeric, position = values.dtype.kind in "biuf", by_name(log.arms)
-    distinct, codes = np.unique(1 * values if is_numeric else values.astype(str), return_inverse=True)
+    values = 1 * values if values.dtype.kind in "biuf" else values.astype(str)
+    (distinct, codes), position = np.unique(values, return_inverse=True), by_name(log.arms)
     named = np.array([position.get(str(name), UNLOGGED) for name in distinct.tolist()])
     are_names = not log.has_all_arms or (named != UNLOGGED).all()
-    if values.dtype.kind in "biu" and distinct[0] >= 0 and distinct[-1] < len(log.arms):
+    if values.dtype.kind in "iu" and distinct[0] >= 0 and distinct[-1] < len(log.arms):
         if are_names and (named != distinct).any():
             number = int(distinct[named != distinct][0])
             raise ValueError(

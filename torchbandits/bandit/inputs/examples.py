@@ -24,7 +24,11 @@ class Example(NamedTuple):
 
 
 def examples_in(
-    log: Any, columns: dict[str, Any], arms: Arms, settings: Settings, is_done: Callable[[str], bool]
+    log: Any,
+    columns: dict[str, Any],
+    arms: Arms,
+    settings: Settings,
+    is_done: Callable[[str], bool],
 ) -> tuple[list[Example], list[str]]:
     """The examples, and the ids of those that a bandit logged.
 
@@ -64,8 +68,8 @@ def _are_new(rows: Sequence[LogRow], is_done: Callable[[str], bool]) -> torch.Te
 
 
 def _is_readable(log: Any) -> bool:
-    is_list = isinstance(log, list | tuple) and len(log) > 0
-    return isinstance(log[0] if is_list else log, str | PathLike | LogRow) or hasattr(log, "columns")
+    first = log[0] if isinstance(log, list | tuple) and log else log
+    return isinstance(first, str | PathLike | LogRow) or hasattr(log, "columns")
 
 
 def _example(number: int, row: Any, settings: Settings) -> Example:
