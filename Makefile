@@ -10,14 +10,14 @@ BENCHMARKS ?= $(wildcard experiments/bench_*.py)
 # Python compiles the few modules that are imported sooner than pip compiles them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint pytest test test-slow test-browser test-install bench
+.PHONY: install demo lint pytest test test-slow test-postgres test-browser test-install bench
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt \
-		--editable ".[digits,encoders,sweeps,dev]"
+		--editable ".[digits,encoders,postgres,sweeps,dev]"
 	touch $@
 
 demo: install
@@ -36,7 +36,11 @@ pytest: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m "slow and not postgres"
+
+# Needs PostgreSQL's initdb on the PATH, or Debian's package.
+test-postgres: install
+	$(BIN)/pytest -m postgres tests/store
 
 # Needs Chromium on the PATH.
 test-browser: install

@@ -82,3 +82,4 @@ def test_an_application_loads_no_framework():
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "torchbandits.bandit" in loaded
     assert not {"lightning", "hydra", "transformers", "sentence_transformers"} & set(loaded)
+    assert not {"sqlalchemy", "sqlite3", "psycopg"} & set(loaded)

@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torchbandits.bandit import Bandit, Decision, UnknownError
+    from torchbandits.bandit import Bandit, Decision, StoreError, UnknownError
 
-__all__ = ["Bandit", "Decision", "UnknownError"]
+__all__ = ["Bandit", "Decision", "StoreError", "UnknownError"]
 __version__ = "0.1.0"
 
 

@@ -3,5 +3,6 @@
 from torchbandits.bandit.bandit import Bandit
 from torchbandits.bandit.decisions import Decision
 from torchbandits.bandit.errors import UnknownError
+from torchbandits.data.journal.address import StoreError
 
-__all__ = ["Bandit", "Decision", "UnknownError"]
+__all__ = ["Bandit", "Decision", "StoreError", "UnknownError"]

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
-from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 import numpy as np
 import torch
@@ -33,6 +33,9 @@ from torchbandits.policies.catalogue import PolicyFactory, default_policy, polic
 from torchbandits.policies.regimes import regime_for
 from torchbandits.randomness import UniformNumbers
 
+if TYPE_CHECKING:
+    from torchbandits.bandit.store.store import Store
+
 NO_FLOOR = (
     "with floor=0 most arms have no chance of being played, so this log will not support "
     "off-policy estimates; pass floor=0.05, say, if you will want them"
@@ -50,15 +53,17 @@ def _ordinary_tensors() -> torch.inference_mode:
 def _locked(
     method: Callable[Concatenate["Bandit", Arguments], Result],
 ) -> Callable[Concatenate["Bandit", Arguments], Result]:
-    """One thread at a time."""
+    """One thread at a time. A bandit with a store leaves the call to that."""
 
     @wraps(method)
     def guarded(self: "Bandit", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        store = self._store
+        call = method.__get__(self) if store is None else getattr(store, method.__name__)
         with self._lock:
             if not torch.is_inference_mode_enabled():
-                return method(self, *args, **kwargs)
+                return call(*args, **kwargs)
             with _ordinary_tensors():
-                return method(self, *args, **kwargs)
+                return call(*args, **kwargs)
 
     return guarded
 
@@ -70,6 +75,8 @@ class Bandit:
     takes the default maps for the kind of context. `docs/application.md` explains the other
     arguments. Any thread may call any method, and one that raises on bad input changes nothing.
     """
+
+    _store: "Store | None" = None
 
     def __init__(
         self,
@@ -100,6 +107,8 @@ class Bandit:
         device: torch.device | str = "cpu",
         preparation: Mapping[str, bool | None] | None = None,
         edition: int = CURRENT_EDITION,
+        store: str | Path | None = None,
+        spare_features: Mapping[str, Any] | None = None,
     ) -> None:
         if standardise is None:
             standardise = regime_for(reward, noise, norm_bound).prepares_features
@@ -140,9 +149,24 @@ class Bandit:
                 live.try_options()
         if log is not None and not floor and edition != FIRST_EDITION:
             warnings.warn(NO_FLOOR, stacklevel=2)
-        self._open(
-            State(live, Pending(settings), UniformNumbers(seed, "arms"), 0), log, tensorboard
-        )
+        state = State(live, Pending(settings), UniformNumbers(seed, "arms"), 0)
+        self._begin(state, log, tensorboard, store, features, spare_features)
+
+    def _begin(
+        self, state: State, log: Any, tensorboard: Any, store: Any, maps: Any, spares: Any
+    ) -> None:
+        if store is None:
+            if spares is not None:
+                raise ValueError("spare_features are for the workers of a store: pass store=…")
+            self._open(state, log, tensorboard)
+            return
+        if log is not None:
+            raise ValueError("a store is a log already, which read_log reads: leave out log=…")
+        from torchbandits.bandit.store.store import Store
+
+        with _ordinary_tensors():
+            self._store = Store(store, state, maps, spares, tensorboard)
+        self._lock = threading.RLock()
 
     def _open(self, state: State, log: str | Path | None, tensorboard: str | Path | None) -> None:
         self._live, self._pending, self._random, rewards = state
@@ -211,17 +235,17 @@ class Bandit:
 
     @property
     def arms(self) -> list[Arm]:
-        return list(self._live.arms.names)
+        return list(self._current()._live.arms.names)
 
     @property
     def pending(self) -> int:
         """The number of decisions that wait for a reward."""
-        return len(self._pending.tickets)
+        return len(self._current()._pending.tickets)
 
     @property
     def policy(self) -> Policy | None:
         """For reading. It is built at the first context, and again when its features change."""
-        return self._live.policy
+        return self._current()._live.policy
 
     @_locked
     def add_arm(self, arm: Arm, description: str | None = None, features: Any = None) -> None:
@@ -235,10 +259,13 @@ class Bandit:
     def add_map(self, name: str, module: Any) -> None:
         """Its agent learns the last `memory` rewards, and starts level with the leader.
 
-        Other threads go on choosing and learning meanwhile.
+        Without a store, other threads go on choosing and learning meanwhile.
         """
         with _ordinary_tensors():
-            if isinstance(module, LearnedMap):
+            if self._store is not None:
+                with self._lock:
+                    self._store.add_map(name, module)
+            elif isinstance(module, LearnedMap):
                 with self._lock:
                     add_learned_map(self._live, name, module)
             else:
@@ -251,7 +278,12 @@ class Bandit:
     @_locked
     def save(self, path: str | Path) -> None:
         """Write all state but fixed maps' weights. `path` is replaced whole or not at all."""
-        save_state(State(self._live, self._pending, self._random, self._reports.step), path)
+        save_state(self._state(), path)
+
+    @_locked
+    def prune(self, older_than: float) -> int:
+        """Delete the store's decisions that ended over `older_than` seconds ago, and count them."""
+        raise ValueError("only a store can be pruned, and this bandit was made without store=…")
 
     @classmethod
     def load(
@@ -263,12 +295,17 @@ class Bandit:
         log: str | Path | None = None,
         tensorboard: str | Path | None = None,
         device: torch.device | str = "cpu",
+        store: str | Path | None = None,
+        spare_features: Mapping[str, Any] | None = None,
     ) -> Self:
-        """Pass the user's own maps again, and the `policy` if a factory made it."""
+        """Pass the user's own maps again, and the `policy` if a factory made it.
+
+        A new `store` begins with the file's state, and one that exists keeps its own.
+        """
         with _ordinary_tensors():
             state = load_state(path, features, policy, pick_device(device))
         bandit = cls.__new__(cls)
-        bandit._open(state, log, tensorboard)
+        bandit._begin(state, log, tensorboard, store, features, spare_features)
         return bandit
 
     @_locked
@@ -281,6 +318,15 @@ class Bandit:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _current(self) -> "Bandit":
+        if self._store is None:
+            return self
+        with self._lock, _ordinary_tensors():
+            return self._store.current()
+
+    def _state(self) -> State:
+        return State(self._live, self._pending, self._random, self._reports.step)
 
     def _decide(
         self, context: Context, columns: np.ndarray, version: int, offered: Names

@@ -116,7 +116,7 @@ class Pending:
     def record(self, codec: ContextCodec) -> dict[str, Any]:
         offers: dict[Names, int] = {}  # most tickets share one
         tickets = [
-            [id, *_converted(ticket, codec.pack, offers.setdefault(ticket.offered, len(offers)))]
+            [id, *converted(ticket, codec.pack, offers.setdefault(ticket.offered, len(offers)))]
             for id, ticket in self.tickets.items()
         ]
         return {"ids": self.ids.record(), "offers": list(offers), "tickets": tickets}
@@ -125,12 +125,12 @@ class Pending:
         offers = [tuple(offered) for offered in record["offers"]]
         self.ids.restore(record.get("ids", {}))
         self.tickets = OrderedDict(
-            (id, _converted(Ticket(*fields), codec.unpack, offers[fields[3]]))
+            (id, converted(Ticket(*fields), codec.unpack, offers[fields[3]]))
             for id, *fields in record["tickets"]
         )
 
 
-def _converted(ticket: Ticket, convert: Callable[[Any], Any], offered: Any) -> Ticket:
+def converted(ticket: Ticket, convert: Callable[[Any], Any], offered: Any) -> Ticket:
     """With its context and features packed for a file, or unpacked from one."""
     context, features = convert(ticket.context), convert(ticket.features)
     return ticket._replace(context=context, features=features, offered=offered)

@@ -12,11 +12,12 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import ConfigCompositionException, OverrideParseException
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from torchbandits.harness.folders import Destination, register_resolvers
 
 _USERS_CONFIGS = Path("conf")
+_PASSWORD = re.compile(r"postgres\S*://(?:[^:/@]*:.*@|.*[?&]password=)")
 
 
 class _TaskError(BaseException):
@@ -33,6 +34,7 @@ def config_path() -> str:
 def run_with_hydra(task: Callable[[DictConfig], object], config_name: str) -> None:
     """Compose the command line and call `task`. A `conf` folder here is searched as well."""
     arguments = sys.argv
+    _refuse_passwords(*arguments)
     chosen = any(argument.startswith(("--config-dir", "-cd")) for argument in arguments)
     search = [f"--config-dir={_USERS_CONFIGS}"] if _USERS_CONFIGS.is_dir() and not chosen else []
     sys.argv = [arguments[0], *search, *map(_quoted_if_needed, arguments[1:])]
@@ -47,6 +49,14 @@ def run_with_hydra(task: Callable[[DictConfig], object], config_name: str) -> No
         raise
     finally:
         sys.argv = arguments
+
+
+def _refuse_passwords(*values: object) -> None:
+    if any(_PASSWORD.search(str(value)) for value in values):
+        raise ValueError(
+            "a command saves its config, so leave the password out of the URL: "
+            "put it in PGPASSWORD or in ~/.pgpass"
+        )
 
 
 def _start(command: Callable[[], None]) -> None:
@@ -81,6 +91,7 @@ def _hiding_errors(task: Callable[[DictConfig], object]) -> Callable[[DictConfig
     @wraps(task)
     def wrapped(config: DictConfig) -> object:
         try:
+            _refuse_passwords(*(OmegaConf.select(config, f"{key}.path") for key in ("env", "log")))
             return task(config)
         except Exception as error:
             raise _TaskError(error) from None

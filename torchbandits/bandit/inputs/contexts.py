@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbandits.data.codec import Context, ContextCodec
 from torchbandits.features.inputs.contexts import is_row
 
-Context = Any  # None, a string, a NumPy array, a dict of plain cells, or an RGB image
+__all__ = ["Context", "ContextCodec", "form_of", "snapshot", "snapshots"]
 
 PLAIN = frozenset(map(np.dtype, ("float32", "float64", "int64")))  # copied as they are
 IMAGE_SIDE = 256  # images are kept at this shorter side, which is more than encoders take
@@ -97,28 +98,3 @@ def _image(picture: Any) -> Any:
     if ratio >= 1:
         return image
     return image.resize((round(image.width * ratio), round(image.height * ratio)))
-
-
-class ContextCodec:
-    """Contexts to JSON values and back. The numbers of arrays and images lie in one `blob`."""
-
-    def __init__(self, blob: bytes = b"") -> None:
-        self.blob = bytearray(blob)
-
-    def pack(self, context: Context) -> Any:
-        if context is None or isinstance(context, str | dict):
-            return context
-        values, start = np.asarray(context), len(self.blob)
-        self.blob += values.tobytes()
-        return [values is not context, values.dtype.str, values.shape, start]
-
-    def unpack(self, record: Any) -> Context:
-        if not isinstance(record, list):
-            return record
-        is_image, dtype, shape, start = record
-        values = np.frombuffer(self.blob, dtype, math.prod(shape), start).reshape(shape).copy()
-        if not is_image:
-            return values
-        from PIL import Image
-
-        return Image.fromarray(values)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from torchbandits import limits
 from torchbandits.checks import require_count
+from torchbandits.data.journal.address import is_store
 from torchbandits.data.numbers import NumberFormat
 from torchbandits.data.own_log import format as own_format
 from torchbandits.data.own_log.format import CONTEXT_PREFIX, LogRow
@@ -42,6 +43,10 @@ def open_source(
         return _own(list(source[last]), pd.DataFrame(index=range(1, len(source) + 1)).iloc[last])
     if isinstance(source, list | tuple) and source:
         return open_source(_rows_of_files(source, options), as_text, last_rows, options)
+    if is_store(source):
+        from torchbandits.data.journal.rows import read_store
+
+        return open_source(read_store(source, last_rows), as_text, None, options)
     table = _table(source, options)
     if own_format.MARKER in table.columns:
         return _own(read_rows(table.iloc[last], numbers), table.iloc[last])

@@ -1,0 +1,152 @@
+"""A store is read as a log, and can be pruned."""
+
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from torch import nn
+
+from tests.data import arbitrary
+from tests.harness.conftest import shell  # noqa: F401
+from tests.store.postgres import PASSWORD
+from tests.store.workers import ARMS, CONTEXTS, assert_same_state, kinds, maps, right, take_turns
+from torchbandits import Bandit, UnknownError
+from torchbandits.bandit.inputs.contexts import snapshot
+from torchbandits.bandit.pending import Ticket
+from torchbandits.bandit.store.tickets import entry_of, ticket_of
+from torchbandits.data import read_log
+from torchbandits.data.journal.entries import REWARD, Entry
+from torchbandits.data.journal.journal import Journal
+from torchbandits.data.journal.rows import read_store
+from torchbandits.harness import rank
+
+
+def serve_batch(bandit, contexts):
+    decisions = bandit.choose_batch(contexts)
+    rewards = [each.arm == right(x) for each, x in zip(decisions, contexts, strict=True)]
+    bandit.learn_batch([each.id for each in decisions], rewards)
+    return decisions, rewards
+
+
+def test_any_context_and_arm_come_back_as_given(address):
+    journal, written = Journal(address, create=True), []
+    journal.create("", lambda: b"")
+
+    @settings(max_examples=40, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    @given(arbitrary.contexts, st.lists(arbitrary.arms, min_size=1, max_size=3, unique_by=str))
+    def make(context, arms):
+        written.append(Ticket(snapshot(context), arms[0], 1 / 3, tuple(arms), time.time()))
+
+    make()
+    entries = [entry_of(str(id), ticket, ()) for id, ticket in enumerate(written)]
+    entries += [Entry(REWARD, 0, entry.id, 0.1) for entry in entries]
+    with journal.locked():
+        journal.append(0, entries)
+    replayed = [ticket_of(entry, ()) for _, entry in journal.after(0)[: len(written)]]
+    for ticket, again, row in zip(written, replayed, read_store(address), strict=True):
+        for found in again.context, row.context:
+            arbitrary.assert_same(found, ticket.context)
+        for found in (again.arm, again.offered), (row.arm, row.available):
+            arbitrary.assert_same(found, (ticket.arm, ticket.offered))
+        assert (row.propensity, row.reward, row.decided) == (1 / 3, 0.1, ticket.time)
+    journal.close()
+
+
+def test_the_log_holds_the_rewarded_decisions_in_their_types(worker, address):
+    bandit = worker(["01", 1, " a"], features=None, policy="uniform")
+    contexts = [{"zip": "01234", "n": 1}, {"zip": "NA", "n": 2.0}, {"zip": "$5", "n": None}]
+    first, second, _ = bandit.choose_batch(contexts, [["01"], [1, " a"], None])
+    bandit.learn_batch([second.id, first.id], [0, 1])
+    rows = read_log(address).rows
+    found = [(row.id, row.context, row.arm, row.available, row.reward) for row in rows]
+    assert repr(found) == repr(
+        [
+            (second.id, contexts[1], second.arm, (1, " a"), 0.0),
+            (first.id, contexts[0], "01", ("01",), 1.0),
+        ]
+    )
+    assert read_log(address, last_rows=1).rows == rows[1:]
+
+
+def test_an_image_comes_back(worker, address):
+    class Colour(nn.Module):
+        def forward(self, images):
+            return torch.tensor([image.getpixel((0, 0)) for image in images]).float()
+
+    image = Image.new("RGB", (3, 2), (9, 8, 7))
+    first, second = (worker(features={"colour": Colour()}) for _ in range(2))
+    second.learn(first.choose(image).id, 1)
+    np.testing.assert_array_equal(read_store(address)[0].context, image)
+
+
+def test_a_late_click_puts_the_record_right_once(worker, address):
+    first, second = (worker(max_pending=1, expired_reward=0) for _ in range(2))
+    late, lost, waiting = first.choose_batch(CONTEXTS[:3])
+    assert [row.reward for row in read_store(address)] == [0, 0]
+    second.learn_batch([late.id, waiting.id], [1, 1])
+    with pytest.raises(UnknownError):
+        first.learn(late.id, 1)
+    found = [(row.id, row.reward) for row in read_store(address)]
+    assert found == [(late.id, 1), (lost.id, 0), (waiting.id, 1)]
+    assert first.policy.rounds == 3
+
+
+def test_a_warm_start_from_a_store_is_one_from_its_rows(worker, address):
+    decisions, rewards = serve_batch(worker(policy="uniform"), CONTEXTS[:40])
+    from_store, from_rows = Bandit(ARMS, maps()), Bandit(ARMS, maps())
+    from_store.warm_start(address)
+    from_rows.warm_start(zip(CONTEXTS, [each.arm for each in decisions], rewards, strict=False))
+    assert_same_state(from_store, from_rows)
+
+
+def test_the_commands_rank_and_replay_a_store(worker, address, shell, monkeypatch):  # noqa: F811
+    serve_batch(worker(policy="uniform"), CONTEXTS[:300])
+    monkeypatch.setenv("PGPASSWORD", PASSWORD)
+    path = f"path='{address.replace(f':{PASSWORD}', '')}'"
+    ranked = shell.call(rank.main, f"log.{path}", "features=linear", "hydra.run.dir=ranked")
+    assert ranked.code == 0, ranked.err
+    report = json.loads(Path("ranked/ranking.json").read_text())
+    assert (report["rows"], report["leaders"]) == (300, ["linear"])
+    replayed = shell.run("env=replay", f"env.{path}", "features=linear", "horizon=20", "policy=ucb")
+    assert replayed.code == 0, replayed.err
+
+
+@pytest.mark.parametrize("given", ["log.path='{url}'", "log.path=${{oc.env:STORE}}"])
+def test_a_command_refuses_a_password_that_it_would_save(shell, tmp_path, monkeypatch, given):  # noqa: F811
+    url = f"postgresql://me:{PASSWORD}@/db?host={tmp_path}"
+    monkeypatch.setenv("STORE", url)
+    refusal = shell.refusal(given.format(url=url), main=rank.main)
+    assert "PGPASSWORD" in refusal
+    assert PASSWORD not in refusal
+
+
+def test_what_holds_no_log_is_named(worker, address):
+    Journal(address, create=True).first_arms()
+    with pytest.raises(ValueError, match="holds no bandit's store"):
+        read_log(address)
+    worker().choose(CONTEXTS[0])
+    with pytest.raises(ValueError, match="no rewarded decision yet"):
+        read_log(address)
+
+
+def test_pruning_keeps_the_state_and_all_that_is_recent_or_pending(worker, address, monkeypatch):
+    bandit, asleep, twin = worker(), worker(), worker()
+    slow, waiting = bandit.choose_batch(CONTEXTS[:2])
+    assert asleep.pending == 2
+    take_turns([bandit], CONTEXTS[2:8])
+    later = time.time() + 100
+    monkeypatch.setattr(time, "time", lambda: later)
+    bandit.learn(slow.id, 1)
+    assert twin.pending == 1
+    assert (bandit.prune(older_than=200), bandit.prune(older_than=50)) == (0, 6)
+    assert [row.id for row in read_store(address)] == [slow.id]
+    assert kinds(address) == {"decision": 2, "reward": 1, "state": 2}
+    asleep.learn(waiting.id, 1)
+    assert (bandit.pending, bandit.policy.rounds) == (0, 8)
+    assert_same_state(bandit, asleep, twin, worker())

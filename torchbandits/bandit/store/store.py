@@ -1,0 +1,202 @@
+"""The methods of a `Bandit` that has a store."""
+
+import hashlib
+import time
+import warnings
+from collections.abc import Iterable
+from functools import partialmethod
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from torchbandits.bandit.bandit import Bandit
+from torchbandits.bandit.inputs.arms import Arms
+from torchbandits.bandit.pending import Pending, Ticket
+from torchbandits.bandit.storage.saving import State
+from torchbandits.bandit.store.replica import Replica, snapshot_of
+from torchbandits.bandit.store.tickets import entry_of
+from torchbandits.bandit.store.worker import OwnDraws, Worker
+from torchbandits.checks import require_between
+from torchbandits.data.codec import ContextCodec
+from torchbandits.data.journal.entries import ARMS, CORRECTION, EXPIRY, REWARD, STATE, Entry
+from torchbandits.data.journal.journal import Journal
+from torchbandits.editions import FIRST_EDITION
+
+Tickets = list[tuple[str, Ticket]]
+
+
+class Store:
+    """`Bandit` hands each call to the method of the same name here, under its own lock.
+
+    `state` begins a new store. One that exists keeps its own.
+    """
+
+    def __init__(
+        self,
+        address: str | PathLike[str],
+        state: State,
+        maps: Any,
+        spares: Any,
+        tensorboard: str | Path | None,
+    ) -> None:
+        worker = Worker(state, maps, spares)
+        if worker.settings.edition == FIRST_EDITION:
+            raise ValueError(
+                "a store needs edition=2: in the first edition, choosing changes what is learned"
+            )
+        journal, arms = Journal(address, create=True), _digest(state.live.arms)
+        self.replica, self.worker = Replica(journal, worker, tensorboard), worker
+        self.draws, self.deadlines = OwnDraws(), Pending(worker.settings)
+        try:
+            if journal.first_arms() is None:
+                journal.create(arms, lambda: snapshot_of(state))
+            if arms not in (journal.first_arms(), _digest(self.current()._live.arms)):
+                warnings.warn(
+                    f"the store {journal.name} keeps its own arms, which are not those given; "
+                    "add_arm and remove_arm change them",
+                    stacklevel=2,
+                )
+        except BaseException:
+            journal.close()
+            raise
+
+    def current(self) -> Bandit:
+        """A bandit without a store, which has learned all that is committed. Only read it."""
+        self.replica.catch_up()
+        return self.replica.bandit
+
+    def _read(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.current(), method)(*args, **kwargs)
+
+    def _choose(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Only the first choice changes what is shared. The others are made without the lock."""
+        replica, choice = self.replica, None
+        if self.current().policy is not None:
+            choice = self._drawn(method, args, kwargs)
+        with replica.writing() as entries:
+            result, tickets = choice or self._drawn(method, args, kwargs)
+            bandit = replica.bandit
+            bandit._pending.tickets.update(tickets)
+            entries += (entry_of(*each, bandit._live.arms.names) for each in tickets)
+            bandit._pending.ids.add(id for id, _ in tickets)
+            self._expire(entries)
+        return result
+
+    def _change(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Other workers follow by loading the outcome, so they need none of the arguments."""
+        self.replica.catch_up()
+        with self.replica.writing() as entries:
+            result = getattr(self.replica.bandit, method)(*args, **kwargs)
+            entries.append(Entry(STATE, time.time()))
+        return result
+
+    weights = partialmethod(_read, "weights")
+    save = partialmethod(_read, "save")
+    choose = partialmethod(_choose, "choose")
+    choose_batch = partialmethod(_choose, "choose_batch")
+    warm_start = partialmethod(_change, "warm_start")
+    remove_map = partialmethod(_change, "remove_map")
+    add_arm = partialmethod(_change, "add_arm")
+    remove_arm = partialmethod(_change, "remove_arm")
+
+    def learn(self, id: str, reward: float) -> None:
+        self.learn_batch([id], [reward])
+
+    def learn_batch(self, ids: Iterable[str], rewards: Iterable[float]) -> None:
+        ids, rewards = list(ids), list(rewards)
+        if len(ids) != len(rewards):
+            raise ValueError(f"there are {len(ids)} ids and {len(rewards)} rewards")
+        rewards = list(map(self.worker.settings.checked_reward, rewards))
+        self.expire()
+        with self.replica.writing() as entries:
+            now = time.time()
+            outcomes = [
+                Entry(self._kind(id), now, id, r) for id, r in zip(ids, rewards, strict=True)
+            ]
+            if len(set(ids)) < len(ids):
+                raise ValueError("an id occurs twice among the rewards")
+            self.replica.teach([entry for entry in outcomes if entry.kind == REWARD])
+            entries += outcomes
+
+    def expire(self) -> int:
+        self.replica.catch_up()
+        if not self._overdue():
+            return 0
+        with self.replica.writing() as entries:
+            return self._expire(entries)
+
+    def add_map(self, name: str, module: Any) -> None:
+        """If another worker has added it already, this only supplies the module."""
+        spares = self.worker.spares
+        self.worker.spares = spares | {name: module}
+        try:
+            self.replica.catch_up()
+            with self.replica.writing() as entries:
+                names = self.replica.bandit._live.features.candidates.names
+                is_added = any(name in (each, each.partition(".")[0]) for each in names)
+                if not is_added or name in self.worker.maps:
+                    self.replica.bandit.add_map(name, module)
+                    entries.append(Entry(STATE, time.time()))
+        except ValueError:
+            self.worker.spares = spares
+            raise
+
+    def prune(self, older_than: float) -> int:
+        require_between("older_than", older_than, 0)
+        self.replica.catch_up()
+        with self.replica.writing() as entries:
+            last, now = self.replica.position, time.time()
+            entries.append(Entry(STATE, now))
+        return self.replica.journal.prune(now - older_than, last)
+
+    def close(self) -> None:
+        self.replica.bandit.close()
+        self.replica.journal.close()
+
+    def _drawn(self, method: str, args: Any, kwargs: Any) -> tuple[Any, Tickets]:
+        """A choice and its tickets, which are taken out again until the journal has them."""
+        bandit, policy = self.replica.bandit, self.replica.bandit.policy
+        pending, before = bandit._pending, bandit.pending
+        self.draws.follow((policy, self.replica.stage), [] if policy is None else [policy])
+        try:
+            with self.draws.in_use() as bandit._random:
+                result = getattr(bandit, method)(*args, **kwargs)
+        finally:
+            tickets = [pending.tickets.popitem() for _ in range(bandit.pending - before)]
+        if method == "choose_batch":  # maps round otherwise in a batch than other workers' will
+            for id, _ in tickets:
+                pending.forget(id)
+        return result, tickets[::-1]
+
+    def _kind(self, id: str) -> str:
+        """Of the entry for this decision's reward. Raises `UnknownError` if it can have none."""
+        pending = self.replica.bandit._pending
+        if isinstance(id, str) and id not in pending.tickets and id in pending.ids:
+            earlier = self.replica.journal.rewards_by_kind(id)
+            if earlier.get(EXPIRY) is not None and CORRECTION not in earlier:
+                return CORRECTION
+        pending.find(id)
+        return REWARD
+
+    def _overdue(self) -> Tickets:
+        self.deadlines.tickets = self.replica.bandit._pending.tickets
+        return self.deadlines.overdue()
+
+    def _expire(self, entries: list[Entry]) -> int:
+        overdue, reward = self._overdue(), self.worker.settings.expired_reward
+        for id, _ in overdue:
+            entry = Entry(EXPIRY, time.time(), id, None if reward is None else float(reward))
+            try:
+                self.replica.teach([] if reward is None else [entry])
+            except ValueError as error:  # a newer map cannot read it; it must not block the rest
+                warnings.warn(f"the expired decision {id} was dropped: {error}", stacklevel=2)
+                entry = entry._replace(reward=None)
+            self.replica.bandit._pending.forget(id)
+            entries.append(entry)
+        return len(overdue)
+
+
+def _digest(arms: Arms) -> str:
+    codec = ContextCodec()
+    entry = Entry(ARMS, 0).holding(arms.record(codec), codec)
+    return hashlib.sha256(str(entry.record).encode() + (entry.arrays or b"")).hexdigest()
