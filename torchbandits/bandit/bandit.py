@@ -10,18 +10,21 @@ from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, Ty
 import numpy as np
 import torch
 
+from torchbandits.bandit.assembly import GivenArms, assemble
 from torchbandits.bandit.decisions import Decision
-from torchbandits.bandit.features import Features
-from torchbandits.bandit.inputs.arms import Arm, Arms, Names
-from torchbandits.bandit.inputs.candidates import Candidates
+from torchbandits.bandit.inputs.arms import Arm, Names
 from torchbandits.bandit.inputs.contexts import Context, snapshot, snapshots
-from torchbandits.bandit.inputs.examples import Example, examples_in
-from torchbandits.bandit.live import LivePolicy, Teach
+from torchbandits.bandit.inputs.examples import examples_in
+from torchbandits.bandit.inputs.tables import ArmChange, as_name
+from torchbandits.bandit.live import Teach
 from torchbandits.bandit.newcomers import add_learned_map, add_maps
 from torchbandits.bandit.pending import Pending, Ticket
 from torchbandits.bandit.reporting import Reports
+from torchbandits.bandit.serving.every_arm import Lesson
+from torchbandits.bandit.serving.offers import Request
 from torchbandits.bandit.settings import Settings
 from torchbandits.bandit.storage.saving import State, load_state, save_state
+from torchbandits.checks import require_count
 from torchbandits.devices import pick_device
 from torchbandits.editions import CURRENT_EDITION, FIRST_EDITION
 from torchbandits.features.bank import flatten
@@ -89,7 +92,10 @@ class Bandit:
         options: Mapping[str, Any] | None = None,
         floor: float = 0.0,
         descriptions: Mapping[Arm, str] | bool | None = None,
-        arm_features: Mapping[Arm, Any] | None = None,
+        arm_features: Any = None,
+        shortlist: int | None = None,
+        costs: Mapping[Arm, float] | None = None,
+        budget: float | None = None,
         text: str | None = None,
         sample: Any = None,
         standardise: bool | None = None,
@@ -136,20 +142,21 @@ class Bandit:
             dtype=str(dtype).removeprefix("torch."),
             preparation=dict(preparation) if isinstance(preparation, Mapping) else preparation,
             edition=edition,
+            budget=budget,
         )
         make = policy if callable(policy) else policy_factory(policy, settings.options)
-        all_arms, candidates = Arms.of(arms, descriptions, arm_features), Candidates.of(features)
-        live = LivePolicy(Features(settings, pick_device(device), all_arms, candidates), make)
+        given = GivenArms(arms, descriptions, arm_features, costs, shortlist)
         with _ordinary_tensors():
+            server = assemble(settings, given, features, make, pick_device(device))
             if sample is not None:
                 if not (contexts := snapshots(sample)):
                     raise ValueError("sample must hold at least one context")
-                live.fit(contexts)
+                server.source.fit(contexts)
             elif not callable(policy):  # bad options must fail now, and not at the first context
-                live.try_options()
+                server.live.try_options()
         if log is not None and not floor and edition != FIRST_EDITION:
             warnings.warn(NO_FLOOR, stacklevel=2)
-        state = State(live, Pending(settings), UniformNumbers(seed, "arms"), 0)
+        state = State(server, Pending(settings), UniformNumbers(seed, "arms"), 0)
         self._begin(state, log, tensorboard, store, features, spare_features)
 
     def _begin(
@@ -169,16 +176,37 @@ class Bandit:
         self._lock = threading.RLock()
 
     def _open(self, state: State, log: str | Path | None, tensorboard: str | Path | None) -> None:
-        self._live, self._pending, self._random, rewards = state
+        self._server, self._pending, self._random, rewards = state
+        self._live, self._source = state.live, self._server.source
         self._settings, self._lock = self._live.settings, threading.RLock()
         self._reports = Reports(rewards, log, tensorboard, self._settings.edition)
 
     @_locked
-    def choose(self, context: Any = None, available: Iterable[Any] | None = None) -> Decision:
-        """`available` holds the arms on offer, as names or as one flag for each arm."""
+    def choose(
+        self, context: Any = None, available: Iterable[Any] | None = None, *, candidates: Any = None
+    ) -> Decision:
+        """`available` holds the arms on offer, as names or as one flag for each arm.
+
+        `candidates` brings the arms with the request instead, as a dict of their features.
+        """
+        if candidates is not None or not self._server.is_plain:
+            return self._serve([Request(snapshot(context), available, candidates)])[0]
         live, context = self._live, snapshot(context)
         offered = live.features.arms.offered(available)
         return self._decide(context, live.observe([context])[0], live.version, offered)
+
+    @_locked
+    def choose_slate(
+        self,
+        context: Any = None,
+        size: int = 5,
+        available: Iterable[Any] | None = None,
+        *,
+        candidates: Any = None,
+    ) -> list[Decision]:
+        """`size` different arms, from the top slot down. Each decision takes its own reward."""
+        require_count("size", size)
+        return self._serve([Request(snapshot(context), available, candidates, int(size))])
 
     @_locked
     def choose_batch(self, contexts: Any, available: Sequence[Any] | None = None) -> list[Decision]:
@@ -187,10 +215,12 @@ class Bandit:
         available = [None] * len(contexts) if available is None else available
         if len(available) != len(contexts):
             raise ValueError(f"available has {len(available)} entries for {len(contexts)} contexts")
-        offers = [self._live.arms.offered(entry) for entry in available]
         if not contexts:
             return []
         with uncached():
+            if not self._server.is_plain:
+                return self._serve(list(map(Request, contexts, available)))
+            offers = [self._live.arms.offered(entry) for entry in available]
             columns, version = self._live.observe(contexts), self._live.version
         each = zip(contexts, columns, offers, strict=True)
         return [
@@ -198,17 +228,30 @@ class Bandit:
         ]
 
     @_locked
-    def learn(self, id: str, reward: float) -> None:
-        """Reward a pending decision. An unknown, expired or rewarded id raises `UnknownError`."""
+    def learn(self, id: str, reward: float, cost: float | None = None) -> None:
+        """Reward a pending decision. An unknown, expired or rewarded id raises `UnknownError`.
+
+        `cost` is what the decision has turned out to cost, for a bandit with a budget.
+        """
+        if cost is not None:
+            self._learn([id], [reward], [cost])
+            return
         ticket = self._pending.find(id)
         self._settle(id, ticket, self._settings.checked_reward(reward), self._live.teach)
 
     @_locked
-    def learn_batch(self, ids: Iterable[str], rewards: Iterable[float]) -> None:
+    def learn_batch(
+        self,
+        ids: Iterable[str],
+        rewards: Iterable[float],
+        costs: Iterable[float | None] | None = None,
+    ) -> None:
         ids, rewards = list(ids), list(rewards)
-        if len(ids) != len(rewards):
-            raise ValueError(f"there are {len(ids)} ids and {len(rewards)} rewards")
-        self._learn(ids, rewards)
+        costs = [None] * len(ids) if costs is None else list(costs)
+        for name, values in {"rewards": rewards, "costs": costs}.items():
+            if len(values) != len(ids):
+                raise ValueError(f"there are {len(ids)} ids and {len(values)} {name}")
+        self._learn(ids, rewards, costs)
 
     @_locked
     def warm_start(self, log: Any, **columns: Any) -> None:
@@ -218,9 +261,11 @@ class Bandit:
         rows `(context, arm, reward)`, each of which may end in a propensity.
         """
         pending = self._pending
-        examples, ids = examples_in(log, columns, self._live.arms, self._settings, pending.is_done)
+        examples, ids = examples_in(
+            log, columns, self._source.arms, self._settings, pending.is_done
+        )
         if examples:
-            self._live.warm_start(examples)
+            self._source.warm_start(examples)
             pending.mark_done(ids)
 
     @_locked
@@ -235,7 +280,7 @@ class Bandit:
 
     @property
     def arms(self) -> list[Arm]:
-        return list(self._current()._live.arms.names)
+        return list(self._current()._source.arms.names)
 
     @property
     def pending(self) -> int:
@@ -248,13 +293,35 @@ class Bandit:
         return self._current()._live.policy
 
     @_locked
-    def add_arm(self, arm: Arm, description: str | None = None, features: Any = None) -> None:
-        self._live.change_arms(self._live.arms.with_arm(arm, description, features))
+    def add_arm(
+        self,
+        arm: Arm,
+        description: str | None = None,
+        features: Any = None,
+        cost: float | None = None,
+    ) -> None:
+        if (arm := as_name(arm)) in self._source.arms.positions:
+            raise ValueError(f"two arms are named {str(arm)!r}")
+        change = ArmChange.of({arm: features}, None, None if cost is None else {arm: cost})
+        self._server.change(
+            change._replace(descriptions=None if description is None else [description])
+        )
 
     @_locked
     def remove_arm(self, arm: Arm) -> None:
-        """Its pending decisions can still be rewarded: they are logged, and teach nothing."""
-        self._live.change_arms(self._live.arms.without(arm))
+        """Its pending decisions can still be rewarded."""
+        self._server.change(ArmChange(removed=(as_name(arm),)))
+
+    @_locked
+    def update_arms(
+        self,
+        add: Any = None,
+        remove: Iterable[Arm] | None = None,
+        costs: Mapping[Arm, float] | None = None,
+    ) -> None:
+        """`add` holds names, or each name's features or description. A known arm gets new ones."""
+        described = self._live.arms.descriptions is not None
+        self._server.change(ArmChange.of(add, remove, costs, described))
 
     def add_map(self, name: str, module: Any) -> None:
         """Its agent learns the last `memory` rewards, and starts level with the leader.
@@ -326,12 +393,22 @@ class Bandit:
             return self._store.current()
 
     def _state(self) -> State:
-        return State(self._live, self._pending, self._random, self._reports.step)
+        return State(self._server, self._pending, self._random, self._reports.step)
+
+    def _serve(self, requests: Sequence[Request]) -> list[Decision]:
+        decisions, pending = [], self._pending
+        for request, score in zip(requests, self._source.prepare(requests), strict=True):
+            self._expire(room=request.size or 1)
+            decisions += self._server.decide(request, score(), pending, self._random)
+        return decisions
 
     def _decide(
         self, context: Context, columns: np.ndarray, version: int, offered: Names
     ) -> Decision:
-        """`columns`, `[arms or 1, columns]`, are from that `version` of the features."""
+        """What `_serve` does for a plain bandit, in less time.
+
+        `columns`, `[arms or 1, columns]`, are from that `version` of the features.
+        """
         live, pending = self._live, self._pending
         if pending.may_be_overdue():
             self._expire(room=1)
@@ -344,19 +421,24 @@ class Bandit:
         pending.keep(id, columns, live.version)
         return Decision.of(id, arm, propensity, answer, names)
 
-    def _learn(self, ids: Sequence[str], rewards: Sequence[Any]) -> None:
+    def _learn(self, ids: Sequence[str], rewards: Sequence[Any], costs: Sequence[Any]) -> None:
         tickets = [self._pending.find(id) for id in ids]
         if len(set(ids)) < len(ids):
             raise ValueError("an id occurs twice among the rewards")
         rewards = [self._settings.checked_reward(reward) for reward in rewards]
-        rewarded = list(zip(ids, tickets, rewards, strict=True))
+        costs = list(map(self._server.checked_cost, costs))
+        rewarded = list(zip(ids, tickets, rewards, costs, strict=True))
         if self._reports.log is not None:
-            for id, ticket, _ in rewarded:
-                self._columns(id, ticket)  # a map that fails must do so before rows are written
-            self._reports.write(rewarded)
+            for id, ticket, *_ in rewarded:
+                self._lesson(id, ticket)  # a map that fails must do so before rows are written
+            self._reports.write(
+                (id, ticket if cost is None else ticket._replace(cost=cost), reward)
+                for id, ticket, reward, cost in rewarded
+            )
         with self._live.in_blocks() as teach:
-            for id, ticket, reward in rewarded:
-                self._apply(id, ticket, reward, self._columns(id, ticket), teach)
+            for id, ticket, reward, cost in rewarded:
+                self._apply(id, reward, self._lesson(id, ticket), teach)
+                self._server.learn_cost(ticket, cost)
 
     def _expire(self, room: int = 0) -> int:
         expired, reward = self._pending.overdue(room), self._settings.expired_reward
@@ -370,22 +452,15 @@ class Bandit:
         return len(expired)
 
     def _settle(self, id: str, ticket: Ticket, reward: float, teach: Teach) -> None:
-        columns = self._columns(id, ticket)
+        lesson = self._lesson(id, ticket)
         self._reports.write([(id, ticket, reward)])
-        self._apply(id, ticket, reward, columns, teach)
+        self._apply(id, reward, lesson, teach)
 
-    def _columns(self, id: str, ticket: Ticket) -> np.ndarray | None:
-        """None for an arm that has been removed, whose reward is logged and teaches nothing."""
-        live = self._live
-        if ticket.arm not in live.features.arms.positions:
-            return None
-        columns = self._pending.valid_columns(live.version).get(id)
-        return live.features.columns([ticket.context])[0] if columns is None else columns
+    def _lesson(self, id: str, ticket: Ticket) -> Lesson | None:
+        return self._source.lesson(ticket, self._pending.valid_columns(self._live.version).get(id))
 
-    def _apply(
-        self, id: str, ticket: Ticket, reward: float, columns: np.ndarray | None, teach: Teach
-    ) -> None:
+    def _apply(self, id: str, reward: float, lesson: Lesson | None, teach: Teach) -> None:
         self._pending.forget(id)
-        if columns is not None:
-            teach(Example(ticket.context, ticket.arm, reward), columns, ticket.offered)
+        if lesson is not None:
+            lesson(reward, teach)
         self._reports.count(reward, self._live.weights, self._live.losses)

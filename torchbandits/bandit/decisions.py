@@ -24,6 +24,8 @@ class Decision:
     bounds: dict[Arm, tuple[float, float]] = field(repr=False)
     certified: bool
     map: str | None
+    slate: str | None = None  # the id of the decision in the slate's first slot
+    slot: int | None = None  # from 0
 
     @classmethod
     def of(cls, id: str, arm: Arm, propensity: float, answer: HostAnswer, names: Names) -> Self:

@@ -9,10 +9,12 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from torchbandits.bandit.inputs.arms import Arms
 from torchbandits.bandit.inputs.candidates import Candidates
 from torchbandits.bandit.inputs.contexts import Context, form_of
+from torchbandits.bandit.serving.appended import APPENDED
 from torchbandits.bandit.settings import DTYPES, Settings
 from torchbandits.editions import FIRST_EDITION
 from torchbandits.features.inputs.actions import ActionColumns
@@ -29,6 +31,7 @@ class Features:
     """The arms and maps of a bandit. A change gives a new object, so a failed one leaves no trace.
 
     There is no `pipeline` before the `first` context, whose form all later ones must have.
+    Once a reward needs the appended columns, they follow that many late ones, `appended_at`.
     """
 
     settings: Settings
@@ -37,6 +40,7 @@ class Features:
     candidates: Candidates
     first: Context = None
     pipeline: Pipeline = None  # type: ignore[assignment]
+    appended_at: int | None = None
 
     @property
     def started(self) -> bool:
@@ -57,7 +61,9 @@ class Features:
     def start(self, first: Context) -> Self:
         """With a pipeline for contexts like `first`, which has no statistics yet."""
         candidates = self.candidates.for_context(first, self.arms, self.settings)
-        features = replace(self, first=first, candidates=candidates)
+        features = replace(
+            self, first=first, candidates=candidates, appended_at=self.appended_at and 0
+        )
         return replace(features, pipeline=features.new_pipeline(candidates.modules))
 
     def unstarted(self) -> Self:
@@ -122,6 +128,15 @@ class Features:
             return self.pipeline.arrays(first[None])[None]
         return self._checked(self.pipeline.arrays(self._inputs(contexts)), len(contexts))
 
+    def with_appended(self, columns: np.ndarray, values: np.ndarray | float = 0.0) -> np.ndarray:
+        """The columns that the policy sees. `values` broadcasts to `[..., APPENDED]`."""
+        if self.appended_at is None:
+            return columns
+        at = int(self.pipeline.bank.widths.sum()) + self.appended_at
+        appended = np.broadcast_to(values, (*columns.shape[:-1], APPENDED))
+        parts = [columns[..., :at], appended, columns[..., at:]]
+        return np.concatenate(parts, -1, dtype=columns.dtype)
+
     def adapt(self, contexts: Sequence[Context]) -> np.ndarray:
         """`columns`, after counting `contexts` toward the statistics, as the first edition does."""
         bank = self.pipeline.bank
@@ -139,6 +154,11 @@ class Features:
         settings, prior_mean = self.settings, None
         if layout is None:
             layout, prior_mean = self._layout()
+            if self.appended_at is not None:
+                layout = layout.with_shared(APPENDED)
+                prior_mean = (
+                    None if prior_mean is None else functional.pad(prior_mean, (0, APPENDED))
+                )
         return Problem(
             runs=1,
             arms=len(self.arms.names),

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,13 +14,14 @@ from torchbandits.bandit.history import REVIEW_EVERY, History
 from torchbandits.bandit.inputs.arms import Arms, Names
 from torchbandits.bandit.inputs.contexts import Context
 from torchbandits.bandit.inputs.examples import Example
+from torchbandits.bandit.serving.appended import appended_values
 from torchbandits.bandit.watching import Watch
 from torchbandits.editions import FIRST_EDITION
 from torchbandits.features.described import SUFFIX
 from torchbandits.features.maps.steps import WARM_UP
 from torchbandits.memory import moved
 from torchbandits.policies import Policy
-from torchbandits.policies.base import HostAnswer
+from torchbandits.policies.base import Compare, HostAnswer, Records
 from torchbandits.policies.catalogue import PolicyFactory
 from torchbandits.policies.learned.policy import WithLearnedMaps, without_learned_maps
 from torchbandits.problem import Layout
@@ -72,18 +74,40 @@ class LivePolicy:
     def answer(self, columns: np.ndarray, offered: Names) -> HostAnswer:
         """`columns` is `[arms or 1, columns]`."""
         available, settings = self.features.arms.mask(offered), self.settings
-        answer = self.policy.answer_arrays(columns, available)
+        answer = self.answer_among(columns, available)
         if floor := settings.floor:
             uniform = (1 if available is None else available) / len(offered)
             answer = answer._replace(
                 probabilities=(1 - floor) * answer.probabilities + floor * uniform
             )
-        if answer.certified and (settings.prepares_outputs or self.features.pipeline.late_width):
-            answer = answer._replace(certified=False)  # the bound on θ was for other features
         return answer
+
+    def answer_among(self, columns: np.ndarray, available: np.ndarray | None) -> HostAnswer:
+        """`answer` for a mask of arms, and without the floor."""
+        if self.features.appended_at is not None:
+            columns = self.features.with_appended(columns)
+        answer = self.policy.answer_arrays(columns, available)
+        return self._if_certified(answer) if answer.certified else answer
+
+    def compare(self, pairs: np.ndarray, standing: np.ndarray, records: Records) -> Compare:
+        """Score a shortlist for a first slot. `pairs` holds the context joined to each item."""
+        values = appended_values([0] * len(pairs), standing)
+        columns = self.features.with_appended(self.features.columns(list(pairs))[:, 0], values)
+        among = self.policy.compare(columns, records)
+        return lambda available: self._if_certified(among(available))
+
+    def _if_certified(self, answer: HostAnswer) -> HostAnswer:
+        """The bound on θ does not hold for features that were prepared or added to."""
+        features = self.features
+        added_to = features.pipeline.late_width or features.appended_at is not None
+        changed = self.settings.prepares_outputs or added_to
+        return answer._replace(certified=False) if answer.certified and changed else answer
 
     def teach(self, example: Example, columns: np.ndarray, offered: Names) -> None:
         arms = self.features.arms
+        if example.slot or example.record or self.features.appended_at is not None:
+            self._append_columns([example])
+            columns = _completed(self.features, [example], columns[None])[0]
         self.policy.update_arrays(
             columns, arms.mask(offered), arms.positions[example.arm], example.reward
         )
@@ -102,7 +126,9 @@ class LivePolicy:
                 self._teach_block(block, columns)
 
         def teach(example: Example, columns: np.ndarray, offered: Names) -> None:
-            if len(examples) + 1 < self._until_due and self.arms.mask(offered) is None:
+            widens = (example.slot or example.record) and self.features.appended_at is None
+            is_usual = self.arms.mask(offered) is None and not widens
+            if len(examples) + 1 < self._until_due and is_usual:
                 examples.append(example)
                 rows.append(columns)
             else:
@@ -115,8 +141,21 @@ class LivePolicy:
             flush()
 
     def _teach_block(self, examples: Sequence[Example], columns: np.ndarray) -> None:
+        self._append_columns(examples)
+        columns = _completed(self.features, examples, columns)
         self.policy.update_block_arrays(columns, *_outcomes(examples, self.arms))
         self._remember(examples)
+
+    def _append_columns(self, examples: Sequence[Example]) -> None:
+        """Make room in every agent for slots and records, once an example has either."""
+        features = self.features
+        if features.appended_at is None and any(each.slot or each.record for each in examples):
+            try:
+                self.change(
+                    replace(features, appended_at=features.pipeline.late_width), widened=True
+                )
+            except ValueError as error:
+                warnings.warn(f"slots and items' records are not learned: {error}", stacklevel=2)
 
     @property
     def _until_due(self) -> int:
@@ -132,17 +171,18 @@ class LivePolicy:
                 pass  # bad input must fail before anything is learned
             self._teach_all(examples, observe=True)
             return
-        with self._undone_on_error():
+        with self.undone_on_error():
             if len(contexts) >= WARM_UP:  # a shorter log must not settle the statistics
                 self.fit(contexts)
             else:
-                self.features, self.history = (
-                    self.features.unstarted(),
-                    History(self.settings.memory),
-                )
-                self.policy = None  # type: ignore[assignment]
+                self.restart(self.features)
                 self.observe(contexts)
             self._teach_all(examples, observe=False)
+
+    def restart(self, features: Features) -> None:
+        """Go back to before the first context, with these arms and maps."""
+        self.features, self.history = features.unstarted(), History(self.settings.memory)
+        self.policy = None  # type: ignore[assignment]
 
     def change_arms(self, arms: Arms) -> None:
         self.change(self.features.with_arms(arms))
@@ -267,14 +307,14 @@ class LivePolicy:
         for start in range(0, len(examples), self._block):
             block = examples[start : start + self._block]
             columns = features.columns([example.context for example in block])
-            yield columns, *_outcomes(block, features.arms)
+            yield _completed(features, block, columns), *_outcomes(block, features.arms)
 
     @property
     def _block(self) -> int:
         return max(1, BLOCK // len(self.arms.features or [None]))
 
     @contextmanager
-    def _undone_on_error(self) -> Iterator[None]:
+    def undone_on_error(self) -> Iterator[None]:
         """For a block that replaces the features, the policy and the history before it teaches."""
         before = dict(vars(self))
         try:
@@ -282,6 +322,14 @@ class LivePolicy:
         except BaseException:
             self.__dict__ = before
             raise
+
+
+def _completed(features: Features, examples: Sequence[Example], columns: np.ndarray) -> np.ndarray:
+    """`columns`, `[examples, arms or 1, columns]`, with the examples' slots and records."""
+    if features.appended_at is None:
+        return columns
+    values = appended_values([each.slot for each in examples], [each.record for each in examples])
+    return features.with_appended(columns, values[:, None])
 
 
 def _outcomes(examples: Sequence[Example], arms: Arms) -> tuple[np.ndarray, np.ndarray]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
 from torchbandits.editions import FIRST_EDITION
 from torchbandits.features.preparation import OUTPUT_STEPS, Preparation
-from torchbandits.limits import LARGEST_REWARD
+from torchbandits.limits import LARGEST_REWARD, MAX_ARMS
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
@@ -40,6 +40,8 @@ class Settings:
     dtype: str
     preparation: dict[str, bool | None] | None = None
     edition: int = FIRST_EDITION  # a file of format 1 names none
+    shortlist: int = 0  # items that the policy scores; 0 gives every arm a place in it
+    budget: float | None = None
 
     def __post_init__(self) -> None:
         require_choice("reward", self.reward, ("binary", "real"))
@@ -47,6 +49,9 @@ class Settings:
         require_between("floor", self.floor, 0, 1)
         require_count("max_pending", self.max_pending)
         require_count("memory", self.memory, least=0)
+        require_count("shortlist", self.shortlist, 0, MAX_ARMS)
+        if self.budget is not None:
+            require_between("budget", self.budget, 0, LARGEST_REWARD)
         require_count("seed", self.seed, least=-(2**63))
         for name in ("noise", "norm_bound", "expire_after"):
             if getattr(self, name) is not None:

@@ -1,7 +1,7 @@
 """The interface of every policy, and the one place where an arm is drawn."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -41,6 +41,17 @@ class HostAnswer(NamedTuple):
     estimates: ndarray | None = None  # the scores, lows and highs, `[3, arms]`
     certified: bool = False
     map: str | None = None
+
+
+class Records(NamedTuple):
+    """What each of some items has paid before, all `[items]`."""
+
+    variances: ndarray  # of the item's own effect, in units of the noise's
+    counts: ndarray
+    wins: ndarray
+
+
+Compare = Callable[[ndarray], HostAnswer]  # answers for any mask of available arms
 
 
 class Policy(Stateful, ABC):
@@ -110,6 +121,23 @@ class Policy(Stateful, ABC):
         """`update_arrays` for each row in turn, with all arms available."""
         for row, arm, reward in zip(columns, arms.tolist(), rewards.tolist(), strict=True):
             self.update_arrays(row, None, arm, reward)
+
+    def compare(self, columns: ndarray, records: Records) -> Compare:
+        """`answer_arrays` for items that have no arms of their own. `columns` has a row for each.
+
+        The items stand in for the first arms, so there must be no more of them than arms.
+        """
+        items, spare = len(columns), self.problem.arms - len(columns)
+        if spare < 0:
+            raise ValueError(f"a slate of this size needs shortlist={items} or more")
+        padded = np.pad(columns, ((0, spare), (0, 0)), "edge")
+
+        def among(available: ndarray) -> HostAnswer:
+            chances, estimates, *rest = self.answer_arrays(padded, np.pad(available, (0, spare)))
+            estimates = None if estimates is None else estimates[:, :items]
+            return HostAnswer(chances[:items], estimates, *rest)  # type: ignore[arg-type]
+
+        return among
 
     def offer_of(self, columns: ndarray, available: ndarray | None) -> Offer:
         index = self.layout_index

@@ -1,21 +1,26 @@
 """A bandit's arms: their names, and the descriptions or features that they may have."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 
 from torchbandits.bandit.errors import unknown
 from torchbandits.bandit.inputs.contexts import Context, ContextCodec, form_of, snapshot
+from torchbandits.bandit.inputs.tables import (
+    Arm,
+    ArmChange,
+    Names,
+    as_name,
+    as_names,
+    named_or_flagged,
+)
+from torchbandits.bandit.settings import Settings
 from torchbandits.features.inputs.actions import ActionColumns
 from torchbandits.limits import MAX_ARMS, require_within
-
-Arm = str | int
-Names = tuple[Arm, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,14 +34,16 @@ class Arms:
     @classmethod
     def of(cls, names: Any, descriptions: Any, features: Any) -> Self:
         """From a user's arguments."""
-        names = _names(names, "arms")
+        names = as_names(names, "arms")
         if descriptions is True:
             descriptions = {}  # an arm with no entry is described by its name
         return cls(names, _by_arm(descriptions, "descriptions"), _by_arm(features, "arm_features"))
 
     def __post_init__(self) -> None:
         if not self.names:
-            raise ValueError("a bandit needs at least one arm")
+            raise ValueError(
+                "a bandit needs at least one arm, or arm_features={} if all come later"
+            )
         require_within(MAX_ARMS, len(self.names), "the bandit", "arms")
         twice, count = Counter(map(str, self.names)).most_common(1)[0]
         if count > 1:  # as text, since that is how a log holds them
@@ -66,7 +73,7 @@ class Arms:
         return {name: position for position, name in enumerate(self.names)}
 
     def position(self, name: Any) -> int:
-        if (position := self.positions.get(_name(name))) is None:
+        if (position := self.positions.get(as_name(name))) is None:
             raise unknown("arm", name, self.names)
         return position
 
@@ -74,13 +81,7 @@ class Arms:
         """The arms that `available` names, in their own order. None names them all."""
         if available is None:
             return self.names
-        if isinstance(available, Iterable) and not isinstance(available, str):
-            available = available.tolist() if hasattr(available, "tolist") else list(available)
-            if available and all(isinstance(flag, bool | np.bool_) for flag in available):
-                available = self._flagged(available)
-        positions = {self.position(name) for name in _names(available, "available")}
-        if not positions:
-            raise ValueError("no arm is available: name at least one in available=…")
+        positions = set(map(self.position, named_or_flagged(available, self.names)))
         return tuple(self.names[position] for position in sorted(positions))
 
     def mask(self, offered: Names) -> np.ndarray | None:
@@ -90,30 +91,30 @@ class Arms:
         names = set(offered)
         return np.array([name in names for name in self.names])
 
-    def _flagged(self, flags: list[bool]) -> list[Arm]:
-        if len(flags) != len(self.names):
-            raise ValueError(f"available has {len(flags)} flags for {len(self.names)} arms")
-        return [name for name, flag in zip(self.names, flags, strict=True) if flag]
-
-    def with_arm(self, name: Any, description: Any, features: Any) -> "Arms":
-        name = _name(name)
-        if description is not None and self.descriptions is None:
+    def changed(self, change: ArmChange) -> "Arms":
+        if change.descriptions is not None and self.descriptions is None:
             raise ValueError("this bandit was made without descriptions=…, so no arm can have one")
-        if features is not None and self.features is None:
+        if change.features is not None and self.features is None:
             raise ValueError("this bandit was made without arm_features=…, so no arm can have any")
+        gone = {self.names[self.position(name)] for name in change.removed}
+        names = (*self.names, *(name for name in change.added if name not in self.positions))
+
+        def updated(table: dict[Arm, Context] | None, entries: Any) -> dict[Arm, Context] | None:
+            if table is None:
+                return None
+            given = zip(change.added, () if entries is None else entries, strict=False)
+            table = table | {name: entry for name, entry in given if entry is not None}
+            return {name: entry for name, entry in table.items() if name not in gone}
+
         return Arms(
-            (*self.names, name),
-            _extended(self.descriptions, name, description),
-            _extended(self.features, name, features),
+            tuple(name for name in names if name not in gone),
+            updated(self.descriptions, change.descriptions),
+            updated(self.features, change.features),
         )
 
-    def without(self, name: Any) -> "Arms":
-        gone = self.names[self.position(name)]
-        descriptions, features = (
-            None if table is None else {arm: entry for arm, entry in table.items() if arm != gone}
-            for table in (self.descriptions, self.features)
-        )
-        return Arms(tuple(arm for arm in self.names if arm != gone), descriptions, features)
+    def default_maps(self, settings: Settings) -> Mapping[str, Any] | None:
+        """None leaves them to the kind of context."""
+        return None
 
     @property
     def action_columns(self) -> ActionColumns | None:
@@ -151,32 +152,12 @@ class Arms:
         return cls(tuple(record[0]), descriptions, features)
 
 
-def _name(name: Any) -> Arm:
-    if hasattr(name, "item") and name.ndim == 0:
-        name = name.item()
-    if isinstance(name, bool) or not isinstance(name, str | Integral):
-        raise ValueError(f"an arm is named by a string or a whole number, not {name!r:.60}")
-    return name if isinstance(name, str) else int(name)
-
-
-def _names(names: Any, key: str) -> Names:
-    if isinstance(names, str) or not isinstance(names, Iterable):
-        raise ValueError(f"{key} must be a list of arms' names, not {names!r:.60}")
-    if isinstance(names, set | frozenset):  # whose order differs from process to process
-        names = sorted(names, key=str)
-    return tuple(map(_name, names))
-
-
 def _by_arm(table: Any, key: str) -> dict[Arm, Context] | None:
     if table is None or table is False:
         return None
     if not isinstance(table, Mapping):
         raise ValueError(f"{key} must be a dict by arm, not {table!r:.60}")
-    return {_name(arm): snapshot(entry) for arm, entry in table.items() if entry is not None}
-
-
-def _extended(table: dict[Arm, Context] | None, name: Arm, entry: Any) -> dict[Arm, Context] | None:
-    return table if table is None or entry is None else table | {name: snapshot(entry)}
+    return {as_name(arm): snapshot(entry) for arm, entry in table.items() if entry is not None}
 
 
 def _shape(features: Context) -> str:

@@ -102,6 +102,8 @@ class Candidates:
             raise ValueError("descriptions need contexts that are strings, or rows with text=…")
         if not self.defaults or self.default_maps is not None:
             return self
+        if (maps := arms.default_maps(settings)) is not None:
+            return replace(self, default_maps=flatten(maps))
         if first is None and arms.features is None:  # there is only each arm's mean to learn
             return replace(self, default_maps={"mean": Constant()})
         if isinstance(first, np.ndarray) and first.ndim > 1:

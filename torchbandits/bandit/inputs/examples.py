@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchbandits.bandit.catalogue.items import Items
 from torchbandits.bandit.errors import unknown
 from torchbandits.bandit.inputs.arms import Arm, Arms
 from torchbandits.bandit.inputs.contexts import Context, snapshot, snapshots
@@ -21,12 +22,14 @@ class Example(NamedTuple):
     context: Context
     arm: Arm
     reward: float
+    slot: int = 0
+    record: float = 0.0  # how far the item had paid above what its features said
 
 
 def examples_in(
     log: Any,
     columns: dict[str, Any],
-    arms: Arms,
+    arms: Arms | Items,
     settings: Settings,
     is_done: Callable[[str], bool],
 ) -> tuple[list[Example], list[str]]:
@@ -87,7 +90,9 @@ def _example(number: int, row: Any, settings: Settings) -> Example:
     return Example(snapshot(row[0]), arm, reward)
 
 
-def _have_known_arms(examples: list[Example], arms: Arms, logged: Sequence[str]) -> list[bool]:
+def _have_known_arms(
+    examples: list[Example], arms: Arms | Items, logged: Sequence[str]
+) -> list[bool]:
     """If no arm of the log is known, the cause is a wrong column, and not a retired arm."""
     known = [example.arm in arms.positions for example in examples]
     if strangers := dict.fromkeys(each.arm for each in examples if each.arm not in arms.positions):
@@ -102,7 +107,9 @@ def _have_known_arms(examples: list[Example], arms: Arms, logged: Sequence[str])
     return known
 
 
-def _rows_of(log: Log, arms: Arms, settings: Settings) -> Iterable[tuple[Context, Arm, float]]:
+def _rows_of(
+    log: Log, arms: Arms | Items, settings: Settings
+) -> Iterable[tuple[Context, Arm, float]]:
     position = by_name(arms.names)
     names = [arms.names[position[name]] if name in position else name for name in log.arms]
     played = [names[arm] for arm in log.arm.tolist()]

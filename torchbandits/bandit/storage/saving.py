@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torchbandits.bandit.catalogue.places import Places
 from torchbandits.bandit.features import Features
 from torchbandits.bandit.inputs.arms import Arms
 from torchbandits.bandit.inputs.candidates import Candidates
@@ -14,6 +15,7 @@ from torchbandits.bandit.inputs.contexts import Context, ContextCodec
 from torchbandits.bandit.inputs.examples import Example
 from torchbandits.bandit.live import LivePolicy
 from torchbandits.bandit.pending import Pending
+from torchbandits.bandit.serving.server import Server
 from torchbandits.bandit.settings import Settings
 from torchbandits.bandit.storage import files
 from torchbandits.bandit.storage.files import Contents, Tensors, prefixed, under
@@ -29,10 +31,14 @@ LATE_PROBES = 2  # remembered contexts that join the first one as probes
 
 
 class State(NamedTuple):
-    live: LivePolicy
+    server: Server
     pending: Pending
     random: UniformNumbers
     rewards: int
+
+    @property
+    def live(self) -> LivePolicy:
+        return self.server.live
 
 
 def save_state(state: State, path: str | Path) -> None:
@@ -52,6 +58,7 @@ def pack_state(state: State) -> Contents:
     record = {
         "settings": live.settings.record(),
         "arms": live.arms.record(codec),
+        "server": state.server.record(codec),
         "own_maps": candidates.names,
         "learned_inputs": {
             name: recipe.inputs if isinstance(recipe.inputs, str) else None
@@ -76,10 +83,14 @@ def unpack_state(
         raise ValueError(
             f"the bandit was saved with the policy {settings.policy or 'of a factory'}: {advice}"
         )
-    arms = Arms.restore(record["arms"], codec)
+    shortlist = settings.shortlist
+    arms = Places.for_shortlist(shortlist) if shortlist else Arms.restore(record["arms"], codec)
     features = Features(settings, device, arms, _candidates(record, maps))
     live = LivePolicy(features, factory or policy_factory(str(settings.policy), settings.options))
-    state = State(live, Pending(settings), UniformNumbers(settings.seed, "arms"), record["rewards"])
+    server = Server.restore(live, record.get("server"), codec)
+    state = State(
+        server, Pending(settings), UniformNumbers(settings.seed, "arms"), record["rewards"]
+    )
     state.pending.restore(record["pending"], codec)
     state.random.set_state(tensors[RANDOM])
     if record["learner"] is not None:
@@ -110,6 +121,7 @@ def _pack_learned(state: State, codec: ContextCodec) -> tuple[dict[str, Any], Te
         "maps": pipeline.bank.names,
         "widths": pipeline.bank.widths.tolist(),
         "actions": pipeline.actions,
+        "appended_at": live.features.appended_at,
         "policy": type(live.policy).__name__,
         "memory": [[codec.pack(context), *rest] for context, *rest in history.memory],
         "unreviewed": [[codec.pack(context), *rest] for context, *rest in history.unreviewed],
@@ -141,7 +153,7 @@ def _unpack_learned(
     modules = {name: modules[name] for name in record["maps"]}
     pipeline = features.new_pipeline(modules, record.get("actions"))
     _restore_statistics(pipeline, under("maps/", tensors))
-    features = replace(features, pipeline=pipeline)
+    features = replace(features, pipeline=pipeline, appended_at=record.get("appended_at"))
     check_probes(features, _probed(features.first, live), tensors["probes"], record["widths"])
     live.adopt(features)
     _load_policy(live.policy, record["policy"], under("policy/", tensors))

@@ -34,7 +34,7 @@ def kernel_of(module: nn.Module) -> str | None:
 
 
 def keeps_length(module: nn.Module) -> bool:
-    return kernel_of(module) in ("smooth", "forest")
+    return kernel_of(module) in ("smooth", "forest") or hasattr(type(module), "keeps_length")
 
 
 class Ranks(Fitted):

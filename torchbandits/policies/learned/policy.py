@@ -9,7 +9,7 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from torchbandits.features.maps.learned import LearnedMap
-from torchbandits.policies.base import Answer, HostAnswer, Policy, Round
+from torchbandits.policies.base import Answer, Compare, HostAnswer, Policy, Records, Round
 from torchbandits.policies.learned import first_edition
 from torchbandits.policies.learned.columns import alone, with_learned_maps
 from torchbandits.policies.learned.history import History, Rows
@@ -86,6 +86,9 @@ class WithLearnedMaps(Policy):
 
     def answer_arrays(self, columns: ndarray, available: ndarray | None) -> HostAnswer:
         return self.policy.answer_arrays(self._view_array(columns), available)
+
+    def compare(self, columns: ndarray, records: Records) -> Compare:
+        return self.policy.compare(self._view_array(columns), records)
 
     def update_arrays(
         self, columns: ndarray, available: ndarray | None, arm: int, reward: float

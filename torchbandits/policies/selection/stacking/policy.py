@@ -12,9 +12,10 @@ from torch import Tensor
 from torchbandits import kernels
 from torchbandits.checks import require_between, require_count
 from torchbandits.kernels import constants as c
-from torchbandits.policies.base import Answer, HostAnswer, Policy, Round
+from torchbandits.policies.base import Answer, Compare, HostAnswer, Policy, Records, Round
 from torchbandits.policies.selection.stacking import rule
 from torchbandits.policies.selection.stacking.agents import NO_CONTEXT, StackedAgents
+from torchbandits.policies.selection.stacking.comparing import ItemComparison
 from torchbandits.policies.selection.stacking.fused import FusedRound
 from torchbandits.policies.selection.stacking.opening import Opening, centre_and_reach
 from torchbandits.policies.selection.stacking.tally import Tally
@@ -84,6 +85,11 @@ class Stacking(Policy, Viewed):
             return super().answer_arrays(columns, available)
         found = fused.choose(columns[None], None if available is None else available[None])
         return HostAnswer(found[0, 0], found[1:, 0], False, self._names[fused.leader])
+
+    def compare(self, columns: ndarray, records: Records) -> Compare:
+        shares, items = self.stack.shares, self.offer_of(columns, None).columns
+        leader = self._names[int(self.weights().argmax())]
+        return ItemComparison(self.agents, shares, self.tally, items, records, leader)
 
     def preferences(self, offer: Offer) -> Tensor:
         """The upper bounds, without the terms that belong to an arm and not to its features."""

@@ -1,0 +1,151 @@
+"""A catalogue's items, as rows of tables that can grow."""
+
+from functools import cached_property
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchbandits.bandit.errors import unknown
+from torchbandits.bandit.inputs.contexts import Context, ContextCodec
+from torchbandits.bandit.inputs.tables import (
+    Arm,
+    Entries,
+    Names,
+    as_name,
+    pack_entries,
+    unpack_entries,
+)
+from torchbandits.features.pipeline import FIT_ROWS
+from torchbandits.limits import MAX_ARMS, MAX_ITEMS, require_within
+
+SPARE = 1.25  # times the rows in use, when the tables grow
+MOST_REMOVED = 0.25  # of the rows, before the others move up
+
+
+class Items:
+    """Among many, a removed item keeps its row for a while, so that a small change is quick.
+
+    Each of `tables` has an entry for each row, and room for more: "present" says which rows hold
+    an item, and "vectors" holds their encodings. `sources` are the features as they were given,
+    unless those were vectors.
+    """
+
+    def __init__(self) -> None:
+        self.by_row: list[Arm] = []
+        self.positions: dict[Arm, int] = {}
+        self.sources: list[Context] = []
+        self.tables = {"present": np.zeros(0, bool)}
+
+    @cached_property
+    def names(self) -> Names:
+        return tuple(self.positions)
+
+    def __getitem__(self, table: str) -> np.ndarray:
+        return self.tables[table][: len(self.by_row)]
+
+    def add_table(self, name: str, width: int, dtype: Any) -> None:
+        self.tables[name] = np.zeros((len(self.tables["present"]), width), dtype)
+
+    def position(self, name: Any) -> int:
+        if (position := self.positions.get(as_name(name))) is None:
+            raise unknown("arm", name, self.positions)
+        return position
+
+    @property
+    def has_had_items(self) -> bool:
+        return "vectors" in self.tables
+
+    def vector_of(self, name: Arm, features: Context) -> np.ndarray | None:
+        """`[1, width]`, if this item still has these features, and they had to be encoded."""
+        row = self.positions.get(name)
+        if row is None or not self.sources or self.sources[row] != features:
+            return None
+        return self["vectors"][row : row + 1]
+
+    def sample(self) -> torch.Tensor | None:
+        """Vectors from all over the catalogue."""
+        rows = np.flatnonzero(self["present"])
+        picked = rows[:: len(rows) // FIT_ROWS + 1]
+        return torch.from_numpy(self["vectors"][picked]) if len(rows) else None
+
+    def check(self, added: Names, removed: Names) -> None:
+        for name in removed:
+            self.position(name)
+        new = [name for name in added if name not in self.positions]
+        require_within(
+            MAX_ITEMS, len(self.positions) + len(new) - len(removed), "the bandit", "arms"
+        )
+        require_distinct(added)
+        for name in new if self.positions else ():  # a log holds names as text
+            if _twin(name) in self.positions and _twin(name) not in removed:
+                raise ValueError(f"two arms are named {str(name)!r}")
+
+    def put(self, names: Names, vectors: np.ndarray, sources: Entries | None) -> np.ndarray:
+        """Add or overwrite items that have passed `check`, and return their rows."""
+        if "vectors" not in self.tables:
+            self.add_table("vectors", vectors.shape[1], vectors.dtype)
+        new = [name for name in names if name not in self.positions]
+        self._make_room(len(self.by_row) + len(new))
+        self.positions.update(zip(new, range(len(self.by_row), MAX_ITEMS * 2), strict=False))
+        self.by_row += new
+        rows = np.array([self.positions[name] for name in names])
+        self.tables["present"][rows], self.tables["vectors"][rows] = True, vectors
+        if sources is not None:
+            self.sources += [None] * len(new)
+            for row, source in zip(rows.tolist(), sources, strict=True):
+                self.sources[row] = source
+        if new:
+            vars(self).pop("names", None)
+        return rows
+
+    def remove(self, names: Names) -> None:
+        self.tables["present"][[self.positions.pop(name) for name in names]] = False
+        vars(self).pop("names", None)
+        kept, rows = len(self.positions), len(self.by_row)
+        if kept < rows and (kept <= MAX_ARMS or kept < (1 - MOST_REMOVED) * rows):
+            present = self["present"]
+            self.sources = list(compress(self.sources, present.tolist()))
+            self.tables = {name: self[name][present] for name in self.tables}
+            self._name_rows(list(self.positions))
+
+    def record(self, codec: ContextCodec) -> dict[str, Any]:
+        """Without the retriever's keys, which follow from the vectors."""
+        kept = {name: codec.pack(self[name]) for name in self.tables if name != "keys"}
+        return {"names": self.by_row, "sources": pack_entries(self.sources, codec), "tables": kept}
+
+    def restore(self, record: dict[str, Any], codec: ContextCodec) -> None:
+        self.tables = {name: codec.unpack(table) for name, table in record["tables"].items()}
+        self.sources = list(unpack_entries(record["sources"], codec) or ())
+        self._name_rows(record["names"])
+
+    def _name_rows(self, names: list[Arm]) -> None:
+        self.by_row = names
+        self.positions = {names[row]: row for row in np.flatnonzero(self["present"]).tolist()}
+        vars(self).pop("names", None)
+
+    def _make_room(self, rows: int) -> None:
+        if rows > len(self.tables["present"]):
+            for name, table in self.tables.items():
+                grown = np.zeros((int(SPARE * rows), *table.shape[1:]), table.dtype)
+                grown[: len(table)] = table
+                self.tables[name] = grown
+
+
+def require_distinct(names: Names) -> None:
+    """As text, since that is how a log holds them."""
+    if len(set(names) if len(set(map(type, names))) == 1 else set(map(str, names))) < len(names):
+        seen: set[str] = set()
+        for text in map(str, names):
+            if text in seen:
+                raise ValueError(f"two arms are named {text!r}")
+            seen.add(text)
+
+
+def _twin(name: Arm) -> Arm | None:
+    """The name of the other type that is written alike."""
+    if isinstance(name, int):
+        return str(name)
+    is_number = len(name) < 100 and name.removeprefix("-").isdecimal()
+    return int(name) if is_number and str(int(name)) == name else None

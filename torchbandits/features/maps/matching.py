@@ -1,0 +1,189 @@
+"""Maps of a context and an item that are linear in a key of the item.
+
+One matrix product of the keys then scores a whole catalogue.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from torchbandits.features.maps.families import Family
+from torchbandits.features.maps.robust import RobustRescale
+from torchbandits.features.maps.steps import Fitted, unit_length
+from torchbandits.randomness import seeded_generator
+
+SIDE, WIDEST_SIDE = 32, 512  # there are at most (SIDE + 1)² products
+CONSTANT = 0.5  # ends each side, so that the products hold the linear terms too
+LONGEST = 3.0  # times the median length, for a vector that is compared entry by entry
+MOST_SIMILARITY_GAIN = 8.0
+
+ItemSample = Callable[[], Tensor | None]
+
+
+class Widths(NamedTuple):
+    """Of each side's parts, such as a row's numbers and its text's embedding.
+
+    The last `aligned` numbers of the two sides may mean the same, as two embeddings of text do.
+    """
+
+    context: tuple[int, ...]
+    item: tuple[int, ...]
+    aligned: int
+
+
+class Summary(Fitted):
+    """One side, scaled part by part, in at most `width` of its main directions and a constant."""
+
+    basis: Tensor  # `[inputs, width]`, or empty if there are no more inputs than that
+    length: Tensor  # the median length of the aligned numbers
+
+    def __init__(self, parts: tuple[int, ...], width: int, aligned: int, seed: int) -> None:
+        super().__init__()
+        self.parts, self.aligned, self.seed = parts if width else (), aligned, seed
+        self.scales = nn.ModuleList(RobustRescale() for _ in self.parts)
+        self.width = width
+        self.register_buffer("basis", self._random_basis() / max(width, 1) ** 0.5)
+        self.register_buffer("length", torch.zeros((), device="cpu"))
+
+    def gather(self, x: Tensor) -> None:
+        for scale, part in self._by_part(x):
+            scale.fit(part)
+        if self.aligned:
+            self.length = x[:, -self.aligned :].norm(dim=-1).median()
+        if len(self.basis):
+            scaled = self._scaled(x)
+            basis = _main_directions(scaled.double(), self._random_basis().to(x.device).double())
+            length = (scaled @ basis.to(x)).square().sum(-1).mean().sqrt()
+            self.basis = basis.to(x) / length.clamp_min(0.25)
+
+    @property
+    def has_quiet(self) -> bool:
+        return any(scale.has_quiet for scale in self.scales)
+
+    def review(self, x: Tensor) -> bool:
+        return any([scale.review(part) for scale, part in self._by_part(x)])  # noqa: C419
+
+    def forward(self, x: Tensor) -> Tensor:
+        scaled = self._scaled(x)
+        return functional.pad(
+            scaled @ self.basis if len(self.basis) else scaled, (0, 1), value=CONSTANT
+        )
+
+    def direction(self, x: Tensor) -> Tensor:
+        """The aligned numbers, at a usual length of 1."""
+        x = x[:, x.shape[1] - self.aligned :]
+        if not self.length:
+            return unit_length(x)
+        return x / (x.norm(dim=-1, keepdim=True) / LONGEST).clamp_min(self.length)
+
+    def _by_part(self, x: Tensor) -> list[tuple[RobustRescale, Tensor]]:
+        parts = x.split(list(self.parts), -1) if self.parts else ()
+        return list(zip(self.scales, parts, strict=True))  # type: ignore[arg-type]
+
+    def _scaled(self, x: Tensor) -> Tensor:
+        parts = [scale.forward(part) for scale, part in self._by_part(x)]
+        if len(parts) > 1:
+            return torch.cat(parts, -1).div_(len(parts) ** 0.5)
+        return parts[0] if parts else x[:, :0]
+
+    def _random_basis(self) -> Tensor:
+        inputs = sum(self.parts) * (sum(self.parts) > self.width)
+        generator = seeded_generator(self.seed, "summary")
+        return torch.randn(inputs, self.width, generator=generator, device="cpu")
+
+
+class Bilinear(Fitted):
+    """Of a context joined to an item: each product of their summaries, and how unusual the item is.
+
+    Aligned sides add their inner product, and with `by_entry` each of its terms. Without
+    `personal`, the context has no summary. `sample` gives items to take statistics from, beside
+    those that were shown.
+    """
+
+    keeps_length = True  # an item that is far out along a user's taste is a better one
+
+    def __init__(
+        self, widths: Widths, sample: ItemSample, personal: bool, by_entry: bool, seed: int
+    ) -> None:
+        super().__init__()
+        self.split, self.aligned, self.by_entry = sum(widths.context), widths.aligned, by_entry
+        sizes = _summary_widths(self.split, sum(widths.item))
+        self.context = Summary(widths.context, sizes[0] * personal, widths.aligned, seed)
+        self.item = Summary(widths.item, sizes[1], widths.aligned, seed + 1)
+        self.sample = lambda: sample()  # a copy of this map shares a function, but not a method
+        self.gain = min(widths.aligned**0.5, MOST_SIMILARITY_GAIN)
+        self.products = (self.context.width + 1) * (self.item.width + 1)
+        self.width = self.products + 1 + bool(self.aligned) + by_entry * self.aligned
+
+    def gather(self, x: Tensor) -> None:
+        items, others = x[:, self.split :], self.sample()
+        self.context.fit(x[:, : self.split])
+        self.item.fit(items if others is None else torch.cat([others.to(x), items]))
+
+    @property
+    def has_quiet(self) -> bool:
+        return self.context.has_quiet or self.item.has_quiet
+
+    def review(self, x: Tensor) -> bool:
+        return self.context.review(x[:, : self.split]) | self.item.review(x[:, self.split :])
+
+    def forward(self, x: Tensor) -> Tensor:
+        contexts, (summary, *rest) = x[:, : self.split], self._key_parts(x[:, self.split :])
+        products = self.context.forward(contexts).unsqueeze(2) * summary.unsqueeze(1)
+        parts = [products.flatten(1), rest[0]]
+        if self.aligned:
+            terms = self.context.direction(contexts) * rest[1]
+            parts.append(self.gain * terms.sum(-1, keepdim=True))
+            parts += [self.aligned**0.5 * terms] * self.by_entry
+        return torch.cat(parts, -1)
+
+    def keys(self, items: Tensor) -> Tensor:
+        """`[items, inputs]` -> `[items, key]`"""
+        return torch.cat(self._key_parts(items), -1)
+
+    def query(self, context: Tensor, theta: Tensor, similarity: float = 0.0) -> Tensor:
+        """The q, `[key]`, for which θ·φ(context, item) = q·key(item). `context` is `[1, inputs]`.
+
+        `similarity` is added to θ's weight on the inner product.
+        """
+        products, rest = theta[: self.products], theta[self.products :]
+        parts = [
+            self.context.forward(context)[0] @ products.view(-1, self.item.width + 1),
+            rest[:1],
+        ]
+        if self.aligned:
+            weights = self.gain * (rest[1] + similarity)
+            weights = weights + self.aligned**0.5 * rest[2:] if self.by_entry else weights
+            parts.append(weights * self.context.direction(context)[0])
+        return torch.cat(parts)
+
+    def _key_parts(self, items: Tensor) -> list[Tensor]:
+        summary = self.item.forward(items)
+        distance = summary.square().sum(-1, keepdim=True).sub_(1 + CONSTANT**2).mul_(CONSTANT)
+        return [summary, distance, *([self.item.direction(items)] if self.aligned else [])]
+
+
+def matching_maps(widths: Widths, sample: ItemSample, seed: int = 0) -> Family:
+    """`products` can learn any bilinear taste. `similarity` is narrower, and so learns sooner."""
+    maps: Family = {"products": Bilinear(widths, sample, True, False, seed)}
+    if widths.aligned:
+        maps["similarity"] = Bilinear(widths, sample, False, True, seed)
+    return maps
+
+
+def _summary_widths(context: int, item: int) -> tuple[int, int]:
+    """What a narrow side does not need goes to the other."""
+    other = min((SIDE + 1) ** 2 // (min(context, item, SIDE) + 1) - 1, WIDEST_SIDE)
+    return min(context, other), min(item, other)
+
+
+def _main_directions(x: Tensor, start: Tensor) -> Tensor:
+    """Subspace iteration, stopped early so that an input that has not varied yet keeps a share."""
+    covariance = x.T @ x
+    covariance.diagonal().add_(covariance.diagonal().mean() + 1e-12)
+    for _ in range(3):
+        start = torch.linalg.qr(covariance @ start).Q
+    return start
