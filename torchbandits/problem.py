@@ -57,6 +57,10 @@ class Layout:
         """`[models]`"""
         return (self.index >= 0).sum(-1)
 
+    @property
+    def shares_columns(self) -> bool:
+        return bool(self.index[self.index >= 0].bincount().max() > 1)
+
     def position(self, name: str) -> int:
         if name not in self.names:
             shown = ", ".join(self.names[:12]) + (", …" if self.models > 12 else "")

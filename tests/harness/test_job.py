@@ -183,7 +183,7 @@ def test_the_top_level_keys_stay(shell):
 def test_each_study_runs_all_its_jobs(shell, study):
     settings = ["scale=0.1", "exploration.scale=1", "rate=3", "epsilon=0.1", "share=true"]
     fewer = {"scaling": ["env.degree=3,4"], "neural": [f"policy.{each}" for each in settings]}
-    smaller = fewer.get(study, [])
+    smaller = (fewer | {"kappa": ["env.norm=1,8"]}).get(study, [])
     finished = shell.run(f"experiment={study}", "runs=2", "horizon=3", *smaller)
     assert finished.code == 0, finished.err
     assert len(list(Path("multirun").rglob("summary.json"))) >= 3

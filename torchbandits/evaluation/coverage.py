@@ -1,6 +1,7 @@
-"""Checking a logistic policy's estimate and confidence set against the θ* of a simulation."""
+"""Checking a policy's estimate and confidence set against the θ* of a simulation."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple, cast
 
 import torch
@@ -11,6 +12,7 @@ from torchbandits.environments.base import Environment
 from torchbandits.estimators import ECOLog
 from torchbandits.evaluation.loop import Simulation
 from torchbandits.policies import SingleAgent
+from torchbandits.policies.selection import ALEXP
 from torchbandits.state import Stateful
 
 OUTLINE_POINTS = 129
@@ -92,3 +94,18 @@ def coverage_probe(simulation: Simulation) -> CoverageProbe | None:
     if not (isinstance(estimator, ECOLog) and policy.unchanged and estimator.arms is None):
         return None
     return CoverageProbe(estimator, environment)
+
+
+def lasso_coverage(simulation: Simulation, figures: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The true error of ALEXP's lasso, and whether the radius in its `figures` holds that now.
+
+    Both are `[runs]`, by tag. Maps that share columns leave θ* undetermined, and get neither.
+    """
+    policy, truth = simulation.policy, simulation.environment.true_theta()
+    if not isinstance(policy, ALEXP) or truth is None or "lasso/radius_bound" not in figures:
+        return {}
+    if policy.problem.layout.shares_columns:
+        return {}
+    error = (policy.model.lasso.coef - truth).norm(dim=-1)
+    covered = error <= figures["lasso/radius_bound"]
+    return {"lasso/error": error, "lasso/share_covered": covered.float()}

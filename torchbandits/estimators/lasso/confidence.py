@@ -39,12 +39,12 @@ def confidence_figures(
     the logistic loss and the per-arm form, which the theorem does not cover, and for separate maps
     of more than `MOST_COLUMNS` columns together.
     """
-    layout, index = lasso.layout, lasso.layout.index
+    layout = lasso.layout
     least_penalty = theorem_penalty(max(lasso.fitted, 1), noise, layout.models, layout.width, delta)
     if lasso.loss != "squared" or lasso.arms is not None:
         return {}
-    shared = bool(index[index >= 0].bincount().max() > 1)  # then θ is not identified, and κ is 0
-    if not shared and index.numel() > MOST_COLUMNS:
+    shared = layout.shares_columns  # then θ is not identified, and κ is 0
+    if not shared and layout.index.numel() > MOST_COLUMNS:
         return {}
     if shared or lasso.fitted == 0:
         values = [torch.full_like(lasso.gap, value) for value in (0, 0, math.inf, math.inf)]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from torchbandits.evaluation import Simulation
-from torchbandits.evaluation.coverage import coverage_probe
+from torchbandits.evaluation.coverage import coverage_probe, lasso_coverage
 from torchbandits.harness.jobs.curves import Arrays, Series, standard_error
 from torchbandits.harness.jobs.weights import ARRAYS, BY_RUN, weight_figures
 
@@ -116,6 +116,7 @@ class Recorder:
     def _sample(self) -> dict[str, Tensor]:
         """Chart figures, `[runs]`, under tags with a slash; and the arrays of q_t."""
         figures = self.simulation.policy.diagnostics() | self._weights()
+        figures |= lasso_coverage(self.simulation, figures)
         return figures | (self.probe.diagnostics() if self.probe else {})
 
     def _weights(self) -> dict[str, Tensor]:

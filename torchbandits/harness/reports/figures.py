@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from torchbandits.harness.reports.drawing import rounds, weights
+from torchbandits.harness.reports.drawing import confidence, rounds, weights
 from torchbandits.harness.reports.drawing.numbers import regret_against_numbers
 from torchbandits.harness.reports.drawing.sheets import Sheet
 from torchbandits.harness.reports.drawing.styles import line_styles
@@ -80,3 +80,4 @@ def _by_job(problems: Problems, words: Words, weights_round: int) -> Iterator[Sh
     colours = weights.map_colours(list(selectors.values()))
     curves = {title: partial(weights.over_rounds, job, colours) for title, job in selectors.items()}
     yield Sheet("q", curves, shares_legend=False)
+    yield Sheet("confidence", confidence.panels(selectors))

@@ -35,7 +35,11 @@ POLICIES = {
     "ucb": "UCB",
     "uniform": "Uniform",
 }
-KEYS = {"env.norm": "‖θ*‖", "env.dim": "dimension"}
+KEYS = {
+    "policy.uniform_rate.power": "decay of uniform play",
+    "env.norm": "‖θ*‖",
+    "env.dim": "dimension",
+}
 
 
 class Words:
