@@ -9,15 +9,16 @@ import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+import numba
 import numpy as np
 import pandas as pd
 import torch
-from bandit_peers import LinUCB, MABWiser
+from bandit_peers import MABWiser
 from default_problems import Problem, Run
 
 from torchbandits import Bandit
@@ -103,22 +104,55 @@ def thompson(problem: Problem) -> Result:
 
 
 def linucb(problem: Problem) -> Result:
+    def play(run: Run, scaling: str, bonus: float, penalty: float) -> float:
+        inputs, rewards = _with_intercept(run, scaling), _peer_rewards(problem, run)
+        return run.regret(_linucb(inputs, np.ascontiguousarray(rewards), bonus, penalty, run.seed))
+
     grid = itertools.product(_scalings(problem), *LINUCB_GRIDS[problem.kind])
-    return _best(problem, partial(_play_peer, LinUCB, problem), list(grid))
+    return _best(problem, play, list(grid))
+
+
+@numba.njit(fastmath=True)
+def _linucb(
+    inputs: np.ndarray, rewards: np.ndarray, bonus: float, penalty: float, seed: int
+) -> np.ndarray:
+    """The arms that `bandit_peers.LinUCB` plays, compiled, since tuning takes many runs."""
+    np.random.seed(seed)
+    (rounds, arms), width = rewards.shape, inputs.shape[1]
+    inverses = np.zeros((arms * width, width), np.float32)
+    for row in range(arms * width):
+        inverses[row, row % width] = 1 / penalty
+    thetas, played = np.zeros((arms, width), np.float32), np.empty(rounds, np.int64)
+    for step, x in enumerate(inputs):
+        directions = (inverses @ x).reshape(arms, width)
+        means, variances = thetas @ x, np.maximum(directions @ x, 0)
+        scores = means + bonus * np.sqrt(variances)
+        played[step] = arm = np.random.choice(np.flatnonzero(scores == scores.max()))
+        for i in range(width):
+            gain = np.float32(directions[arm, i] / (1 + variances[arm]))
+            thetas[arm, i] += gain * (rewards[step, arm] - means[arm])
+            for j in range(width):
+                inverses[arm * width + i, j] -= gain * directions[arm, j]
+    return played
 
 
 def mabwiser(problem: Problem) -> Result:
-    """Its LinUCB is slow, so it takes the setting that is best for the one in NumPy."""
-    return _best(problem, partial(_play_peer, MABWiser, problem), [linucb(problem).setting])
+    """Its LinUCB is slow, so it takes the setting that is best for the compiled one."""
+
+    def play(run: Run, scaling: str, *setting: float) -> float:
+        inputs = _with_intercept(run, scaling)
+        peer, played = MABWiser(problem.arms, inputs.shape[1], run.seed, *setting), []
+        for x, rewards in zip(inputs, _peer_rewards(problem, run).tolist(), strict=True):
+            played.append(arm := peer.choose(x))
+            peer.learn(x, arm, rewards[arm])
+        return run.regret(np.array(played))
+
+    return _best(problem, play, [linucb(problem).setting])
 
 
-def _play_peer(make: Callable, problem: Problem, run: Run, scaling: str, *setting: float) -> float:
+def _with_intercept(run: Run, scaling: str) -> np.ndarray:
     inputs = np.pad(_inputs(run, scaling), ((0, 0), (0, 1)), constant_values=1)
-    peer, played = make(problem.arms, inputs.shape[1], run.seed, *setting), []
-    for x, rewards in zip(inputs, _peer_rewards(problem, run).tolist(), strict=True):
-        played.append(arm := peer.choose(x))
-        peer.learn(x, arm, rewards[arm])
-    return run.regret(np.array(played))
+    return np.ascontiguousarray(inputs, np.float32)
 
 
 def vowpal_wabbit(explorer: str, problem: Problem) -> Result:

@@ -13,11 +13,16 @@ def transfer(old: OnlineEstimator, new: OnlineEstimator, models: Reindex, arms: 
 
     Every buffer must start with those axes, followed by `[arms]` in the per-arm form.
     """
+    parts = [name for name, part in new.named_children() if isinstance(part, OnlineEstimator)]
+    for name in parts:
+        transfer(getattr(old, name), getattr(new, name), models, arms)
     _match_factors(old, new)
     axes = [models] if new.arms is None else [models, arms]
     source: Where = (slice(None), *grid([axis.source for axis in axes]))
     target: Where = (slice(None), *grid([axis.target for axis in axes]))
     for name, buffer in new.named_buffers():
+        if name.partition(".")[0] in parts:
+            continue
         kept = old.get_buffer(name)[source]
         if name == "belief.factor" and kept.shape[-2] > new.dim:
             kept = torch.linalg.qr(kept[..., : new.dim], mode="r").R  # the same FᵀF, and square

@@ -12,7 +12,7 @@ from torchbandits.compiling import compiled
 from torchbandits.estimators import Forecast, Ridge
 from torchbandits.estimators.gaussian import Where
 from torchbandits.policies.base import mark_best
-from torchbandits.policies.defaults import EstimatorFactory, default_estimator, with_defaults
+from torchbandits.policies.defaults import EstimatorFactory, agent_parts
 from torchbandits.policies.exploration import UCB, Exploration, Greedy
 from torchbandits.policies.tiles import agents_per_tile, tiles
 from torchbandits.problem import Offer, Problem
@@ -47,8 +47,7 @@ class Block(nn.Module):
     def __init__(self, problem: Problem, kind: AgentKind, places: Sequence[int]) -> None:
         super().__init__()
         self.problem, self.shape = problem, (problem.runs, problem.layout.models)
-        self.estimator = (kind.estimator or default_estimator)(problem)
-        self.exploration = with_defaults(kind.exploration, problem, self.estimator)
+        self.estimator, self.exploration = agent_parts(problem, kind.estimator, kind.exploration)
         self.members, self.bytes_to_come = list(places), bytes_needed(problem)
         self.places = self.places_of(slice(None))
         self.register_buffer("index", problem.layout.index, persistent=False)

@@ -111,6 +111,7 @@ class Evidence(Selector):
 def _moments(block: Block, offer: Offer, where: Where) -> Tensor:
     """Each agent's means, their squares and its squared bonuses, `[*agents, 3·arms]`."""
     estimator, x = block.estimator, block.features(offer, where)
-    mean, bonus = estimator.belief.predict(x, where), getattr(block.exploration, "bonus", None)
-    bonus = estimator.radius(where) if bonus is None else bonus
-    return torch.cat([mean, mean.square(), estimator.belief.variance(x, where) * bonus**2], -1)
+    mean, spread = estimator.belief.score(x, where)
+    assert isinstance(block.exploration, UCB)
+    bonus = block.exploration.upper_bounds(estimator, torch.zeros_like(mean), spread, where)
+    return torch.cat([mean, mean.square(), bonus.square()], -1)
