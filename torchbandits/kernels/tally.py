@@ -9,6 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from torchbandits.kernels import constants as c
+from torchbandits.kernels.constants import MEMORIES  # in this form the cache follows the file
 from torchbandits.kernels.jit import bare_kernel, helper, kernel
 
 Tally = tuple[ndarray, ndarray, ndarray]
@@ -86,7 +87,9 @@ def _score_arms(tally: Tally, run: int, means: ndarray, spreads: ndarray, out: n
                 own = max(own, math.sqrt((by_arm[c.OWN_SQUARES, arm] + 4 * own**2) / (pulls + 4)))
                 lasting += neglect * (c.SKEW if wins else c.UNVARIED_SKEW)
             spread_bonus = spread
-        bonus = own * (spread_bonus + lasting) + discovery * spread / widest / math.sqrt(1 + wins)
+        patience = min(2 * arms * (1 + wins) / (pulls + 1), 1.0)
+        bonus = own * (spread_bonus + lasting)
+        bonus += discovery * patience * spread / widest / math.sqrt(1 + wins)
         bonus += (by_arm[c.TRIAL, arm] > 0) * by_arm[c.WITHHELD, arm] / (pulls + 1)
         missing = sums_to_one * gap * (spread**2 + 1e-4) / variances
         out[0, run, arm] = means[arm] + missing + facts[c.EXPLORATION] * bonus
@@ -144,7 +147,7 @@ def _count(tally: Tally, run: int, arm: int, error: float, variance: float, nois
     overall[c.CLOCK] += 1
     by_arm[c.OWN_SQUARES, arm] += square
     by_arm[c.PULLS, arm] += 1
-    for window, memory in enumerate(c.MEMORIES):
+    for window, memory in enumerate(MEMORIES):
         at, keep = c.TRENDS + 2 * window, 1 - 1 / memory
         overall[at] = keep * overall[at] + error + c.SLACK * noise
         overall[at + 1] = keep**2 * overall[at + 1] + (error**2 + 2 * noise**2) / 3

@@ -67,7 +67,12 @@ def _noise_of_real_rewards(tally: Tally) -> Tensor:
 
 
 def _discovery(tally: Tally, spreads: Tensor) -> Tensor:
-    """Where one arm is right, one that has found its contexts is unlikely to be right elsewhere."""
+    """Where one arm is right, one that has found its contexts is unlikely to be right elsewhere.
+
+    The bonus fades for an arm that wins less than half as often as a blind guess would.
+    """
     size = c.DISCOVERY + tally.known[c.MANY_ARMS] * (c.DISCOVERY_AMONG_MANY - c.DISCOVERY)
     relative = spreads / spreads.amax(-1, keepdim=True).clamp_min(1e-12)
-    return tally.known[c.EXCLUSIVE] * size * relative / (1 + tally.by_arm[:, c.WINS]).sqrt()
+    wins, pulls = 1 + tally.by_arm[:, c.WINS], 1 + tally.by_arm[:, c.PULLS]
+    patience = (2 * spreads.shape[-1] * wins / pulls).clamp_max(1)
+    return tally.known[c.EXCLUSIVE] * size * patience * relative / wins.sqrt()

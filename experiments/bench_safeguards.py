@@ -1,0 +1,136 @@
+"""Whether the default keeps trying arms, follows a change, has true bounds and selects well."""
+
+import argparse
+from functools import partial
+
+import default_problems
+import numpy as np
+import real_data
+import timing
+import torch
+from regret import MakePolicy, cell, regrets
+from torch import Tensor
+
+from torchbandits import Bandit
+from torchbandits.environments import Table
+from torchbandits.features import kernel_maps, noise_maps
+from torchbandits.policies import SingleAgent
+from torchbandits.policies.base import draw
+from torchbandits.policies.selection import Evidence, Stacking
+from torchbandits.problem import Layout, Offer, Problem
+from torchbandits.randomness import Randomness
+
+PAIRS = {  # the chances of two arms, and what they pay. The second is the better
+    "clicks of 0.3 and 0.5": ((0.3, 0.5), (1, 1)),
+    "clicks of 0.5 and 0.7": ((0.5, 0.7), (1, 1)),
+    "clicks of 0.7 and 0.9": ((0.7, 0.9), (1, 1)),
+    "prices of 10 and 30": ((0.5, 0.3), (10, 30)),
+}
+STUCK_AFTER, STUCK_WINDOW = (400, 5_000), 200
+SWAP_AT, SWAP_WINDOW = 5_000, 100
+SETTLED, TABLE_ROUNDS = 1_000, 2_000
+
+
+def two_arms(
+    make: MakePolicy, chances: Tensor, prices: tuple, runs: int, seed: int, edition: int = 2
+) -> Tensor:
+    """The arms played with no context, `[rounds, runs]`. `chances` is `[rounds, 2]`."""
+    layout, random = Layout.side_by_side(["mean"], [1]), Randomness(seed, "two arms")
+    reward = "binary" if prices == (1, 1) else "real"
+    policy = make(Problem(runs, 2, layout, True, reward, seed=seed, edition=edition))
+    offer, pays, played = Offer(torch.ones(1, 1, 1), layout.index), torch.tensor(prices), []
+    for chance in chances:
+        played.append(arm := draw(policy.distribution(offer), random))
+        sold = random.uniform((runs,), chance) < chance[arm]
+        policy.update(offer, arm, (sold * pays[arm]).float())
+    return torch.stack(played)
+
+
+def lock_in(arguments: argparse.Namespace) -> str:
+    """A run is stuck if the better arm has under a tenth of its last 200 rounds."""
+    policies = {"`stacking`": (Stacking, 2), "`ucb`": (SingleAgent, 2), "0.1.0": (Evidence, 1)}
+    rows = []
+    for name, (chances, prices) in PAIRS.items():
+        rows.append([name])
+        schedule = torch.tensor(chances).expand(STUCK_AFTER[-1], 2)
+        for make, edition in policies.values():
+            played = two_arms(make, schedule, prices, 200, arguments.seed, edition).float()
+            stuck = (played[end - STUCK_WINDOW : end].mean(0) < 0.1 for end in STUCK_AFTER)
+            rows[-1].append(", ".join(f"{runs.float().mean():.1%}" for runs in stuck))
+    return timing.markdown_table(["Stuck at 400, and at 5,000", *policies], rows)
+
+
+def swap(arguments: argparse.Namespace) -> str:
+    """The rounds after the swap until the new best arm has most of the last 100 plays."""
+    schedule = torch.tensor([[0.6, 0.3]] * SWAP_AT + [[0.3, 0.6]] * 1_500)
+    after = two_arms(Stacking, schedule, (1, 1), 50, arguments.seed)[SWAP_AT:].float()
+    leads = after.unfold(0, SWAP_WINDOW, 1).mean(-1) > 0.5
+    waits = (leads.cumsum(0) == 0).sum(0) + SWAP_WINDOW
+    row = [f"{waits.median()}", f"{waits.max()}", f"{after.mean(0).min():.0%}"]
+    header = ["Median wait", "Longest wait", "Least share of the 1,500 rounds after the swap"]
+    return timing.markdown_table(header, [row])
+
+
+def coverage(arguments: argparse.Namespace) -> str:
+    """Of all arms' bounds, in every decision after the first thousand."""
+    rows = []
+    for name in "N1", "N2", "N3", "N4":
+        problem, held, widths = default_problems.available(None)[name](arguments.seed), [], []
+        for run in problem.runs[: arguments.runs]:
+            reward = "real" if problem.kind == "real" else "binary"
+            bandit, bounds = Bandit(range(problem.arms), reward=reward, seed=run.seed), []
+            for context, rewards in zip(run.contexts(), run.rewards, strict=True):
+                decision = bandit.choose(context)
+                bandit.learn(decision.id, rewards[decision.arm])
+                bounds.append(list(decision.bounds.values()))
+            low, high = np.moveaxis(bounds[SETTLED:], -1, 0)
+            held.append((low <= run.means[SETTLED:]) & (run.means[SETTLED:] <= high))
+            widths.append(high - low)
+        rows.append([name, f"{np.mean(held):.1%}", f"{np.median(widths):.2g}"])
+    return timing.markdown_table(["Problem", "Hold the true mean", "Median width"], rows)
+
+
+def selection(arguments: argparse.Namespace) -> str:
+    """Both default maps, each alone, both beside ten maps of noise, and both with `exclusive`."""
+    cases = {
+        "Both maps": lambda: {"features": kernel_maps()},
+        "`smooth` alone": lambda: {"features": {"smooth": kernel_maps()["smooth"]}},
+        "`forest` alone": lambda: {"features": {"forest": kernel_maps()["forest"]}},
+        "With noise": lambda: {"features": kernel_maps() | {"noise": noise_maps(10, 32)}},
+        "`exclusive`": lambda: {"features": kernel_maps(), "exclusive": True},
+    }
+    rows, means = [], []
+    for name in default_problems.TABLES:
+        horizon = None if name == "car" else TABLE_ROUNDS  # car has fewer rows
+        path = arguments.data / f"tables/{name}.csv.gz"
+        options = {"runs": arguments.runs, "seed": arguments.seed, "horizon": horizon}
+        tables = (Table(path, "label", **options, **case()) for case in cases.values())
+        found = [regrets(Stacking, table, arguments.device) for table in tables]
+        rows.append([name, *map(cell, found)])
+        means.append([float(mistakes.mean()) for mistakes in found])
+    rows.append(["Geometric mean", *(f"{mean:.0f}" for mean in np.exp(np.log(means).mean(0)))])
+    return timing.markdown_table(["Table", *cases], rows)
+
+
+def knowledge(arguments: argparse.Namespace) -> str:
+    """What a user can tell the policy: that one arm is right, and what the arms mean."""
+    make = partial(real_data.available(arguments.data)["BANKING77"], features={"auto": "kernels"})
+    rows = []
+    for told in "exclusive", "describe_arms":
+        environment = make(runs=arguments.runs, seed=arguments.seed, **{told: True})
+        rows.append([f"`{told}`", cell(regrets(Stacking, environment, arguments.device))])
+    return timing.markdown_table(["Told on BANKING77", "Mistakes"], rows)
+
+
+def main() -> None:
+    options = timing.parser(__doc__)
+    real_data.add_data_option(options)
+    options.add_argument("--seed", type=int, default=0)
+    options.add_argument("--runs", type=int, default=3, help="for all but lock_in and swap")
+    tables = [lock_in, swap, coverage]
+    tables += [selection, knowledge] if options.parse_known_args()[0].data else []
+    timing.print_tables(options, {table.__name__: table for table in tables})
+
+
+if __name__ == "__main__":
+    main()
