@@ -5,7 +5,7 @@ import torch
 from tests.evaluation.simulated import BEST_VALUE, logged
 from torchbandits.data.logs import read_log
 from torchbandits.evaluation import rank_maps
-from torchbandits.evaluation.log_ridge import LogRidge
+from torchbandits.evaluation.reward_model.log_ridge import LogRidge
 from torchbandits.features import linear_maps, noise_maps
 
 MAPS = {"noise": noise_maps(2, 8), "linear": linear_maps()}

@@ -128,14 +128,25 @@ class Log:
         edition: int = CURRENT_EDITION,
     ) -> tuple[Tensor, Layout]:
         """The columns of all `maps` at `rows`, `[rows, columns]`. None takes the default maps."""
-        if not self.context_names and maps in (None, {AUTO: AUTO}):
-            maps = linear_maps()  # an intercept is all that there is to learn
-        steps = Preparation.for_data_set(preparation, edition)
-        pipeline, inputs = Pipeline.for_data_set(
-            self._batch(), maps, steps, self.text, seed, dtype=dtype, device=device
+        pipeline, inputs = self.pipeline(
+            maps, seed, preparation, edition, dtype=dtype, device=device
         )
         rows = torch.arange(len(self), device="cpu") if rows is None else rows
         return pipeline.evaluate(inputs, rows), pipeline.layout()[0]
+
+    def pipeline(
+        self,
+        maps: Mapping[str, Any] | None,
+        seed: int,
+        preparation: Switches,
+        edition: int,
+        **options: Any,
+    ) -> tuple[Pipeline, Contexts]:
+        """A pipeline that is fitted to the contexts, and those encoded."""
+        if not self.context_names and maps in (None, {AUTO: AUTO}):
+            maps = linear_maps()  # an intercept is all that there is to learn
+        steps = Preparation.for_data_set(preparation, edition)
+        return Pipeline.for_data_set(self._batch(), maps, steps, self.text, seed, **options)
 
     def _batch(self) -> Any:
         if self.contexts is None or not self.context_names:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torchbandits.checks import require_between, require_finite
 from torchbandits.data.logs import Log
 from torchbandits.evaluation.intervals import mean_bound
-from torchbandits.evaluation.log_ridge import LogRidge
+from torchbandits.evaluation.reward_model.log_ridge import LogRidge
 from torchbandits.evaluation.targets import Target, at, checked_target, expected
 from torchbandits.evaluation.weights import Weights, by_slate, in_whole_slates
 

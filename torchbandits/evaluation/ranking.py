@@ -2,9 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +12,11 @@ from torch import Tensor
 from torchbandits.checks import require_between
 from torchbandits.data.logs import Log
 from torchbandits.editions import CURRENT_EDITION
-from torchbandits.estimators import OnlineGroupLasso
-from torchbandits.evaluation.log_ridge import LogRidge, log_evidence, unit_scale
+from torchbandits.estimators.lasso.online import History, OnlineGroupLasso
 from torchbandits.evaluation.off_policy import Estimate, LogWarning, doubly_robust
+from torchbandits.evaluation.reward_model.design import Features
+from torchbandits.evaluation.reward_model.log_ridge import LogRidge, log_evidence
+from torchbandits.evaluation.reward_model.map_features import features_by_map
 from torchbandits.features.preparation import Switches
 from torchbandits.problem import Layout
 from torchbandits.randomness import seeded_generator
@@ -33,7 +35,7 @@ class MapScore:
     weight: float | None  # its share of the evidence; None for the baseline, as is the norm
     lasso_norm: float | None
     behind: float  # the best map's lead in loss, in standard errors
-    value: Estimate | None  # of its greedy policy; None for a log with no propensities
+    value: Estimate | None  # of its greedy policy, in a slate's first slot; needs propensities
 
 
 @dataclass(frozen=True)
@@ -68,15 +70,16 @@ def rank_maps(
     """`features` gives names to modules; None takes the defaults. They run on `device`."""
     require_between("confidence", confidence, 0.5, 0.9999)
     _require_rankable(log)
-    columns, layout = log.features(
-        features, seed=seed, device=device, preparation=preparation, edition=edition
-    )
-    columns = columns.cpu()
-    losses, greedy, predictions = _fit_each(log, columns, layout, seed, edition)
+    maps = features_by_map(*log.pipeline(features, seed, preparation, edition, device=device))
+    count = min(len(log), LASSO_ROWS, LASSO_ROWS_PER_ARM * len(log.arms))
+    drawn = torch.randperm(len(log), generator=seeded_generator(seed, "lasso"), device="cpu")
+    sample = drawn[:count]
+    losses, greedy, predictions, columns = _fit_each(log, maps.values(), sample, seed, edition)
     means = losses.mean(-1)
     best = int(means[:-1].argmin())
     weights = [*log_evidence(losses[:-1].sum(-1), len(log), log.binary).softmax(0).tolist(), None]
-    norms = [*_lasso_norms(log, columns, layout, seed).tolist(), None]
+    norms = [*_lasso_norms(log, sample, dict(zip(maps, columns, strict=True))).tolist(), None]
+    top = log.first_slots()
     scores = [
         MapScore(
             name,
@@ -84,9 +87,9 @@ def rank_maps(
             weights[j],
             norms[j],
             _lead(losses[best], losses[j]),
-            _value(log, greedy[j], predictions, confidence),
+            _value(top, greedy[j], predictions, confidence),
         )
-        for j, name in enumerate([*layout.names, BASELINE])
+        for j, name in enumerate([*maps, BASELINE])
     ]
     return Ranking(tuple(sorted(scores[:-1], key=lambda score: score.loss)), scores[-1])
 
@@ -103,28 +106,32 @@ def _require_rankable(log: Log) -> None:
         )
 
 
-def _fit_each(
-    log: Log, columns: Tensor, layout: Layout, seed: int, edition: int
-) -> tuple[Tensor, list[Tensor], Tensor]:
-    """Losses, `[maps + 1, rows]`, and greedy arms, the baseline last; the best's predictions."""
-    losses, greedy, least = [], [], math.inf
-    for index in [*layout.index, None]:
-        model = LogRidge(log, None if index is None else _own(columns, index), seed, edition)
-        predictions = model.cross_fitted()
+class _Fits(NamedTuple):
+    """The baseline comes after the maps. Only first slots have greedy arms and predictions."""
+
+    losses: Tensor  # `[maps + 1, rows]`
+    greedy: list[Tensor]
+    predictions: Tensor  # of the model with the least loss
+    columns: list[Tensor]  # each map's scaled features at the rows of the lasso's sample
+
+
+def _fit_each(log: Log, maps: Iterable[Features], sample: Tensor, seed: int, edition: int) -> _Fits:
+    """One map's features are held at a time."""
+    losses, greedy, columns, least = [], [], [], math.inf
+    top = slice(None) if log.slot is None else log.slot == 0
+    hidden = None if log.available is None else ~log.available[top]
+    for features in [*maps, None]:
+        model = LogRidge(log, features, seed, edition)
+        predictions = model.cross_fitted()[top]
         losses.append(model.losses)
-        hidden = None if log.available is None else ~log.available
         offered = predictions if hidden is None else predictions.masked_fill(hidden, -math.inf)
         greedy.append(offered.argmax(-1))
+        if features is not None:
+            columns.append(model.map_columns(sample))
         if (loss := float(model.losses.sum())) < least:
             least, best = loss, predictions
-    return torch.stack(losses), greedy, best
-
-
-def _own(columns: Tensor, index: Tensor) -> Tensor:
-    """One map's columns: a view where they are adjacent, which saves a slow gather."""
-    index = index[index >= 0]
-    first, last = int(index[0]), int(index[-1])
-    return columns[:, first : last + 1] if last - first == len(index) - 1 else columns[:, index]
+        del model
+    return _Fits(torch.stack(losses), greedy, best, columns)
 
 
 def _lead(best: Tensor, other: Tensor) -> float:
@@ -141,18 +148,18 @@ def _value(log: Log, greedy: Tensor, predictions: Tensor, confidence: float) -> 
         return doubly_robust(log, greedy, confidence, predictions=predictions)
 
 
-def _lasso_norms(log: Log, columns: Tensor, layout: Layout, seed: int) -> Tensor:
-    """‖θ_j‖ in one group lasso over all maps, on what the arms' means leave unexplained."""
-    count = min(len(log), LASSO_ROWS, LASSO_ROWS_PER_ARM * len(log.arms))
-    rows = torch.randperm(len(log), generator=seeded_generator(seed, "lasso"), device="cpu")[:count]
-    arm, reward, design = log.arm[rows], log.reward[rows], columns[rows]
-    residual = reward - (arm.bincount(reward) / arm.bincount().clamp_min(1))[arm]
-    for index in layout.index:
-        own = _own(design, index)
-        design.index_copy_(1, index[index >= 0], unit_scale(own, out=torch.empty_like(own)))
-    noise = float(residual.square().mean().sqrt())
+def _lasso_norms(log: Log, rows: Tensor, columns: Mapping[str, Tensor]) -> Tensor:
+    """‖θ_j‖ in one group lasso over all maps, on what the means of arms and slots leave over."""
+    arm, residual = log.arm[rows], log.reward[rows]
+    for group in [arm] if log.slot is None else [arm, log.slot[rows]]:
+        residual = residual - (group.bincount(residual) / group.bincount().clamp_min(1))[group]
+    layout = Layout.side_by_side(list(columns), [each.shape[1] for each in columns.values()])
+    padding = torch.zeros(len(rows), layout.columns - int((layout.index >= 0).sum()), device="cpu")
+    design, noise = (
+        torch.cat([*columns.values(), padding], -1),
+        float(residual.square().mean().sqrt()),
+    )
     lasso = OnlineGroupLasso(layout, 1, len(log.arms), tol=1e-4, dtype=design.dtype, device="cpu")
-    for row in zip(design[:, None], residual[:, None] / (noise or 1), arm[:, None], strict=True):
-        lasso.append(*row)
-    lasso.refit(LASSO_MARGIN / math.sqrt(count))
+    lasso.start_with(History(design[None], (residual[None] / (noise or 1)).float(), arm[None]))
+    lasso.refit(LASSO_MARGIN / math.sqrt(len(rows)))
     return lasso.norms[0].double().abs() * noise

@@ -116,6 +116,15 @@ class OnlineGroupLasso(Stateful):
             self.moments.addcmul_(row.unsqueeze(2), row.unsqueeze(1))
         self.rounds += 1
 
+    def start_with(self, history: History) -> None:
+        """Take these rows, without a copy, in place of those so far."""
+        self.past_columns, self.past_rewards, arms = history
+        self.rounds = self.past_rewards.shape[1]
+        self.past_arms = self.past_arms.new_zeros(self.runs, self.rounds) if arms is None else arms
+        self.squares = torch.linalg.vector_norm(self.past_columns, dim=1).double().square()
+        if self.from_moments:
+            self.moments = second_moments(self.past_columns, self.past_rewards)
+
     def refit(self, penalty: float | Tensor, weights: Tensor | None = None) -> None:
         """Solve from the last fit. `penalty` is α, or `[runs]`; `weights` is `[runs, models]`."""
         start = Solution(self.coef.double(), self.norms.double(), self.gap.double())

@@ -1,14 +1,17 @@
 """A ridge for each arm over a whole log, where no row's reward helps to predict itself."""
 
-from collections.abc import Sequence
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchbandits.data.logs import Log
 from torchbandits.editions import CURRENT_EDITION, FIRST_EDITION
-from torchbandits.evaluation.arm_ridge import ArmRidge, errors_before_learning
+from torchbandits.evaluation.reward_model.arm_ridge import NO_VARIANCE, ArmRidge, on_one_thread
+from torchbandits.evaluation.reward_model.design import Design, Features
+from torchbandits.evaluation.reward_model.map_features import with_slots
+from torchbandits.evaluation.reward_model.row_by_row import errors_before_learning
 from torchbandits.features.inputs.batches import first_bad_row
 from torchbandits.memory import require_memory
 from torchbandits.randomness import seeded_generator
@@ -22,7 +25,6 @@ FOLDS = 5
 HALVINGS = 5  # of the first fold, since forecasts change most while rows are few
 REFIT_GROWTH = 1.9  # of the rows, from one fit to the next
 ROWS_TO_CHOOSE = 1_000  # from which a segment shows which prior variances are hopeless
-NO_VARIANCE = 1e-12  # stands for 0, which has no inverse
 
 
 class LogRidge:
@@ -38,7 +40,7 @@ class LogRidge:
     def __init__(
         self,
         log: Log,
-        features: Tensor | None = None,
+        features: Tensor | Features | None = None,
         seed: int = 0,
         edition: int = CURRENT_EDITION,
     ) -> None:
@@ -49,36 +51,46 @@ class LogRidge:
         self.segments = [*folds[0].tensor_split(ends), *folds[1:]]
         self.order = drawn if self.row_by_row else torch.cat(self.segments)
         self.reward, self.origin = log.reward[self.order], float(log.reward.mean())
-        self.design = _design(log, features, torch.float64 if self.row_by_row else torch.float32)
-        self.variances = self._prior_variances()
-        rows, sizes = _by_arm(log, self.segments)
-        self.places = [own.split(size) for own, size in zip(rows, sizes, strict=True)]
-        self.ridges = [
-            ArmRidge(self.design.index_select(0, own), log.reward[own] - self.origin, size)
-            for own, size in zip(rows, sizes, strict=True)
-        ]
-        self.losses, self.best_prior = self._learn_in_order()
+        rows, ends = _by_arm(log, self.segments)
+        self.positions = rows.argsort().numpy()  # of each row of the log, in the design
+        features = features if callable(features) else _given(log, features)
+        dtype = np.float64 if self.row_by_row else np.float32
+        with on_one_thread():
+            self.design = Design(with_slots(features, log.slot), rows, dtype)
+            self.variances, self.y = self._prior_variances(), log.reward[rows].numpy() - self.origin
+            self.ridges = [ArmRidge(self.design, self.y, own) for own in ends]
+            self.losses, self.best_prior = self._learn_in_order()
 
     def cross_fitted(self) -> Tensor:
         """Each arm's reward in each row of the log, `[rows, arms]`, fitted without its fold."""
         rows, arms, count = len(self.log), len(self.ridges), len(self.segments)
         require_memory(f"predictions for {rows:,} rows of {arms:,} arms", 24 * rows * arms)
-        predictions = self.reward.new_empty(rows, arms)
-        for start, stop in pairwise([0, *range(HALVINGS + 1, count + 1)]):
-            mean, thetas = self._fit(range(start, stop), self.variances[self.best_prior, None])
-            held_out = torch.cat(self.segments[start:stop])
-            theta = torch.cat([theta.to(self.design) for theta in thetas])
-            predictions[held_out] = (
-                self.design.index_select(0, held_out) @ theta.T
-            ).double() + mean
-        return predictions
+        predictions = np.empty((rows, arms))
+        with on_one_thread():
+            for start, stop in pairwise([0, *range(HALVINGS + 1, count + 1)]):
+                mean, thetas = self._fit(range(start, stop), self.variances[self.best_prior, None])
+                theta = np.concatenate(thetas).T
+                for ridge in self.ridges:
+                    for part, x in self.design.blocks(ridge.ends[start], ridge.ends[stop]):
+                        predictions[part] = x @ theta + np.float64(mean)
+        return torch.from_numpy(predictions[self.positions])
 
-    def _fit(self, left_out: range, variances: Tensor) -> tuple[float, list[Tensor]]:
+    def map_columns(self, rows: Tensor) -> Tensor:
+        """The map's own features at `rows` of the log, centred and scaled there, in float32."""
+        slots = 0 if self.log.slot is None else int(self.log.slot.max()) + 1
+        x = self.design.at(self.positions[rows.numpy()])[:, : -1 - slots].astype(np.float32)
+        x -= x[0].copy()  # a constant column gives exact zeros
+        x -= x.mean(0)
+        x /= (float(np.vdot(x, x)) / len(x)) ** 0.5 or 1
+        return torch.from_numpy(x)
+
+    def _fit(self, left_out: range, variances: Tensor) -> tuple[float, list[np.ndarray]]:
         """The other segments' mean reward, and each arm's θ about it, `[priors, dim]`."""
         kept = [rows for segment, rows in enumerate(self.segments) if segment not in left_out]
         rewards = self.log.reward[torch.cat([self.order[:0], *kept])]
         mean = float(rewards.mean()) if len(rewards) else float(self.reward[0])
-        return mean, [ridge.fit(left_out, variances, mean - self.origin) for ridge in self.ridges]
+        priors = variances.numpy()
+        return mean, [ridge.fit(left_out, priors, mean - self.origin) for ridge in self.ridges]
 
     def _learn_in_order(self) -> tuple[Tensor, int]:
         forecasts = self._row_forecasts() if self.row_by_row else self._segment_forecasts()
@@ -90,30 +102,29 @@ class LogRidge:
 
     def _segment_forecasts(self) -> Tensor:
         """`[priors, rows]`. Once rows are many, only priors near the best one are fitted."""
-        priors, reward = len(self.variances), self.log.reward
-        forecasts = reward.new_empty(priors, len(reward))
+        priors, forecasts = len(self.variances), np.empty((len(self.variances), len(self.y)))
         first, last, seen, fitted = 0, priors - 1, 0, 0
         for segment, rows in enumerate(self.segments):
             if seen >= REFIT_GROWTH * fitted:
                 later, fitted = range(segment, len(self.segments)), seen
                 mean, thetas = self._fit(later, self.variances[first : last + 1])
-                nearest = torch.arange(priors, device=reward.device).clamp(first, last) - first
-            for theta, ridge, places in zip(thetas, self.ridges, self.places, strict=True):
-                forecasts[:, places[segment]] = (theta @ ridge.rows(segment).T)[
-                    nearest
-                ].double() + mean
+                nearest = np.arange(priors).clip(first, last) - first
+            for theta, ridge in zip(thetas, self.ridges, strict=True):
+                for part, x in self.design.blocks(*ridge.ends[segment : segment + 2]):
+                    forecasts[:, part] = (x @ theta.T).T[nearest] + np.float64(mean)
             if (seen := seen + len(rows)) >= ROWS_TO_CHOOSE:
-                errors = (forecasts[first : last + 1, rows] - reward[rows]).square().sum(-1)
-                best = first + int(errors.argmin())
+                own = self.positions[rows.numpy()]
+                errors = forecasts[first : last + 1, own] - self.origin - self.y[own]
+                best = first + int(np.square(errors).sum(-1).argmin())
                 first, last = max(best - 1, 0), min(best + 1, priors - 1)
-        return forecasts[:, self.order]
+        return torch.from_numpy(forecasts.take(self.positions[self.order.numpy()], 1))
 
     def _row_forecasts(self) -> Tensor:
         """`[priors, rows]`"""
         errors = self.reward.new_empty(len(self.variances), len(self.reward))
         surprise, arm = self.reward - _mean_so_far(self.reward), self.log.arm[self.order]
         for own in filter(len, arm.argsort(stable=True).split(self.log.pulls.tolist())):
-            x = self.design[self.order[own]]
+            x = torch.from_numpy(self.design.at(self.positions[self.order[own].numpy()]))
             for prior, variances in enumerate(self.variances):
                 errors[prior, own] = errors_before_learning(x * variances.sqrt(), surprise[own])
         return self.reward - errors
@@ -125,7 +136,7 @@ class LogRidge:
 
     def _prior_variances(self) -> Tensor:
         """`[priors, dim]`. The last column of the design is that of the arm's own mean."""
-        dim = self.design.shape[1]
+        dim = self.design.dim
         priors = self.reward.new_tensor(PRIOR_VARIANCES if dim > 1 else PRIOR_VARIANCES[:1])
         variances = priors.clamp_min(NO_VARIANCE)[:, None].repeat(1, dim)
         variances[:, -1] += _arm_variance(self.log)
@@ -137,37 +148,25 @@ def log_evidence(total_loss: Tensor, rows: Tensor | int, binary: bool) -> Tensor
     return -total_loss if binary else -rows / 2 * total_loss.clamp_min(1e-300).log()
 
 
-def unit_scale(features: Tensor, out: Tensor) -> Tensor:
-    """`[rows, width]`, centred and at a mean square length of 1."""
-    centred = torch.sub(features, features[:1], out=out)  # a constant column gives exact zeros
-    centred -= centred.mean(0)
-    length = torch.linalg.vector_norm(centred, dim=-1).double().square().mean().sqrt()
-    return centred.div_(length.where(length > 0, 1))
-
-
-def _design(log: Log, features: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The scaled features, and a last column of ones."""
+def _given(log: Log, features: Tensor | None) -> Features | None:
     if features is None:
-        return log.reward.new_ones(len(log), 1, dtype=dtype)
+        return None
     features = torch.as_tensor(features, device=log.reward.device).detach()
     if features.ndim != 2 or len(features) != len(log):
         raise ValueError(f"features has shape {list(features.shape)}, not [{len(log)}, width]")
-    features = features if features.dtype in (torch.float32, dtype) else features.double()
+    features = features if features.dtype == torch.float32 else features.double()
     if first_bad_row(features) is not None:
         raise ValueError("features holds NaN or infinity")
-    rows, width = features.shape
-    require_memory(f"{rows:,} rows of {width:,} features", 32 * width * (rows + min(rows, width)))
-    design = features.new_empty(rows, width + 1, dtype=dtype)
-    unit_scale(features, out=design[:, :-1])
-    design[:, -1] = 1
-    return design
+    return features.__getitem__
 
 
-def _by_arm(log: Log, segments: list[Tensor]) -> tuple[Sequence[Tensor], list[list[int]]]:
-    """Each arm's rows, segment after segment, and how many lie in each segment."""
-    rows, arms = torch.cat(segments), len(log.arms)
+def _by_arm(log: Log, segments: list[Tensor]) -> tuple[Tensor, list[list[int]]]:
+    """The rows by arm and then by segment, and for each arm the ends of its segments in them."""
+    rows, arms, count = torch.cat(segments), len(log.arms), len(segments)
     sizes = torch.stack([log.arm[segment].bincount(minlength=arms) for segment in segments], 1)
-    return rows[log.arm[rows].argsort(stable=True)].split(log.pulls.tolist()), sizes.tolist()
+    ends = [0, *sizes.flatten().cumsum(0).tolist()]
+    own = [ends[arm * count : (arm + 1) * count + 1] for arm in range(arms)]
+    return rows[log.arm[rows].argsort(stable=True)], own
 
 
 def _arm_variance(log: Log) -> float:
