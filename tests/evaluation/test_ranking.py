@@ -1,12 +1,16 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from tests.evaluation.simulated import BEST_VALUE, logged
 from torchbandits.data.logs import read_log
 from torchbandits.evaluation import rank_maps
+from torchbandits.evaluation.reward_model import design
 from torchbandits.evaluation.reward_model.log_ridge import LogRidge
-from torchbandits.features import linear_maps, noise_maps
+from torchbandits.features import Chain, linear_maps, noise_maps, random_maps
 
 MAPS = {"noise": noise_maps(2, 8), "linear": linear_maps()}
 
@@ -56,3 +60,47 @@ def test_a_wide_map_of_noise_cannot_forecast_the_rewards_that_it_could_fit(editi
     noise = torch.tensor(np.random.default_rng(1).normal(size=(600, 150)))
     wide, blind = (LogRidge(log, each, edition=edition).losses.mean() for each in (noise, None))
     assert blind - 0.005 < wide < blind + 0.03
+
+
+def test_a_log_too_long_to_hold_is_ranked_alike_without_holding_its_features(monkeypatch):
+    log, maps = read_log(logged(20_000)), random_maps(width=256, scales=[1], depths=[])
+    held = rank_maps(log, maps)
+    monkeypatch.setattr(design, "MOST_HELD", 0)
+    monkeypatch.setattr(design, "BLOCK", 256)
+    tracemalloc.start()  # it sees NumPy's arrays, in which features are held
+    found = rank_maps(log, maps)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20_000 * 256 * 4
+    for one, other in zip(found.maps, held.maps, strict=True):
+        assert one.name == other.name
+        figures = [(each.loss, each.lasso_norm, *each.value) for each in (one, other)]
+        assert figures[0] == pytest.approx(figures[1], rel=1e-3)
+
+
+class Counting(nn.Module):
+    rows = 0
+
+    def forward(self, x):
+        self.rows += len(x)
+        return x
+
+
+def test_a_module_that_maps_share_runs_once():
+    def ranked(*trunks):
+        maps = {f"{n}": Chain(trunk, nn.Softshrink(n)) for n, trunk in enumerate(trunks)}
+        return [score.loss for score in rank_maps(read_log(logged(1024)), maps).maps]
+
+    shared, apart = Counting(), Counting()
+    assert ranked(shared, shared) == pytest.approx(ranked(apart, Counting()))
+    assert shared.rows == apart.rows
+
+
+def test_a_map_gets_no_credit_for_the_position():
+    frame, random = logged(3000), np.random.default_rng(1)
+    frame["position"] = 1 * (frame.x > 0)  # the context gives it away
+    frame["reward"] = 1 * (random.random(3000) < np.where(frame.position, 0.1, 0.6))
+    assert rank_maps(read_log(frame, ignore="position"), MAPS).verdict == "clear"
+    ranking = rank_maps(read_log(frame, slot="position"), MAPS)
+    assert ranking.verdict == "thin"
+    assert ranking.baseline.value.value == pytest.approx(0.6, abs=0.06)

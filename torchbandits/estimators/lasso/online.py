@@ -121,7 +121,9 @@ class OnlineGroupLasso(Stateful):
         self.past_columns, self.past_rewards, arms = history
         self.rounds = self.past_rewards.shape[1]
         self.past_arms = self.past_arms.new_zeros(self.runs, self.rounds) if arms is None else arms
-        self.squares = torch.linalg.vector_norm(self.past_columns, dim=1).double().square()
+        self.squares = torch.zeros_like(self.squares)
+        for rows in self.past_columns.split(FIRST_CAPACITY, dim=1):
+            self.squares += rows.square().sum(1)
         if self.from_moments:
             self.moments = second_moments(self.past_columns, self.past_rewards)
 

@@ -49,9 +49,14 @@ class ArmRidge:
         gram, moment = self._sums(start)
         if stop < last:
             (gram_all, moment_all), (gram_to, moment_to) = self._sums(last), self._sums(stop)
-            gram, moment = gram_all - gram_to + gram, moment_all - moment_to + moment
+            later, moment = gram_all - gram_to, moment_all - moment_to + moment
+            gram = np.add(later, gram, out=later)
+        values = moment - mean * gram[-1]
         for prior in priors:
-            theta[prior] = _solve(gram.copy("F"), 1 / variances[prior], moment - mean * gram[-1])
+            is_spare = stop < last and prior == priors[-1]
+            theta[prior] = _solve(
+                gram if is_spare else gram.copy("F"), 1 / variances[prior], values
+            )
         return theta
 
     def _sums(self, end: int) -> tuple[np.ndarray, np.ndarray]:

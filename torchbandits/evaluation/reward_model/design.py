@@ -45,7 +45,7 @@ class Design:
             self._finish(self.at(slice(start, start + BLOCK)))
 
     def at(self, positions: slice | np.ndarray) -> np.ndarray:
-        """`[count, dim]`, which must not be written to."""
+        """`[count, dim]`. For a slice it may be a view, which must not be written to."""
         if self.held is not None:
             return self.held[positions]
         if not len(rows := self.rows[positions]):

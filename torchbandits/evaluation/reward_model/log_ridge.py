@@ -75,14 +75,12 @@ class LogRidge:
                         predictions[part] = x @ theta + np.float64(mean)
         return torch.from_numpy(predictions[self.positions])
 
-    def map_columns(self, rows: Tensor) -> Tensor:
-        """The map's own features at `rows` of the log, centred and scaled there, in float32."""
-        slots = 0 if self.log.slot is None else int(self.log.slot.max()) + 1
-        x = self.design.at(self.positions[rows.numpy()])[:, : -1 - slots].astype(np.float32)
+    def map_columns(self, rows: Tensor, out: np.ndarray) -> None:
+        """Fill `out` with the map's features at `rows` of the log, centred and scaled there."""
+        x = self.design.at(self.positions[rows.numpy()])[:, : out.shape[1]]
         x -= x[0].copy()  # a constant column gives exact zeros
         x -= x.mean(0)
-        x /= (float(np.vdot(x, x)) / len(x)) ** 0.5 or 1
-        return torch.from_numpy(x)
+        np.divide(x, (float(np.einsum("ij,ij->", x, x)) / len(x)) ** 0.5 or 1, out=out)
 
     def _fit(self, left_out: range, variances: Tensor) -> tuple[float, list[np.ndarray]]:
         """The other segments' mean reward, and each arm's θ about it, `[priors, dim]`."""

@@ -1,6 +1,7 @@
 """Running a ranking's maps on a log's rows, one map at a time."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -23,8 +24,6 @@ def features_by_map(pipeline: Pipeline, inputs: Contexts) -> dict[str, Features]
         columns = pipeline.evaluate(inputs, torch.arange(len(inputs), device="cpu")).cpu()
         pairs = zip(layout.names, layout.index.cpu(), strict=True)
         return {name: partial(_among, columns, index[index >= 0]) for name, index in pairs}
-    if inputs.names is not None:  # pandas is slow to give them one at a time
-        inputs = replace(inputs, names=list(inputs.names))
     alone = {name: pipeline.with_modules({name: modules[name]}) for name in layout.names}
     return {name: partial(_run, each, inputs) for name, each in alone.items()}
 
@@ -54,4 +53,6 @@ def _among(columns: Tensor, index: Tensor, rows: Tensor) -> Tensor:
 
 
 def _run(pipeline: Pipeline, inputs: Contexts, rows: Tensor) -> Tensor:
+    with suppress(ValueError):  # looking up the rows' names is slow, and only an error needs them
+        return pipeline(replace(inputs, names=None).take(rows))
     return pipeline(inputs.take(rows))

@@ -59,7 +59,8 @@ class Contexts:
         def pick(items: Sequence[Any] | None) -> list[Any] | None:
             return None if items is None else [items[position] for position in positions]
 
-        numbers, late = (None if part is None else part[rows] for part in (self.numbers, self.late))
+        parts = self.numbers, self.late
+        numbers, late = (x if x is None else x.index_select(0, rows.to(x.device)) for x in parts)
         names = pick(self.names) or positions
         return Contexts(numbers, pick(self.texts), pick(self.images), names, late)
 
