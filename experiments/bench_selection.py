@@ -37,19 +37,22 @@ CLICKS = {
     "210 maps, ‖θ*‖ = 8": _CLICKS | {"degree": 20, "scale": 8.0},
 }
 
+AS_PRINTED = partial(
+    ALEXP,
+    uniform_rate=Decay(0.01, 0.25),
+    learning_rate=Decay(10, 0.5),
+    penalty=TheoremPenalty(0.036),
+    refit_growth=1,
+    optimism=0,
+)
 DEFAULTS: dict[str, MakePolicy] = {
     "oracle": Oracle,
     "evidence": Evidence,
     "evidence rule=mixture": partial(Evidence, rule="mixture"),
+    "evidence rule=information": partial(Evidence, rule="information"),
     "alexp": ALEXP,
-    "alexp_paper": partial(
-        ALEXP,
-        uniform_rate=Decay(0.01, 0.25),
-        learning_rate=Decay(10, 0.5),
-        penalty=TheoremPenalty(0.036),
-        refit_growth=1,
-        optimism=0,
-    ),
+    "alexp_paper": AS_PRINTED,
+    "alexp_paper support_ridge=1e-4": partial(AS_PRINTED, support_ridge=1e-4),
 }
 BASELINES: dict[str, dict[str, MakePolicy]] = {
     "naive": {f"β {b}": partial(SingleAgent, exploration=UCB(b)) for b in (1, 2, 3, 4, 6)},
@@ -73,10 +76,13 @@ def table(problems: dict[str, dict], policies: list[str], arguments: argparse.Na
 
 
 def main() -> None:
-    selectors = ["oracle", "evidence", "evidence rule=mixture", "alexp", "naive"]
+    selectors = [name for name in DEFAULTS if not name.startswith("alexp_paper")] + ["naive"]
     tables = {
         "main": (PROBLEMS, [*DEFAULTS, *BASELINES]),
-        "variants": (VARIANTS, ["oracle", "evidence", "alexp", "naive"]),
+        "variants": (
+            VARIANTS,
+            ["oracle", "evidence", "evidence rule=information", "alexp", "naive"],
+        ),
         "clicks": (CLICKS, selectors),
     }
     options = timing.parser(__doc__)

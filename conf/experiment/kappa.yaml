@@ -1,11 +1,9 @@
 # @package _global_
-# Regret against κ = 2 + 2·cosh ‖θ*‖, from 5 to 3,000, for the logistic policies. On the ball, the
-# best arm is also the one with the flattest slope. See regret_by_kappa.png.
+# Regret against κ, the inverse of the logistic function's least slope, for the logistic policies.
+# κ grows with ‖θ*‖, here from 5 to 3,000. See regret_by_kappa.png.
 defaults:
   - override /env: logistic
 
-env:
-  arm_set: ball
 horizon: 1000
 runs: 20
 
@@ -13,5 +11,5 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      env.norm: 1,2,4,6,8
+      env.norm: 1,3,5,7,9
       policy: ofu_ecolog,ts_ecolog,glm_ucb,log_ucb,ofulog_r,gloc,ol2m

@@ -46,6 +46,7 @@ ANYWHERE = {
     "alexp on its support": partial(selection.ALEXP, support_ridge=0.1),
     "evidence": selection.Evidence,
     "mixture": partial(selection.Evidence, rule="mixture", discount=0.9),
+    "information": partial(selection.Evidence, rule="information"),
     "equal": selection.EqualWeights,
     "corral": selection.Corral,
     "etc": selection.ExploreThenCommit,

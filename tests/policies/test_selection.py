@@ -22,6 +22,7 @@ from torchbandits.policies.selection import (
     ExploreThenSelect,
 )
 from torchbandits.policies.selection.corral import barrier_step
+from torchbandits.problem import Offer
 
 
 def regret(make, environment):
@@ -48,6 +49,23 @@ def test_evidence_weights_are_the_posterior_over_maps():
     np.testing.assert_allclose(policy.weights()[0], softmax(likelihoods), atol=1e-9)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_information_rule_plays_the_least_ratio_among_the_available_arms(seed):
+    environment = Legendre(degree=3, terms=2, grid=200, noise=0.05, seed=seed, dtype=torch.float64)
+    policy, arms = Evidence(environment.problem, rule="information", negligible=0), [30, 120]
+    rewards = teach(policy, environment, arms)
+    features, weights = environment.offer().features[0].numpy(), policy.weights()[0].numpy()
+    x = features[:, arms]
+    covariance = np.linalg.inv(2 * np.eye(2) + x.mT @ x / 0.05**2)
+    means = (features @ covariance @ x.mT @ rewards) / 0.05**2
+    within, mean = np.einsum("mkd,mde,mke->mk", features, covariance, features), weights @ means
+    variance, available = weights @ (within + (means - mean) ** 2), np.arange(200) < 150
+    gaps = (mean + 2 * variance**0.5)[available].max() - mean
+    ratios = gaps**2 / np.log1p(variance / 0.05**2)
+    offer = Offer(environment.columns, environment.index, torch.tensor(available)[None])
+    assert policy.distribution(offer)[0, ratios[available].argmin()] == 1
+
+
 def test_corrals_step_is_the_root_that_a_scalar_solver_finds():
     shares, rates = np.array([0.5, 0.3, 0.2]), np.array([1.0, 2.0, 0.5])
     losses = np.array([0.0, 30.0, 0.0])
@@ -69,6 +87,10 @@ def test_the_selectors_meet_their_targets_on_s1():
     oracle = regret(partial(Oracle, true_model=s1().true_model()), s1())
     assert alexp.mean() <= 2.2
     assert oracle.mean() < evidence.mean() <= 1.9
+    mixture, informed = (
+        regret(partial(Evidence, rule=r), s1()) for r in ("mixture", "information")
+    )
+    assert informed.mean() < mixture.mean() - 0.1
     assert regret(ExploreThenSelect, s1()).mean() < regret(ExploreThenCommit, s1()).mean() < 15
 
 

@@ -16,14 +16,19 @@ from torchbandits.policies.regimes import regime_of
 from torchbandits.policies.selection.base import Selector
 from torchbandits.problem import Offer, Problem
 
+LEAST_INFORMATION = 1e-20  # keeps the ratio of an arm that is known exactly finite
+
 
 class Evidence(Selector):
     """q_t is the posterior over maps. It carries no regret theorem.
 
     `rule="draw"` follows one agent drawn from q, and `"mixture"` plays UCB on the mean and
-    variance of the whole mixture. `noise="known"` trusts the agents' likelihoods, and
-    `"unknown"` integrates the noise level out. `discount` below 1 forgets old evidence. Agents
-    below `negligible` times the top weight go on learning, but do not score arms.
+    variance of the whole mixture. `"information"` plays the arm with the least squared gap to
+    that best upper bound for each nat that its reward would teach (Kirschner and Krause, 2018).
+
+    `noise="known"` trusts the agents' likelihoods, and `"unknown"` integrates the noise level
+    out. `discount` below 1 forgets old evidence. Agents below `negligible` times the top weight
+    go on learning, but do not score arms.
     """
 
     precise = ("losses", "counted")
@@ -41,17 +46,15 @@ class Evidence(Selector):
         negligible: float = 1e-4,
         agents: Sequence[AgentKind] | None = None,
     ) -> None:
-        require_choice("rule", rule, ("draw", "mixture"))
+        require_choice("rule", rule, ("draw", "mixture", "information"))
         require_choice("noise", noise, ("auto", "known", "unknown"))
         require_between("discount", discount, 0.5, 1)
         require_between("negligible", negligible, 0, 1)
         super().__init__(problem, estimator, exploration, agents)
         blocks = self.agents.blocks
         alike = len({type(block.estimator) for block in blocks}) == 1
-        if rule == "mixture" and not (
-            alike and all(isinstance(b.exploration, UCB) for b in blocks)
-        ):
-            raise ValueError("rule=mixture needs UCB agents of one estimator; use rule=draw")
+        if rule != "draw" and not (alike and all(isinstance(b.exploration, UCB) for b in blocks)):
+            raise ValueError(f"rule={rule} needs UCB agents of one estimator; use rule=draw")
         if noise == "auto":
             has_ridge = any(isinstance(block.estimator, Ridge) for block in blocks)
             noise = "unknown" if has_ridge and not regime_of(problem).known_noise else "known"
@@ -83,19 +86,36 @@ class Evidence(Selector):
     def distribution(self, offer: Offer) -> Tensor:
         if self.rule == "draw":
             return super().distribution(offer)
-        return share_best(self._mixture_scores(offer), offer)
+        mean, variance, upper = self._mixture(offer)
+        if self.rule == "mixture":
+            return share_best(upper, offer)
+        return share_best(-self._information_ratios(offer, mean, variance, upper), offer)
 
     def preferences(self, offer: Offer) -> Tensor:
         if self.rule == "draw":
             return super().preferences(offer)
-        return self._mixture_scores(offer).unsqueeze(1)
+        return self._mixture(offer)[2].unsqueeze(1)
 
-    def _mixture_scores(self, offer: Offer) -> Tensor:
+    def _mixture(self, offer: Offer) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean, variance and upper bound of each arm's score under q, `[runs, arms]`."""
         moments = self.agents.average(_moments, offer, self.following())
-        mean, mean_square, bonus_square = moments.chunk(3, -1)
+        mean, mean_square, within, bonus_square = moments.chunk(4, -1)
+        between = (mean_square - mean.square()).clamp_min_(0)
         bonus = 1.0 if self.bonus is None else self.bonus
-        spread = (mean_square - mean.square()).clamp_min_(0) * bonus**2
-        return mean + (spread + bonus_square).sqrt()
+        return mean, between + within, mean + (between * bonus**2 + bonus_square).sqrt()
+
+    def _information_ratios(
+        self, offer: Offer, mean: Tensor, variance: Tensor, upper: Tensor
+    ) -> Tensor:
+        estimator = self.agents.blocks[0].estimator
+        if offer.available is not None:
+            upper = upper.masked_fill(~offer.available, -torch.inf)
+        gaps = estimator.link(upper.amax(-1, keepdim=True)) - estimator.link(mean)
+        if isinstance(estimator, Ridge):
+            precision: Tensor | float = estimator.noise**-2
+        else:  # what a click tells of its logit
+            precision = mean.sigmoid() * (-mean).sigmoid()
+        return gaps.square() / (variance * precision).log1p().clamp_min(LEAST_INFORMATION)
 
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         forecast = self.agents.learn(offer, arm, reward)
@@ -109,9 +129,9 @@ class Evidence(Selector):
 
 
 def _moments(block: Block, offer: Offer, where: Where) -> Tensor:
-    """Each agent's means, their squares and its squared bonuses, `[*agents, 3·arms]`."""
+    """Each agent's means, their squares, its variances and squared bonuses, `[*agents, 4·arms]`."""
     estimator, x = block.estimator, block.features(offer, where)
     mean, spread = estimator.belief.score(x, where)
     assert isinstance(block.exploration, UCB)
     bonus = block.exploration.upper_bounds(estimator, torch.zeros_like(mean), spread, where)
-    return torch.cat([mean, mean.square(), bonus.square()], -1)
+    return torch.cat([mean, mean.square(), spread.square(), bonus.square()], -1)
