@@ -180,6 +180,8 @@ class Bandit:
         self._live, self._source = state.live, self._server.source
         self._settings, self._lock = self._live.settings, threading.RLock()
         self._reports = Reports(rewards, log, tensorboard, self._settings.edition)
+        if self._reports.board is not None:
+            self._reports.board.watch(self)
 
     @_locked
     def choose(

@@ -1,0 +1,119 @@
+"""A bandit's TensorBoard charts. The step of each is the number of rewards so far."""
+
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from torchbandits.bandit.decisions import Decision
+from torchbandits.bandit.inputs.arms import Arm
+
+Figures = Callable[[], dict[str, float]]
+
+CHART_EVERY = 50  # rewards, or decisions
+FLUSH_SECONDS = 5
+CHARTED_MAPS = 16  # those of most weight
+# The first arms that are played get a chart. A later one needs a large share, while there is room.
+FIRST_ARMS, MOST_ARMS, LARGE_SHARE = 16, 64, 0.1
+DECIDING = ("choose", "choose_batch", "choose_slate")
+
+
+class Board:
+    """Decisions are charted apart from rewards, so rewards that stop coming show as pending."""
+
+    def __init__(self, folder: str | Path, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Points after the file that was loaded belong to a run that was lost.
+        place = str(Path(folder).expanduser())
+        self.writer = SummaryWriter(place, purge_step=step + 1, flush_secs=FLUSH_SECONDS)
+        self.step, self.is_open = step, True
+        self.rewards: list[float] = []  # like the next two, since the last point
+        self.played = Counter[Arm]()
+        self.seconds: list[float] = []  # of each decision; those of one call share its time
+        self.charted_arms: list[Arm] = []
+        self.lock = threading.Lock()  # decisions are counted outside the bandit's lock
+
+    def watch(self, bandit: Any) -> None:
+        """Wrap the methods of this one bandit, so that those without a board lose no time."""
+        self.bandit = bandit
+        for name in DECIDING:
+            if hasattr(bandit, name):
+                setattr(bandit, name, self._timed(getattr(bandit, name)))
+
+    def count_reward(self, step: int, reward: float, weights: Figures, losses: Figures) -> None:
+        self.step = step
+        self.rewards.append(reward)
+        if step % CHART_EVERY == 0:
+            self._write(self._reward_figures(weights()) | losses())
+
+    def close(self, weights: dict[str, float]) -> None:
+        pending = self.bandit.pending
+        with self.lock:
+            self._write(self._reward_figures(weights) | self._decision_figures(pending))
+            self.is_open = False
+        self.writer.close()
+
+    def _timed(self, decide: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(decide)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            result = decide(*args, **kwargs)
+            seconds = time.perf_counter() - start
+            if self.is_open and (decisions := [result] if isinstance(result, Decision) else result):
+                self._count_decisions(decisions, seconds)
+            return result
+
+        return timed
+
+    def _count_decisions(self, decisions: list[Decision], seconds: float) -> None:
+        with self.lock:
+            self.played.update(decision.arm for decision in decisions)
+            self.seconds += [seconds / len(decisions)] * len(decisions)
+            if len(self.seconds) < CHART_EVERY:
+                return
+        pending = self.bandit.pending  # may take the bandit's lock, which comes before this one
+        with self.lock:
+            if self.is_open and self.seconds:
+                self._write(self._decision_figures(pending))
+
+    def _reward_figures(self, weights: dict[str, float]) -> dict[str, float]:
+        if not self.rewards:
+            return {}
+        leaders = sorted(weights, key=weights.__getitem__, reverse=True)[:CHARTED_MAPS]
+        figures = {f"weights/{name}": weights[name] for name in leaders}
+        figures["selection/entropy"] = -sum(q * math.log(q) for q in weights.values() if q)
+        figures["reward/mean"] = fmean(self.rewards)
+        self.rewards.clear()
+        return figures
+
+    def _decision_figures(self, pending: int) -> dict[str, float]:
+        figures: dict[str, float] = {"decisions/pending": pending}
+        if self.seconds:
+            figures["decisions/milliseconds_mean"] = 1e3 * fmean(self.seconds)
+            figures["decisions/milliseconds_longest"] = 1e3 * max(self.seconds)
+            figures |= self._shares()
+        self.played.clear()
+        self.seconds.clear()
+        return figures
+
+    def _shares(self) -> dict[str, float]:
+        total, charted = self.played.total(), self.charted_arms
+        for arm, count in self.played.most_common():
+            room = MOST_ARMS if count / total >= LARGE_SHARE else FIRST_ARMS
+            if len(charted) < room and arm not in charted:
+                charted.append(arm)
+        shares = {f"arms/{arm}": self.played[arm] / total for arm in charted}
+        if len(charted) >= FIRST_ARMS:
+            others = total - sum(self.played[arm] for arm in charted)
+            shares["decisions/share_of_other_arms"] = others / total
+        return shares
+
+    def _write(self, figures: dict[str, float]) -> None:
+        for tag, value in figures.items():
+            self.writer.add_scalar(tag, value, self.step)
