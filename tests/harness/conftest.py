@@ -4,17 +4,23 @@ import shutil
 import signal
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hydra._internal.hydra import Hydra
+from omegaconf import grammar_parser
 
 from torchbandits.harness import cli, report
+from torchbandits.harness.escape import for_folder
 from torchbandits.kernels.switch import NOTICE
 from torchbandits.policies import tiles
 
 SMALL = ["env.degree=4", "env.grid=20", "runs=3", "horizon=12", "device=cpu"]
 USERS_FILES = Path(__file__).with_name("users_files")
+
+parse_once = cache(grammar_parser.parse)
 
 
 @dataclass
@@ -29,8 +35,8 @@ class Shell:
 
     small = SMALL
 
-    def __init__(self, monkeypatch, capsys):
-        self.monkeypatch, self.capsys = monkeypatch, capsys
+    def __init__(self, monkeypatch, capsys, kept_jobs):
+        self.monkeypatch, self.capsys, self.kept_jobs = monkeypatch, capsys, kept_jobs
 
     def call(self, main, *arguments):
         self.monkeypatch.setattr(sys, "argv", ["command", *map(str, arguments)])
@@ -52,6 +58,16 @@ class Shell:
         """A small job that must succeed."""
         finished = self.run(*SMALL, f"hydra.run.dir={folder}", *arguments)
         assert finished.code == 0, finished.err
+        return self.summary(folder)
+
+    def earlier_job(self, folder, *arguments):
+        """The same, for a test that only needs its files. It is played once for all of those."""
+        kept = self.kept_jobs / for_folder(" ".join(arguments))
+        if kept.exists():
+            shutil.copytree(kept, folder)
+        else:
+            self.job(folder, *arguments)
+            shutil.copytree(folder, kept)
         return self.summary(folder)
 
     def refusal(self, *arguments, main=cli.main):
@@ -79,8 +95,26 @@ class Shell:
         np.testing.assert_equal(*curves)
 
 
+@pytest.fixture(scope="session")
+def kept_jobs(tmp_path_factory):
+    return tmp_path_factory.mktemp("jobs")
+
+
 @pytest.fixture
-def shell(tmp_path, monkeypatch, capsys):
+def quicker_hydra(monkeypatch):
+    """Hydra takes most of a small job's time, and composes once just to learn `hydra.mode`."""
+    get_mode = Hydra.get_mode
+
+    def mode_if_it_can_be_set(self, config_name, overrides):
+        can_be_set = any(each.startswith(("experiment=", "hydra.mode=")) for each in overrides)
+        return get_mode(self, config_name, overrides) if can_be_set else None
+
+    monkeypatch.setattr(Hydra, "get_mode", mode_if_it_can_be_set)
+    monkeypatch.setattr("omegaconf.base.parse", parse_once)
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch, capsys, kept_jobs, quicker_hydra):
     shutil.copytree(USERS_FILES, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
@@ -88,7 +122,7 @@ def shell(tmp_path, monkeypatch, capsys):
     handlers, level = logging.root.handlers.copy(), logging.root.level
     # A process that a shell starts in the background ignores Ctrl-C, and so do its children.
     on_sigint = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield Shell(monkeypatch, capsys)
+    yield Shell(monkeypatch, capsys, kept_jobs)
     signal.signal(signal.SIGINT, on_sigint)
     logging.root.handlers, logging.root.level = handlers, level
     sys.modules.pop("my_parts", None)

@@ -31,11 +31,11 @@ def test_regret_is_also_against_the_best_map_when_none_is_true(shell, without_pi
 
 
 def test_the_lassos_radius_is_infinite_where_maps_share_columns(shell, without_pictures):
-    shell.job("job")
+    shell.earlier_job("job")
     assert np.isinf(np.load(Path("job/curves.npz"))["lasso/radius_bound"]).all()
 
 
-def test_on_a_table_of_rewards_the_best_fixed_arm_is_reported(shell):
+def test_on_a_table_of_rewards_the_best_fixed_arm_is_reported(shell, without_pictures):
     Path("routed.csv").write_text("size,small,large\n1,0.5,0.25\n2,0.5,1\n3,0,2\n4,1.5,0\n")
     table = ["env=rewards", "env.path=routed.csv", "env.arms=[small,large]", "features=linear"]
     finished = shell.run(*table, "policy=ucb", "hydra.run.dir=job")

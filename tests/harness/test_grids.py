@@ -82,7 +82,6 @@ def test_names_are_short_and_distinct(tmp_path, jobs, names):
         assert (tmp_path / name).resolve().parent == tmp_path
 
 
-@pytest.mark.slow
 def test_a_second_sweep_in_one_folder_leaves_the_first_alone(shell):
     sweep(shell, "policy=uniform,naive")
     sweep(shell, "policy=uniform,naive", "seed=1")

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 
 from torchbandits import kernels
 from torchbandits.environments import Legendre
@@ -14,6 +15,8 @@ from torchbandits.policies.selection import ALEXP
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
 
+LIKE_ORTHOGONAL = ("correlated", "demo", "scaling", "visited", "weights")
+DOUBLE = ["policy=evidence", "dtype=float64"]
 TABLE = ["env=table", "env.path=rows.csv", "env.label=side", "policy=evidence", "horizon=20"]
 
 
@@ -47,7 +50,7 @@ def test_a_job_says_little_and_names_the_tensorboard_command(shell):
 
 
 def test_dtype_reaches_the_state(shell):
-    shell.job("job", "dtype=float64")
+    shell.earlier_job("job", *DOUBLE)
     state = torch.load("job/last.ckpt", weights_only=True)["simulation"]
     assert {value.dtype for value in state.values() if value.is_floating_point()} == {torch.float64}
 
@@ -59,17 +62,16 @@ def test_one_run_of_one_round(shell):
 
 
 def test_the_torch_path_in_small_tiles_gives_the_same_regret(shell, monkeypatch):
-    whole = shell.job("whole", "policy=evidence", "dtype=float64")
+    whole = shell.earlier_job("whole", *DOUBLE)
     monkeypatch.setattr(kernels, "in_threads", None)  # a kernel would now fail
-    options = "dtype=float64", "tile_megabytes=0.001", "kernels=false"
-    tiled = shell.job("tiled", "policy=evidence", *options)
+    tiled = shell.job("tiled", *DOUBLE, "tile_megabytes=0.001", "kernels=false")
     assert tiled["regret"] == pytest.approx(whole["regret"])
     assert kernels.kernels_enabled()
 
 
 def test_a_job_goes_on_along_the_other_path(shell):
-    whole = shell.job("whole", "policy=evidence", "dtype=float64")
-    shell.job("job", "policy=evidence", "dtype=float64", "kernels=false", "horizon=6")
+    whole = shell.earlier_job("whole", *DOUBLE)
+    shell.job("job", *DOUBLE, "kernels=false", "horizon=6")
     assert shell.run("resume=job", "kernels=true", "horizon=12").code == 0
     assert shell.summary("job")["regret"] == pytest.approx(whole["regret"])
 
@@ -179,7 +181,23 @@ def test_the_top_level_keys_stay(shell):
     }
 
 
-@pytest.mark.parametrize("study", sorted(p.stem for p in Path(config_path()).glob("experiment/*")))
+@pytest.mark.parametrize("study", LIKE_ORTHOGONAL)
+def test_a_study_that_is_run_only_among_the_slow_tests_has_nothing_new(shell, study):
+    def policies(name):
+        config = yaml.safe_load(Path(config_path(), "experiment", f"{name}.yaml").read_bytes())
+        return set(config["hydra"]["sweeper"]["params"]["policy"].split(","))
+
+    assert policies(study) <= policies("orthogonal")
+    assert "Legendre" in shell.run(f"experiment={study}", "--cfg", "job").out
+
+
+@pytest.mark.parametrize(
+    "study",
+    [
+        pytest.param(path.stem, marks=[pytest.mark.slow] if path.stem in LIKE_ORTHOGONAL else [])
+        for path in sorted(Path(config_path()).glob("experiment/*"))
+    ],
+)
 def test_each_study_runs_all_its_jobs(shell, study):
     settings = ["scale=0.1", "exploration.scale=1", "rate=3", "epsilon=0.1", "share=true"]
     fewer = {"scaling": ["env.degree=3,4"], "neural": [f"policy.{each}" for each in settings]}

@@ -18,7 +18,7 @@ def stopped_job(shell, name="SIGINT"):
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 def test_a_stopped_job_resumes_to_the_same_figures(shell, name):
-    shell.job("unbroken", "env=stopping")
+    shell.earlier_job("unbroken", "env=stopping")
     stopped = stopped_job(shell, name)
     assert stopped.code == 128 + getattr(signal, name)
     assert stopped.err.endswith("torchbandits resume=job\n")
@@ -48,7 +48,7 @@ def test_a_longer_horizon_equals_a_job_that_was_long_from_the_start(shell, argum
 
 
 def test_resuming_into_another_folder_leaves_the_first(shell):
-    shell.job("job")
+    shell.earlier_job("job")
     before = {path: content for path, content in shell.files().items() if "job" in path.parts}
     shell.job("copy", "resume=job")
     shell.assert_same_figures("job", "copy")
@@ -69,7 +69,7 @@ def test_resuming_into_another_folder_leaves_the_first(shell):
     ],
 )
 def test_a_config_that_does_not_fit_is_refused_by_key(shell, change, named):
-    shell.job("job")
+    shell.earlier_job("job")
     assert named in shell.refusal("resume=job", change)
 
 
@@ -87,7 +87,7 @@ def test_only_a_finished_job_is_replaced(shell):
 
 
 def test_a_job_killed_before_its_first_checkpoint_starts_over(shell):
-    shell.job("unbroken", "env=stopping")
+    shell.earlier_job("unbroken", "env=stopping")
     stopped_job(shell)
     Path("job/last.ckpt").unlink()
     assert shell.run("resume=job").code == 0
@@ -133,13 +133,13 @@ class MakesAFolder:
     ],
 )
 def test_a_bad_checkpoint_is_refused_and_runs_no_code(shell, spoil, named):
-    shell.job("job", "policy=uniform")
+    shell.earlier_job("job")
     spoil(Path("job/last.ckpt"))
     assert named in shell.refusal("resume=job")
 
 
 def test_a_checkpoint_marked_as_from_a_gpu_loads_on_the_cpu(shell, monkeypatch):
-    shell.job("unbroken", "env=stopping")
+    shell.earlier_job("unbroken", "env=stopping")
     with monkeypatch.context() as patch:
         patch.setattr("torch.serialization.location_tag", lambda storage: "cuda:0")
         stopped_job(shell)

@@ -1,13 +1,13 @@
+import multiprocessing
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from joblib.externals.loky import get_reusable_executor
 
+from torchbandits.harness.jobs import trainer
 from torchbandits.harness.jobs.records import Job
-from torchbandits.kernels.switch import NOTICE
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
 
@@ -25,20 +25,22 @@ def assert_same_sweep(shell, one, other):
         shell.assert_same_figures(folder, jobs(other)[name])
 
 
-def in_a_process(*arguments):
-    command = [sys.executable, "-c", "from torchbandits.harness.cli import main; main()"]
-    return subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=600)
+@pytest.fixture
+def own_workers():
+    """Joblib's processes would stay, with this test's working folder."""
+    yield
+    get_reusable_executor(reuse=True).shutdown()
 
 
-def test_joblib_gives_the_same_figures_and_outlives_a_failed_job(shell):
+def test_joblib_gives_the_same_figures_and_outlives_a_failed_job(shell, own_workers):
     assert shell.run(*SWEEP, "policy=alexp,naive", "hydra.sweep.dir=basic").code == 0
     Path("conf/policy").mkdir()
     Path("conf/policy/bad.yaml").write_text("_target_: my_parts.Nothing\n")
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.sweep.dir=joblib"]
-    finished = in_a_process(*SWEEP, "policy=bad,alexp,naive", *launcher)
-    assert finished.returncode == 1
-    assert len(finished.stderr.replace(NOTICE, "").splitlines()) == 1
-    assert "policy=bad" in finished.stderr
+    finished = shell.run(*SWEEP, "policy=bad,alexp,naive", *launcher)
+    assert finished.code == 1
+    assert len(finished.err.splitlines()) == 1
+    assert "policy=bad" in finished.err
     assert_same_sweep(shell, "basic", "joblib")
 
 
@@ -60,7 +62,7 @@ def test_the_slurm_config_composes_and_requeues(shell):
     assert "max_num_timeout: 20" in shown
 
 
-def test_a_killed_sweep_skips_what_finished_and_resumes_the_rest(shell):
+def test_a_killed_sweep_skips_what_finished_and_resumes_the_rest(shell, monkeypatch):
     grid = [*SWEEP, "checkpoint_seconds=0"]
     shell.run(*grid, "policy=uniform,evidence,naive", "hydra.sweep.dir=unbroken")
     shell.run(*grid, "policy=uniform", "hydra.sweep.dir=sweep")
@@ -68,12 +70,13 @@ def test_a_killed_sweep_skips_what_finished_and_resumes_the_rest(shell):
     written = first.stat().st_mtime_ns
 
     Path("signals").write_text("SIGKILL")
-    script = (
-        "from torchbandits.harness import cli; from torchbandits.harness.jobs import trainer;"
-        "trainer.STEP_SECONDS, trainer.SHARE_FOR_CHECKPOINTS = 0, 1e9; cli.main()"
-    )
+    monkeypatch.setattr(trainer, "STEP_SECONDS", 0)
+    monkeypatch.setattr(trainer, "SHARE_FOR_CHECKPOINTS", 1e9)
     again = [*grid, "policy=uniform,evidence,naive", "resume=sweep"]
-    assert subprocess.call([sys.executable, "-c", script, *again]) == -signal.SIGKILL
+    killed = multiprocessing.get_context("fork").Process(target=shell.run, args=again, daemon=True)
+    killed.start()
+    killed.join(300)
+    assert killed.exitcode == -signal.SIGKILL
     checkpoint = jobs("sweep")["evidence"] / "last.ckpt"
     assert torch.load(checkpoint, weights_only=True)["played"] == 4
     states = shell.report("sweep").out.splitlines()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness.conftest import shell, without_pictures  # noqa: F401
+from tests.harness.conftest import kept_jobs, quicker_hydra, shell, without_pictures  # noqa: F401
 from tests.release.cases import FIXTURES
 
 
