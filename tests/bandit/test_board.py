@@ -15,8 +15,9 @@ from torchbandits.bandit.board import FIRST_ARMS
 CONTEXT = np.ones(2)
 
 
-def uniform(arms, folder, module=None):
-    return Bandit(arms, {"map": module or nn.Identity()}, policy="uniform", tensorboard=folder)
+def uniform(arms, folder, module=None, store=None):
+    maps = {"map": module or nn.Identity()}
+    return Bandit(arms, maps, policy="uniform", tensorboard=folder, store=store)
 
 
 def charts(folder):
@@ -24,13 +25,13 @@ def charts(folder):
     return {tag: [one.value for one in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
 
 
-def test_it_charts_the_arms_shares_and_rewards_that_stop_coming(tmp_path):
-    with uniform(["a", "<b>/x"], tmp_path) as bandit:
+@pytest.mark.parametrize("store", [None, "bandit.db"])
+def test_it_charts_the_arms_shares_and_rewards_that_stop_coming(tmp_path, store):
+    with uniform(["a", "<b>/x"], tmp_path, store=store and tmp_path / store) as bandit:
         first = bandit.choose_batch([CONTEXT] * 50)
         bandit.learn_batch([decision.id for decision in first[:30]], [1] * 30)
         for _ in range(60):
             bandit.choose(CONTEXT, available=["a"])
-    bandit.choose_batch([CONTEXT] * 50)  # it goes on without its board
     found, share = charts(tmp_path), Counter(decision.arm for decision in first)["a"] / 50
     assert found["arms/a"] == pytest.approx([share, 1, 1])
     assert found["arms/<b>/x"] == pytest.approx([1 - share, 0, 0])
@@ -52,6 +53,7 @@ def test_a_slow_decision_shows_and_a_batch_shares_its_time(tmp_path, monkeypatch
         for number in range(50):
             bandit.choose(np.full(2, float(number)))
         bandit.choose_batch(np.full((10, 2), 7.0))
+    bandit.choose_batch([CONTEXT] * 50)  # it goes on without its board
     found = charts(tmp_path)
     assert found["decisions/milliseconds_longest"] == pytest.approx([50, 5])
     assert found["decisions/milliseconds_mean"] == pytest.approx([1, 5])

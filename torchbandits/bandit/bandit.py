@@ -166,22 +166,26 @@ class Bandit:
             if spares is not None:
                 raise ValueError("spare_features are for the workers of a store: pass store=…")
             self._open(state, log, tensorboard)
-            return
-        if log is not None:
+        elif log is not None:
             raise ValueError("a store is a log already, which read_log reads: leave out log=…")
-        from torchbandits.bandit.store.store import Store
+        else:
+            from torchbandits.bandit.store.store import Store
 
-        with _ordinary_tensors():
-            self._store = Store(store, state, maps, spares, tensorboard)
-        self._lock = threading.RLock()
+            with _ordinary_tensors():
+                self._store = Store(store, state, maps, spares, tensorboard)
+            self._lock = threading.RLock()
+        if (board := self._in_memory()._reports.board) is not None:
+            board.watch(self, lambda: self._in_memory().pending)
+
+    def _in_memory(self) -> "Bandit":
+        """As `_current`, but without asking the store for news."""
+        return self if self._store is None else self._store.replica.bandit
 
     def _open(self, state: State, log: str | Path | None, tensorboard: str | Path | None) -> None:
         self._server, self._pending, self._random, rewards = state
         self._live, self._source = state.live, self._server.source
         self._settings, self._lock = self._live.settings, threading.RLock()
         self._reports = Reports(rewards, log, tensorboard, self._settings.edition)
-        if self._reports.board is not None:
-            self._reports.board.watch(self)
 
     @_locked
     def choose(

@@ -37,14 +37,14 @@ class Board:
         self.played = Counter[Arm]()
         self.seconds: list[float] = []  # of each decision; those of one call share its time
         self.charted_arms: list[Arm] = []
+        self.pending: Callable[[], int] = lambda: 0
         self.lock = threading.Lock()  # decisions are counted outside the bandit's lock
 
-    def watch(self, bandit: Any) -> None:
+    def watch(self, bandit: object, pending: Callable[[], int]) -> None:
         """Wrap the methods of this one bandit, so that those without a board lose no time."""
-        self.bandit = bandit
+        self.pending = pending
         for name in DECIDING:
-            if hasattr(bandit, name):
-                setattr(bandit, name, self._timed(getattr(bandit, name)))
+            setattr(bandit, name, self._timed(getattr(bandit, name)))
 
     def count_reward(self, step: int, reward: float, weights: Figures, losses: Figures) -> None:
         self.step = step
@@ -53,9 +53,8 @@ class Board:
             self._write(self._reward_figures(weights()) | losses())
 
     def close(self, weights: dict[str, float]) -> None:
-        pending = self.bandit.pending
         with self.lock:
-            self._write(self._reward_figures(weights) | self._decision_figures(pending))
+            self._write(self._reward_figures(weights) | self._decision_figures())
             self.is_open = False
         self.writer.close()
 
@@ -75,12 +74,8 @@ class Board:
         with self.lock:
             self.played.update(decision.arm for decision in decisions)
             self.seconds += [seconds / len(decisions)] * len(decisions)
-            if len(self.seconds) < CHART_EVERY:
-                return
-        pending = self.bandit.pending  # may take the bandit's lock, which comes before this one
-        with self.lock:
-            if self.is_open and self.seconds:
-                self._write(self._decision_figures(pending))
+            if self.is_open and len(self.seconds) >= CHART_EVERY:
+                self._write(self._decision_figures())
 
     def _reward_figures(self, weights: dict[str, float]) -> dict[str, float]:
         if not self.rewards:
@@ -92,8 +87,8 @@ class Board:
         self.rewards.clear()
         return figures
 
-    def _decision_figures(self, pending: int) -> dict[str, float]:
-        figures: dict[str, float] = {"decisions/pending": pending}
+    def _decision_figures(self) -> dict[str, float]:
+        figures: dict[str, float] = {"decisions/pending": self.pending()}
         if self.seconds:
             figures["decisions/milliseconds_mean"] = 1e3 * fmean(self.seconds)
             figures["decisions/milliseconds_longest"] = 1e3 * max(self.seconds)
