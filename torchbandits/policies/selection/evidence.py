@@ -24,7 +24,7 @@ class Evidence(Selector):
 
     `rule="draw"` follows one agent drawn from q, and `"mixture"` plays UCB on the mean and
     variance of the whole mixture. `"information"` plays the arm with the least squared gap to
-    that best upper bound for each nat that its reward would teach (Kirschner and Krause, 2018).
+    that best upper bound for each nat that its reward would teach.
 
     `noise="known"` trusts the agents' likelihoods, and `"unknown"` integrates the noise level
     out. `discount` below 1 forgets old evidence. Agents below `negligible` times the top weight
