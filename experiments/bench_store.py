@@ -1,0 +1,156 @@
+"""A store's cost: one decision and its reward, reopening, and several workers at once."""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import sqlite3
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from multiprocessing.queues import Queue
+from multiprocessing.synchronize import Barrier
+from pathlib import Path
+
+import sqlalchemy
+import timing
+from bench_decision import in_turns
+from torch import nn
+from use_defaults import Rows, decide
+
+from torchbandits import Bandit
+from torchbandits.bandit.store.replica import SNAPSHOT_EVERY
+from torchbandits.data.journal.database import Database
+from torchbandits.environments import Digits
+
+MAPS = {"one linear map": lambda: {"plain": nn.Identity()}, "the default maps": lambda: None}
+WARM_UP = 512  # decisions, after which the features' statistics are settled
+BATCH = 256
+SECONDS = 5.0  # for each number of workers
+
+
+def digits() -> Rows:
+    data = Digits(features={"plain": nn.Identity()})
+    return itertools.cycle(list(zip(data.inputs.numpy(), data.labels.tolist(), strict=True)))
+
+
+def opened(store: str | Path | None, maps: str = "one linear map") -> Bandit:
+    return Bandit(range(10), MAPS[maps](), store=store)
+
+
+def decide_in_batches(bandit: Bandit, rows: Rows, count: int) -> None:
+    for start in range(0, count, BATCH):
+        contexts, labels = zip(*itertools.islice(rows, min(BATCH, count - start)), strict=True)
+        decisions = bandit.choose_batch(contexts)
+        rewards = [each.arm == label for each, label in zip(decisions, labels, strict=True)]
+        bandit.learn_batch([each.id for each in decisions], rewards)
+
+
+@contextmanager
+def new_file(arguments: argparse.Namespace) -> Iterator[str]:
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        yield str(Path(folder) / "store.db")
+
+
+@contextmanager
+def new_schema(arguments: argparse.Namespace) -> Iterator[str]:
+    schema = f"bench_store_{os.getpid()}"
+    url = sqlalchemy.make_url(arguments.postgres)
+    url = url.update_query_dict({"options": f"-csearch_path={schema}"})
+    with closing(Database(arguments.postgres, create=False)) as database:
+        with database.transaction() as connection:
+            connection.execute(sqlalchemy.schema.CreateSchema(schema))
+        try:
+            yield url.render_as_string(hide_password=False)
+        finally:
+            with database.transaction() as connection:
+                connection.execute(sqlalchemy.schema.DropSchema(schema, cascade=True))
+
+
+def commit_twice(connection: sqlite3.Connection, count: int) -> None:
+    for _ in range(2 * count):
+        connection.execute("INSERT INTO bare VALUES (1)")
+        connection.commit()
+
+
+def speed(arguments: argparse.Namespace) -> str:
+    """The bare commits are as durable as the store's, and hold one number each."""
+    table = []
+    for maps in MAPS:
+        with new_file(arguments) as file, opened(file, maps) as stored:
+            bare = sqlite3.connect(f"{file}.bare")
+            bare.executescript(
+                "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE bare (n)"
+            )
+            players = [partial(commit_twice, bare)]
+            for bandit in opened(None, maps), stored:
+                decide_in_batches(bandit, rows := digits(), WARM_UP)
+                players.append(partial(decide, bandit, rows))
+            for play in players:  # until the files' logs have stopped growing
+                play(WARM_UP)
+            commits, memory, store = in_turns(players, arguments)
+            bare.close()
+        times = map(timing.duration, (memory, commits, store))
+        table.append([maps, *times, f"{(memory + commits) / store:.2f}"])
+    header = ["Maps", "In memory", "Two bare commits", "With a store", "Ratio"]
+    return timing.markdown_table(header, table)
+
+
+def reopening(arguments: argparse.Namespace) -> str:
+    """Opening replays what follows the snapshot, so it is timed all along the way to the next."""
+    table, rows, done = [], digits(), 0
+    with new_file(arguments) as file, opened(file) as bandit:
+        for rewards in arguments.rewards // 10, arguments.rewards:
+            decide_in_batches(bandit, rows, rewards - done)
+            done, seconds = rewards + SNAPSHOT_EVERY // 2, []
+            for _ in range(SNAPSHOT_EVERY // 2 // BATCH):
+                decide_in_batches(bandit, rows, BATCH)
+                reopen = timing.measure(lambda: opened(file).close(), 1, clock=arguments.clock)
+                seconds.append(reopen.seconds)
+            times = map(timing.duration, (statistics.mean(seconds), max(seconds)))
+            size = Path(file).stat().st_size / timing.MEGABYTE
+            table.append([f"{rewards:,}", *times, f"{size:,.0f} MB"])
+    return timing.markdown_table(["Rewards", "Mean", "Longest", "File"], table)
+
+
+def work(store: str, rows: Rows, together: Barrier, results: Queue) -> None:
+    with opened(store) as bandit:
+        together.wait()
+        count, start, end = 0, time.process_time(), time.perf_counter() + SECONDS
+        while time.perf_counter() < end:
+            decide(bandit, rows, 1)
+            count += 1
+    results.put((count, time.process_time() - start))
+
+
+def workers_cell(store: str, workers: int, rows: Rows) -> str:
+    context = multiprocessing.get_context("fork")
+    together, results = context.Barrier(workers), context.Queue()
+    for _ in range(workers):
+        context.Process(target=work, args=(store, rows, together, results)).start()
+    counts, seconds = zip(*(results.get(timeout=60) for _ in range(workers)), strict=True)
+    return f"{sum(counts) / SECONDS:,.0f} ({timing.duration(sum(seconds) / sum(counts))})"
+
+
+def throughput(arguments: argparse.Namespace) -> str:
+    """Rewarded decisions a second, and in brackets the workers' CPU time for each."""
+    table, rows = [], digits()
+    stores = {"SQLite": new_file} | ({"PostgreSQL": new_schema} if arguments.postgres else {})
+    for name, new_store in stores.items():
+        with new_store(arguments) as store, opened(store) as bandit:
+            decide_in_batches(bandit, rows, 10 * WARM_UP)
+            decide(bandit, rows, 20)  # each fork would load the kernels again
+            cells = [workers_cell(store, workers, rows) for workers in (1, 2, 4)]
+        table.append([name, *cells, f"{os.getloadavg()[0]:.1f}"])
+    return timing.markdown_table(["", "1 worker", "2 workers", "4 workers", "Load"], table)
+
+
+if __name__ == "__main__":
+    options = timing.parser(__doc__)
+    options.add_argument("--folder", help="for the SQLite files; by default the temporary one")
+    options.add_argument("--postgres", help="the URL of a database in which to make a schema")
+    options.add_argument("--rewards", type=int, default=1_000_000, help="before reopening")
+    timing.print_tables(options, {"speed": speed, "reopening": reopening, "workers": throughput})
