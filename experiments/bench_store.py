@@ -61,12 +61,12 @@ def new_schema(arguments: argparse.Namespace) -> Iterator[str]:
     url = sqlalchemy.make_url(arguments.postgres)
     url = url.update_query_dict({"options": f"-csearch_path={schema}"})
     with closing(Database(arguments.postgres, create=False)) as database:
-        with database.transaction() as connection:
+        with database.connected() as connection:
             connection.execute(sqlalchemy.schema.CreateSchema(schema))
         try:
             yield url.render_as_string(hide_password=False)
         finally:
-            with database.transaction() as connection:
+            with database.connected() as connection:
                 connection.execute(sqlalchemy.schema.DropSchema(schema, cascade=True))
 
 

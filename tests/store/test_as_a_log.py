@@ -19,7 +19,7 @@ from tests.store.workers import ARMS, CONTEXTS, assert_same_state, kinds, maps, 
 from torchbandits import Bandit, UnknownError
 from torchbandits.bandit.inputs.contexts import snapshot
 from torchbandits.bandit.pending import Ticket
-from torchbandits.bandit.store.tickets import entry_of, ticket_of
+from torchbandits.bandit.store.records import entry_of, ticket_of
 from torchbandits.data import read_log
 from torchbandits.data.journal.entries import REWARD, Entry
 from torchbandits.data.journal.journal import Journal

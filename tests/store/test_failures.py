@@ -15,9 +15,9 @@ from tests.store.workers import (
     ARMS,
     CONTEXTS,
     assert_same_state,
-    connected,
     impatient,
     kinds,
+    locking,
     query,
     take_turns,
 )
@@ -51,7 +51,7 @@ def full_disk(address):
 
 @contextmanager
 def locked(address):
-    with connected(address, lock=True):
+    with locking(address):
         yield "lock"
 
 
@@ -139,20 +139,17 @@ def test_a_restart_of_the_server_loses_nothing(server):
 
 def test_text_reaches_the_database_only_as_parameters(worker):
     text, statements = "x'); DROP TABLE torchbandits_journal; --", []
-
-    def note(connection, cursor, statement, *rest):
-        statements.append(statement)
-
-    sqlalchemy.event.listen(sqlalchemy.Engine, "before_cursor_execute", note)
-    try:
-        bandit = worker([text], features={text: nn.Identity()}, max_pending=1, expired_reward=0)
-        late, _ = bandit.choose_batch([{text: text}] * 2)
-        bandit.learn(late.id, 1)
-        bandit.add_arm(text * 2)
-        bandit.prune(0)
-    finally:
-        sqlalchemy.event.remove(sqlalchemy.Engine, "before_cursor_execute", note)
-    assert any("INSERT" in statement for statement in statements)
+    bandit = worker([text], features={text: nn.Identity()}, max_pending=1, expired_reward=0)
+    database = bandit._store.replica.journal.database
+    sqlalchemy.event.listen(
+        database.connection, "before_cursor_execute", lambda *call: statements.append(call[2])
+    )
+    late, _ = bandit.choose_batch([{text: text}] * 2)
+    bandit.learn(late.id, 1)
+    bandit.add_arm(text * 2)
+    bandit.prune(0)
+    statements += database.compiled.values()
+    assert {statement.split()[0] for statement in statements} == {"SELECT", "INSERT", "DELETE"}
     assert not any("DROP" in statement or late.id in statement for statement in statements)
 
 

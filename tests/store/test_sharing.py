@@ -104,7 +104,7 @@ def test_opening_replays_only_what_follows_the_snapshot(worker, monkeypatch):
     reopened = worker()
     assert 0 < len(replayed) < 16
     monkeypatch.setattr(replica, "PAGE", 20)
-    monkeypatch.setattr(journal, "_AFTER", journal._AFTER.limit(20))
+    monkeypatch.setattr(journal, "PAGE", 20)
     assert_same_state(first, reopened, behind)
     assert len(replayed) < 32
 

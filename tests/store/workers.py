@@ -36,13 +36,13 @@ def assert_same_state(first, *others):
 
 
 @contextmanager
-def connected(address, lock=False):
-    with closing(Database(address, create=True)) as database, database.transaction(lock) as link:
-        yield link
+def locking(address):
+    with closing(Database(address, create=True)) as database, database.locked() as connection:
+        yield connection
 
 
 def query(address, statement):
-    with connected(address) as connection:
+    with locking(address) as connection:
         result = connection.exec_driver_sql(statement)
         return result.all() if result.returns_rows else None
 

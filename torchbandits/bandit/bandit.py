@@ -71,6 +71,17 @@ def _locked(
     return guarded
 
 
+def same_lengths(
+    ids: Iterable[str], rewards: Iterable[Any], costs: Iterable[Any] | None
+) -> tuple[list[str], list[Any], list[Any]]:
+    ids, rewards = list(ids), list(rewards)
+    costs = [None] * len(ids) if costs is None else list(costs)
+    for name, values in {"rewards": rewards, "costs": costs}.items():
+        if len(values) != len(ids):
+            raise ValueError(f"there are {len(ids)} ids and {len(values)} {name}")
+    return ids, rewards, costs
+
+
 class Bandit:
     """A contextual bandit that learns which of its feature maps to trust.
 
@@ -252,12 +263,7 @@ class Bandit:
         rewards: Iterable[float],
         costs: Iterable[float | None] | None = None,
     ) -> None:
-        ids, rewards = list(ids), list(rewards)
-        costs = [None] * len(ids) if costs is None else list(costs)
-        for name, values in {"rewards": rewards, "costs": costs}.items():
-            if len(values) != len(ids):
-                raise ValueError(f"there are {len(ids)} ids and {len(values)} {name}")
-        self._learn(ids, rewards, costs)
+        self._learn(*same_lengths(ids, rewards, costs))
 
     @_locked
     def warm_start(self, log: Any, **columns: Any) -> None:

@@ -1,5 +1,6 @@
 """From requests to decisions and their tickets, for either kind of arms."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 from torchbandits.bandit.catalogue.catalogue import Catalogue
@@ -22,6 +23,8 @@ class Server:
 
     A bandit `is_plain` if a single decision needs nothing from here, and can go straight to `live`.
     """
+
+    on_change: Callable[[ArmChange], None] | None = None  # told of each change that was made
 
     def __init__(self, live: LivePolicy, costs_are_stated: bool = False) -> None:
         settings, self.live = live.settings, live
@@ -64,6 +67,8 @@ class Server:
         if self.spending is not None:
             self.spending.change(change)
             self.source.renew_costs([*change.added, *(change.costs or ())])
+        if self.on_change is not None:
+            self.on_change(change)
 
     def checked_cost(self, cost: Any) -> float | None:
         if cost is not None and self.spending is None:

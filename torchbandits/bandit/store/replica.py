@@ -11,15 +11,17 @@ from pathlib import Path
 
 from torchbandits.bandit.bandit import Bandit
 from torchbandits.bandit.storage import files
+from torchbandits.bandit.storage.modules import unpack_module
 from torchbandits.bandit.storage.saving import State, pack_state
-from torchbandits.bandit.store.tickets import ticket_of
+from torchbandits.bandit.store.records import change_of, ticket_of
 from torchbandits.bandit.store.worker import Worker
 from torchbandits.data.journal.address import StoreError
-from torchbandits.data.journal.entries import DECISION, EXPIRY, REWARD, STATE, Entry
+from torchbandits.data.journal.entries import ARMS, BUDGET, DECISION, EXPIRY, REWARD, STATE, Entry
 from torchbandits.data.journal.journal import PAGE, Journal
 from torchbandits.policies.learned import WithLearnedMaps
 
 SNAPSHOT_EVERY = 4_096  # entries, or a multiple while many decisions are pending
+ARMS_FOR_AN_ENTRY = 16
 
 
 class Replica:
@@ -72,18 +74,18 @@ class Replica:
     @property
     def stage(self) -> tuple[int, ...] | None:
         """Changes with the first context, and whenever a learned map gets new weights."""
-        if (policy := self.bandit.policy) is None:
+        if (policy := self.bandit._live.policy) is None:
             return None
         maps = policy.trained_maps if isinstance(policy, WithLearnedMaps) else ()
         return tuple(each.learned for each in maps)
 
     def teach(self, entries: Sequence[Entry]) -> None:
-        """Learn the rewards of these entries."""
-        ids, rewards = [str(entry.id) for entry in entries], [e.reward or 0.0 for e in entries]
-        if len(entries) == 1:
-            self.bandit.learn(ids[0], rewards[0])
-        elif entries:
-            self.bandit.learn_batch(ids, rewards)
+        """Learn the rewards and costs of these entries."""
+        calls = [(e.id, e.reward, e.record and e.contents()[0]["cost"]) for e in entries]
+        if len(calls) == 1:
+            self.bandit.learn(*calls[0])  # type: ignore[arg-type]
+        elif calls:
+            self.bandit.learn_batch(*zip(*calls, strict=True))
 
     def _load(self) -> None:
         position, snapshot = self.journal.snapshot()
@@ -112,14 +114,22 @@ class Replica:
 
     def _apply(self, entries: Sequence[Entry]) -> None:
         """Rewards are learned in blocks, which gives what learning them one by one does."""
-        pending, rewarded = self.bandit._pending, []
+        bandit, rewarded = self.bandit, []
+        pending, server = bandit._pending, bandit._server
         for entry in entries:
             if entry.kind == DECISION:
-                pending.tickets[str(entry.id)] = ticket_of(entry, self.bandit._live.arms.names)
+                pending.tickets[str(entry.id)] = ticket_of(entry, server.live.arms.names)
             elif entry.kind in (REWARD, EXPIRY) and entry.reward is not None:
                 rewarded.append(entry)
             elif entry.kind == EXPIRY:
                 pending.forget(str(entry.id))
+            elif entry.kind in (ARMS, BUDGET):
+                self.teach(rewarded)
+                rewarded.clear()
+                if entry.kind == ARMS:
+                    server.change(change_of(entry))
+                elif server.spending is not None:
+                    unpack_module(server.spending.pacer, *entry.contents())
         pending.ids.add(str(entry.id) for entry in entries if entry.kind == DECISION)
         self.teach(rewarded)
 
@@ -138,8 +148,11 @@ class Replica:
         return snapshot_of(self.bandit._state())
 
     def _snapshot_if_due(self, start: int) -> None:
-        """A snapshot holds the pending decisions, so its cost is spread over as many entries."""
-        interval = SNAPSHOT_EVERY << (self.bandit.pending // SNAPSHOT_EVERY).bit_length()
+        """A snapshot holds all pending decisions and arms, so with many it comes less often."""
+        if start // SNAPSHOT_EVERY == self.position // SNAPSHOT_EVERY:
+            return
+        size = self.bandit.pending + len(self.bandit._source.arms.positions) // ARMS_FOR_AN_ENTRY
+        interval = SNAPSHOT_EVERY << (size // SNAPSHOT_EVERY).bit_length()
         if start // interval == self.position // interval:
             return
         try:

@@ -9,16 +9,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from torchbandits.bandit.bandit import Bandit
-from torchbandits.bandit.inputs.arms import Arms
+from torchbandits.bandit.bandit import Bandit, same_lengths
+from torchbandits.bandit.inputs.tables import Arm
 from torchbandits.bandit.pending import Pending, Ticket
 from torchbandits.bandit.storage.saving import State
+from torchbandits.bandit.store.records import arms_entry, budget_entry, entry_of
 from torchbandits.bandit.store.replica import Replica, snapshot_of
-from torchbandits.bandit.store.tickets import entry_of
 from torchbandits.bandit.store.worker import OwnDraws, Worker
 from torchbandits.checks import require_between
-from torchbandits.data.codec import ContextCodec
-from torchbandits.data.journal.entries import ARMS, CORRECTION, EXPIRY, REWARD, STATE, Entry
+from torchbandits.data.journal.entries import CORRECTION, EXPIRY, REWARD, STATE, Entry
 from torchbandits.data.journal.journal import Journal
 from torchbandits.editions import FIRST_EDITION
 
@@ -44,16 +43,16 @@ class Store:
             raise ValueError(
                 "a store needs edition=2: in the first edition, choosing changes what is learned"
             )
-        journal, arms = Journal(address, create=True), _digest(state.live.arms)
+        journal, arms = Journal(address, create=True), _digest(state.server.source.arms.names)
         self.replica, self.worker = Replica(journal, worker, tensorboard), worker
         self.draws, self.deadlines = OwnDraws(), Pending(worker.settings)
         try:
             if journal.first_arms() is None:
                 journal.create(arms, lambda: snapshot_of(state))
-            if arms not in (journal.first_arms(), _digest(self.current()._live.arms)):
+            if arms not in (journal.first_arms(), _digest(self.current().arms)):
                 warnings.warn(
                     f"the store {journal.name} keeps its own arms, which are not those given; "
-                    "add_arm and remove_arm change them",
+                    "update_arms changes them",
                     stacklevel=2,
                 )
         except BaseException:
@@ -69,18 +68,31 @@ class Store:
         return getattr(self.current(), method)(*args, **kwargs)
 
     def _choose(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Only the first choice changes what is shared. The others are made without the lock."""
+        """Only the first choice and a budget change what is shared, and so need the lock."""
         replica, choice = self.replica, None
-        if self.current().policy is not None:
+        if self.current().policy is not None and self.worker.settings.budget is None:
             choice = self._drawn(method, args, kwargs)
         with replica.writing() as entries:
             result, tickets = choice or self._drawn(method, args, kwargs)
-            bandit = replica.bandit
-            bandit._pending.tickets.update(tickets)
-            entries += (entry_of(*each, bandit._live.arms.names) for each in tickets)
-            bandit._pending.ids.add(id for id, _ in tickets)
+            pending, server = replica.bandit._pending, replica.bandit._server
+            entries += [entry_of(id, ticket, server.live.arms.names) for id, ticket in tickets]
+            pending.tickets.update(tickets)
+            if tickets and tickets[0][0] not in pending.ids:  # a snapshot was loaded meanwhile
+                pending.ids.add(id for id, _ in tickets)
+            if server.spending is not None:
+                entries.append(budget_entry(server.spending.pacer))
             self._expire(entries)
         return result
+
+    def _change_arms(self, method: str, /, *args: Any, **kwargs: Any) -> None:
+        self.replica.catch_up()
+        with self.replica.writing() as entries:
+            bandit = self.replica.bandit
+            bandit._server.on_change = lambda change: entries.append(arms_entry(change))
+            try:
+                getattr(bandit, method)(*args, **kwargs)
+            finally:
+                bandit._server.on_change = None
 
     def _change(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Other workers follow by loading the outcome, so they need none of the arguments."""
@@ -94,26 +106,24 @@ class Store:
     save = partialmethod(_read, "save")
     choose = partialmethod(_choose, "choose")
     choose_batch = partialmethod(_choose, "choose_batch")
+    choose_slate = partialmethod(_choose, "choose_slate")
+    add_arm = partialmethod(_change_arms, "add_arm")
+    remove_arm = partialmethod(_change_arms, "remove_arm")
+    update_arms = partialmethod(_change_arms, "update_arms")
     warm_start = partialmethod(_change, "warm_start")
     remove_map = partialmethod(_change, "remove_map")
-    add_arm = partialmethod(_change, "add_arm")
-    remove_arm = partialmethod(_change, "remove_arm")
 
-    def learn(self, id: str, reward: float) -> None:
-        self.learn_batch([id], [reward])
+    def learn(self, id: str, reward: float, cost: float | None = None) -> None:
+        self.learn_batch([id], [reward], [cost])
 
-    def learn_batch(self, ids: Iterable[str], rewards: Iterable[float]) -> None:
-        ids, rewards = list(ids), list(rewards)
-        if len(ids) != len(rewards):
-            raise ValueError(f"there are {len(ids)} ids and {len(rewards)} rewards")
-        rewards = list(map(self.worker.settings.checked_reward, rewards))
+    def learn_batch(
+        self, ids: Iterable[str], rewards: Iterable[float], costs: Iterable[Any] | None = None
+    ) -> None:
+        reported = same_lengths(ids, rewards, costs)
         self.expire()
         with self.replica.writing() as entries:
-            now = time.time()
-            outcomes = [
-                Entry(self._kind(id), now, id, r) for id, r in zip(ids, rewards, strict=True)
-            ]
-            if len(set(ids)) < len(ids):
+            outcomes = list(map(self._outcome, *reported))
+            if len({entry.id for entry in outcomes}) < len(outcomes):
                 raise ValueError("an id occurs twice among the rewards")
             self.replica.teach([entry for entry in outcomes if entry.kind == REWARD])
             entries += outcomes
@@ -168,6 +178,11 @@ class Store:
                 pending.forget(id)
         return result, tickets[::-1]
 
+    def _outcome(self, id: str, reward: Any, cost: Any) -> Entry:
+        kind, cost = self._kind(id), self.replica.bandit._server.checked_cost(cost)
+        entry = Entry(kind, time.time(), id, self.worker.settings.checked_reward(reward))
+        return entry if cost is None else entry.holding({"cost": cost})
+
     def _kind(self, id: str) -> str:
         """Of the entry for this decision's reward. Raises `UnknownError` if it can have none."""
         pending = self.replica.bandit._pending
@@ -196,7 +211,5 @@ class Store:
         return len(overdue)
 
 
-def _digest(arms: Arms) -> str:
-    codec = ContextCodec()
-    entry = Entry(ARMS, 0).holding(arms.record(codec), codec)
-    return hashlib.sha256(str(entry.record).encode() + (entry.arrays or b"")).hexdigest()
+def _digest(arms: Iterable[Arm]) -> str:
+    return hashlib.sha256(ascii(sorted(arms, key=str)).encode()).hexdigest()

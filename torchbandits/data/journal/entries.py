@@ -10,7 +10,10 @@ REWARD = "reward"
 EXPIRY = "expiry"  # has the reward that was learned in its place, if any
 CORRECTION = "correction"  # a reward that came after an expiry; it is logged, and not learned
 ARMS = "arms"
+BUDGET = "budget"  # the credit and the price of cost after the decisions before it
 STATE = "state"  # a change that workers follow by loading the latest snapshot
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Entry(NamedTuple):
@@ -23,7 +26,7 @@ class Entry(NamedTuple):
 
     def holding(self, record: Any, codec: ContextCodec | None = None) -> Self:
         arrays = bytes(codec.blob) if codec is not None and codec.blob else None
-        return self._replace(record=json.dumps(record, separators=(",", ":")), arrays=arrays)
+        return type(self)(*self[:4], _encode(record), arrays)
 
     def contents(self) -> tuple[Any, ContextCodec]:
         return json.loads(self.record or "{}"), ContextCodec(self.arrays or b"")

@@ -1,9 +1,7 @@
 """Reading and appending the one ordered journal of a store, and its latest snapshot."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from os import PathLike
-from typing import Any
 
 import sqlalchemy as sql
 
@@ -19,7 +17,8 @@ _AFTER = (
     sql.select(JOURNAL.c.position, *_ENTRY)
     .where(JOURNAL.c.position > sql.bindparam("after"))
     .order_by(JOURNAL.c.position)
-    .limit(sql.literal_column(str(PAGE)))
+    .limit(sql.bindparam("count"))
+    .offset(sql.literal_column("0"))  # which would otherwise be one more parameter
 )
 _APPEND = JOURNAL.insert()
 _KINDS = sql.select(JOURNAL.c.kind, JOURNAL.c.reward).where(JOURNAL.c.id == sql.bindparam("id"))
@@ -30,15 +29,11 @@ class Journal:
 
     def __init__(self, address: str | PathLike[str], create: bool) -> None:
         self.database = Database(address, create)
-        self.name = self.database.name
-
-    def locked(self) -> AbstractContextManager[Any]:
-        """No other worker writes within it, and what it writes is committed whole or not at all."""
-        return self.database.transaction(lock=True)
+        self.name, self.locked = self.database.name, self.database.locked
 
     def first_arms(self) -> str | None:
         """The digest that `create` was given, or None if the database holds no store."""
-        with self.database.transaction() as connection:
+        with self.database.connected() as connection:
             if not sql.inspect(connection).has_table(ABOUT.name):
                 return None
             if (found := connection.scalar(sql.select(ABOUT.c.format))) != FORMAT:
@@ -58,34 +53,31 @@ class Journal:
 
     def after(self, position: int) -> list[tuple[int, Entry]]:
         """The next `PAGE` entries at most, with their positions."""
-        with self.database.transaction() as connection:
-            rows = connection.execute(_AFTER, {"after": position}).all()
+        rows = self.database.run(_AFTER, {"after": position, "count": PAGE})
         return [(row[0], Entry(*row[1:])) for row in rows]
 
     def append(self, last: int, entries: Sequence[Entry]) -> None:
         """Within `locked`, after the entry at `last`."""
         rows = [entry._asdict() | {"position": n} for n, entry in enumerate(entries, last + 1)]
-        with self.database.transaction() as connection:
-            connection.execute(_APPEND, rows)
+        self.database.run(_APPEND, *rows)
 
     def rewards_by_kind(self, id: str) -> dict[str, float | None]:
-        with self.database.transaction() as connection:
-            return {row.kind: row.reward for row in connection.execute(_KINDS, {"id": id})}
+        return dict(self.database.run(_KINDS, {"id": id}))
 
     def snapshot(self) -> tuple[int, bytes]:
         """The state of a bandit that has followed the journal up to a position."""
-        with self.database.transaction() as connection:
+        with self.database.connected() as connection:
             position, state = connection.execute(sql.select(SNAPSHOTS)).one()
         return position, state
 
     def snapshot_position(self) -> int:
-        with self.database.transaction() as connection:
+        with self.database.connected() as connection:
             position = connection.scalar(sql.select(SNAPSHOTS.c.position))
         return -1 if position is None else position
 
     def put_snapshot(self, position: int, state: bytes) -> None:
         """Within `locked`. Only the latest is kept."""
-        with self.database.transaction() as connection:
+        with self.database.connected() as connection:
             if position > self.snapshot_position():
                 connection.execute(SNAPSHOTS.delete())
                 connection.execute(SNAPSHOTS.insert(), {"position": position, "state": state})
@@ -107,7 +99,7 @@ class Journal:
         )
         count, reached = 0, 0
         while True:
-            with self.database.transaction() as connection:
+            with self.database.connected() as connection:
                 rows = connection.execute(closing.where(JOURNAL.c.position > reached)).all()
             with self.locked() as connection:
                 if not rows:
@@ -118,5 +110,4 @@ class Journal:
             count, reached = count + len(ids), rows[-1].position
 
     def close(self) -> None:
-        with self.database.in_use:
-            self.database.close()
+        self.database.close()

@@ -30,7 +30,7 @@ def read_store(address: str | PathLike[str], last_rows: int | None = None) -> li
     with closing(Journal(address, create=False)) as journal:
         if journal.first_arms() is None:
             raise ValueError(f"the database {journal.name} holds no bandit's store")
-        with journal.database.transaction() as connection:
+        with journal.database.connected() as connection:
             size = last_rows or connection.execute(count).scalar_one()
             require_within(limits.MAX_ROWS, size, "the log", "rows")
             rows = [_log_row(*row) for row in connection.execute(query)]
