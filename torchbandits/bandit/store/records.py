@@ -1,6 +1,7 @@
 """Tickets, changes to arms and the state of a budget as entries of the journal, and back."""
 
 import time
+from typing import Any
 
 from torchbandits.bandit.inputs.tables import ArmChange, Names, pack_entries, unpack_entries
 from torchbandits.bandit.pending import Ticket
@@ -16,7 +17,7 @@ PACKED = ("context", "features")
 def entry_of(id: str, ticket: Ticket, arms: Names) -> Entry:
     """`arms` are the policy's, at the entry's place in the journal."""
     fields, codec = zip(Ticket._fields, ticket, strict=True), ContextCodec()
-    record = {name: value for name, value in fields if value is not None}
+    record: dict[str, Any] = {name: value for name, value in fields if value is not None}
     record |= {name: codec.pack(record[name]) for name in PACKED if name in record}
     if len(arms) > MOST_LISTED and ticket.offered == arms:
         record["offered"] = len(arms)
