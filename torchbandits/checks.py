@@ -34,3 +34,10 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> None:
 def require_finite(name: str, values: Tensor) -> None:
     if not values.isfinite().all():
         raise ValueError(f"{name} holds NaN or infinity")
+
+
+def require_affordable(budget: float, cheapest: float) -> None:
+    if budget < cheapest:
+        raise ValueError(
+            f"the budget of {budget:g} a decision is below the cheapest arm's cost of {cheapest:g}"
+        )

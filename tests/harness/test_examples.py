@@ -81,3 +81,15 @@ def test_the_router_is_mostly_right_after_its_restart(shell, monkeypatch):
 def test_a_users_own_checkpoint_wins(shell, monkeypatch):
     printed = printed_by("own_checkpoint.py", shell, monkeypatch)
     assert float(re.search(r"^trained: (.+)", printed, re.MULTILINE)[1]) > 0.9
+
+
+def test_the_recommender_finds_each_taste_again_after_its_films_change(shell, monkeypatch):
+    shares = re.findall(r"(\d+)%", printed_by("recommender.py", shell, monkeypatch))
+    assert min(map(int, shares[1:])) >= 75  # a blind choice has about 20
+
+
+def test_the_router_with_a_budget_keeps_to_it_and_beats_blind_routing(shell, monkeypatch):
+    printed = printed_by("budget_router.py", shell, monkeypatch)
+    share, quality, blind = map(float, re.findall(r"\d+\.\d+", printed))
+    assert share <= 30
+    assert quality > blind + 0.05

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 LOGISTIC = ["env=logistic", "policy=ofu_ecolog", "runs=4", "device=cpu"]
@@ -41,3 +42,12 @@ def test_on_a_table_of_rewards_the_best_fixed_arm_is_reported(shell, without_pic
     finished = shell.run(*table, "policy=ucb", "hydra.run.dir=job")
     assert "best overall has regret 1.75" in finished.out, finished.err
     assert re.search(r"best fixed arm.*\| 1\.75 ", shell.report("job").out, re.DOTALL)
+
+
+def test_a_job_with_a_budget_reports_what_it_spent(shell, without_pictures):
+    Path("routed.csv").write_text("small,large\n" + "0,1\n" * 40)
+    table = ["env=rewards", "env.path=routed.csv", "env.arms=[small,large]", "policy=ucb"]
+    finished = shell.run(*table, "env.costs=[0,2]", "env.budget=1", "hydra.run.dir=job")
+    spent = float(re.search(r"a decision cost (\S+) on average", finished.out)[1])
+    assert 0.7 < spent <= 1
+    assert np.load(Path("job/curves.npz"))["budget/mean_cost"][-1] == pytest.approx(spent, 1e-3)

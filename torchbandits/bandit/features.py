@@ -14,9 +14,9 @@ from torch.nn import functional
 from torchbandits.bandit.inputs.arms import Arms
 from torchbandits.bandit.inputs.candidates import Candidates
 from torchbandits.bandit.inputs.contexts import Context, form_of
-from torchbandits.bandit.serving.appended import APPENDED
 from torchbandits.bandit.settings import DTYPES, Settings
 from torchbandits.editions import FIRST_EDITION
+from torchbandits.features.appended import APPENDED
 from torchbandits.features.inputs.actions import ActionColumns
 from torchbandits.features.maps.learned import feeds_a_network
 from torchbandits.features.maps.steps import WARM_UP

@@ -14,9 +14,9 @@ from torchbandits.bandit.history import REVIEW_EVERY, History
 from torchbandits.bandit.inputs.arms import Arms, Names
 from torchbandits.bandit.inputs.contexts import Context
 from torchbandits.bandit.inputs.examples import Example
-from torchbandits.bandit.serving.appended import appended_values
 from torchbandits.bandit.watching import Watch
 from torchbandits.editions import FIRST_EDITION
+from torchbandits.features.appended import appended_values
 from torchbandits.features.described import SUFFIX
 from torchbandits.features.maps.steps import WARM_UP
 from torchbandits.memory import moved

@@ -1,6 +1,7 @@
 """Environments offer arms, pay rewards and know the regret."""
 
 from torchbandits.environments.base import Environment, Outcome
+from torchbandits.environments.catalogue import Catalogue
 from torchbandits.environments.datasets import Digits, Images, Rewards, Table
 from torchbandits.environments.drifting import Drifting
 from torchbandits.environments.function import Function
@@ -11,6 +12,7 @@ from torchbandits.environments.logistic import Logistic, RareClicks
 from torchbandits.environments.replay import Replay
 
 __all__ = [
+    "Catalogue",
     "Digits",
     "Drifting",
     "Environment",

@@ -1,11 +1,12 @@
 """The interface of every environment."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
+from torchbandits.checks import require_affordable, require_between, require_count
 from torchbandits.problem import Offer, Problem
 from torchbandits.state import Stateful
 
@@ -13,10 +14,38 @@ Preferences = Callable[[Offer], Tensor | None]  # a policy's method of that name
 
 
 class Outcome(NamedTuple):
-    """Both are `[runs]`. Regret is by expected reward, and the policy never sees it."""
+    """Both are `[runs]`, but a slate has a reward for each slot.
+
+    Regret is by expected reward, and the policy never sees it.
+    """
 
     reward: Tensor
     regret: Tensor
+
+
+class Terms(NamedTuple):
+    """How many arms a round plays, what each costs, and the highest mean cost of a decision."""
+
+    slate: int = 1
+    costs: Sequence[float] | None = None
+    budget: float | None = None
+
+    @classmethod
+    def of(cls, arms: int, slate: int, costs: Any = None, budget: Any = None) -> Self:
+        require_count("`slate`", slate, most=arms)
+        if (costs is None) != (budget is None):
+            raise ValueError("`costs` and `budget` need each other: set both, or neither")
+        if costs is None:
+            return cls(slate)
+        if not isinstance(costs, Sequence) or len(costs) != arms:
+            raise ValueError(
+                f"`costs` must hold a number for each of {arms:,} arms, not {costs!r:.60}"
+            )
+        for cost in costs:
+            require_between("each of `costs`", cost, 0)
+        require_between("`budget`", budget, 0)
+        require_affordable(budget, sum(sorted(costs)[:slate]) / slate)
+        return cls(slate, list(costs), budget)
 
 
 class Environment(Stateful, ABC):
@@ -29,6 +58,7 @@ class Environment(Stateful, ABC):
     """
 
     problem: Problem  # with the horizon filled in
+    terms = Terms()
 
     @abstractmethod
     def offer(self) -> Offer:
@@ -44,7 +74,11 @@ class Environment(Stateful, ABC):
 
     @abstractmethod
     def pay(self, arm: Tensor) -> Outcome:
-        """Play `arm`, `[runs]`, and move on to the next round."""
+        """Play `arm`, `[runs]` or on other than the usual `terms` `[runs, slate]`, and move on."""
+
+    def in_slot(self, offer: Offer, slot: int) -> Offer:
+        """`offer` as the reward of that slot is to be learned from it."""
+        return offer
 
     def true_model(self) -> Tensor | None:
         """The index of each run's true feature map, `[runs]`, if there is one."""

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from torchbandits import kernels
 from torchbandits.checks import require_finite
-from torchbandits.environments.base import Environment, Outcome
+from torchbandits.environments.base import Environment, Outcome, Terms
+from torchbandits.evaluation.slates import Slates
 from torchbandits.policies.base import Policy, draw
 from torchbandits.problem import Offer
 from torchbandits.randomness import Randomness
@@ -24,6 +25,8 @@ class Simulation(Stateful):
         self.policy, self.environment = policy, environment
         problem = environment.problem
         self.random = Randomness(problem.seed, "arms")
+        terms = environment.terms
+        self.slates = None if terms == Terms() else Slates(terms, problem.runs, problem.arms)
         self._checked: Offer | None = None
         self.register_buffer("regret", torch.zeros(problem.runs, dtype=torch.float64, device="cpu"))
 
@@ -35,12 +38,31 @@ class Simulation(Stateful):
 
     def round(self) -> Outcome:
         self.environment.refine(self.policy.preferences)
+        if self.slates is not None:
+            return self._round_of(self.slates)
         offer, arm = self.environment.agree(self.choose)
         outcome = self.environment.pay(arm)
         _check_on_cpu("the environment's reward", outcome.reward)
         self.policy.update(offer, arm, outcome.reward)
         self.regret.add_(outcome.regret)
         return outcome
+
+    def _round_of(self, slates: Slates) -> Outcome:
+        environment = self.environment
+        _check_offer(offer := environment.offer())
+        slots = slates.choose(self.policy, offer, self.random)
+        outcome = environment.pay(torch.stack([arm for _, arm in slots], -1))
+        _check_on_cpu("the environment's reward", outcome.reward)
+        for slot, ((rest, arm), reward) in enumerate(zip(slots, outcome.reward.T, strict=True)):
+            self.policy.update(environment.in_slot(rest, slot), arm, reward.contiguous())
+        self.regret.add_(outcome.regret)
+        return outcome
+
+    def diagnostics(self) -> dict[str, Tensor]:
+        """The policy's figures, and the budget's."""
+        return self.policy.diagnostics() | (
+            {} if self.slates is None else self.slates.diagnostics()
+        )
 
     @torch.no_grad()
     def play(self, rounds: int) -> Tensor:

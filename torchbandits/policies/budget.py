@@ -40,6 +40,10 @@ class Pacer(Stateful):
         level = (self.level + self._shortfall() / (2 * self._reserve)).clamp(0, HIGHEST_LEVEL)
         return level.expm1() * self.spread.clamp_min(ROUNDING) / self._unit()
 
+    @property
+    def mean_cost(self) -> Tensor:
+        return (self.budget * self.decisions - self.credit) / max(self.decisions, 1)
+
     def narrow(self, values: Tensor, costs: Tensor, available: Tensor) -> tuple[Tensor, Tensor]:
         """The most that may be spent now, `[runs]`, and the arms that a policy may choose from.
 
@@ -85,13 +89,6 @@ class Pacer(Stateful):
 def values_of(scores: Tensor, lows: Tensor, highs: Tensor) -> Tensor:
     """Hopeful estimates, so that a dear arm is still explored. Either bound may have been cut."""
     return scores.double() + (highs - scores).maximum(scores - lows).nan_to_num(0, 0) / 2
-
-
-def require_affordable(budget: float, cheapest: float) -> None:
-    if budget < cheapest:
-        raise ValueError(
-            f"the budget of {budget:g} a decision is below the cheapest arm's cost of {cheapest:g}"
-        )
 
 
 def _ends(values: Tensor, available: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,10 +9,10 @@ from torchbandits.bandit.catalogue.items import Items
 from torchbandits.bandit.catalogue.offering import OfferedItems
 from torchbandits.bandit.history import REVIEW_EVERY
 from torchbandits.bandit.inputs.contexts import ContextCodec
-from torchbandits.bandit.serving.appended import APPENDED, appended_values
 from torchbandits.bandit.settings import DTYPES, Settings
 from torchbandits.bandit.storage.modules import pack_module, unpack_module
 from torchbandits.estimators.processes import Covariance, Processes
+from torchbandits.features.appended import APPENDED, appended_values
 from torchbandits.features.maps.matching import Bilinear, Widths
 from torchbandits.kernels.constants import CLIP, LINEAR
 from torchbandits.policies.selection.stacking.opening import centre_and_reach

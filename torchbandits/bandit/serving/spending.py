@@ -11,9 +11,10 @@ from torchbandits.bandit.inputs.contexts import ContextCodec
 from torchbandits.bandit.inputs.tables import Arm, ArmChange
 from torchbandits.bandit.serving.offers import ScoredOffer
 from torchbandits.bandit.storage.modules import pack_module, unpack_module
+from torchbandits.checks import require_affordable
 from torchbandits.limits import MAX_ITEMS
 from torchbandits.policies.base import HostAnswer
-from torchbandits.policies.budget import Pacer, require_affordable, values_of
+from torchbandits.policies.budget import Pacer, values_of
 
 MEMORY = 256  # reports, of an arm's running mean cost
 

@@ -11,7 +11,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from torchbandits.editions import CURRENT_EDITION
-from torchbandits.environments import Environment, Function
+from torchbandits.environments import Catalogue, Environment, Function
 from torchbandits.evaluation import Hindsight, Simulation, build_policy
 from torchbandits.features.encoders.surroundings import encoders_on
 from torchbandits.features.maps.families import AUTO, AUTO_KERNELS
@@ -45,7 +45,9 @@ def build_hindsight(config: dict[str, Any], environment: Environment) -> Hindsig
     """What plays each map alone. By default only simulations with no true map do: it is slow."""
     wanted = Settings.of(config).hindsight
     if wanted is None:
-        own_maps = not (environment.problem.per_arm or isinstance(environment, Function))
+        own_maps = not (
+            environment.problem.per_arm or isinstance(environment, Function | Catalogue)
+        )
         wanted = environment.true_model() is None and own_maps
     options = _factory("policy", config["policy"]).keywords
     agent = options.get("estimator"), options.get("exploration")

@@ -115,7 +115,7 @@ class Recorder:
 
     def _sample(self) -> dict[str, Tensor]:
         """Chart figures, `[runs]`, under tags with a slash; and the arrays of q_t."""
-        figures = self.simulation.policy.diagnostics() | self._weights()
+        figures = self.simulation.diagnostics() | self._weights()
         figures |= lasso_coverage(self.simulation, figures)
         return figures | (self.probe.diagnostics() if self.probe else {})
 

@@ -35,6 +35,8 @@ def summarise(job: Job, recorder: Recorder) -> dict[str, Any]:
         }
         if (true_model := simulation.environment.true_model()) is not None:
             summary["true_model"] = true_model.tolist()
+    if simulation.slates is not None and simulation.slates.pacer is not None:
+        summary["mean_cost"] = float(simulation.slates.pacer.mean_cost.mean())
     if recorder.probe is not None and recorder.probe.covered is not None:
         summary["covered"] = recorder.probe.covered
     return summary
@@ -72,6 +74,8 @@ def details(summary: dict[str, Any]) -> list[str]:
         top = np.argsort(summary["q"])[::-1][:SHOWN_MAPS]
         weights = (f"{summary['models'][j]} {summary['q'][j]:.2f}" for j in top)
         lines.append(f"top maps: {', '.join(weights)}")
+    if "mean_cost" in summary:
+        lines.append(f"a decision cost {summary['mean_cost']:.4g} on average")
     if "covered" in summary:
         lines.append(f"the confidence set held throughout in {summary['covered']:.1%} of runs")
     if "hindsight_regret" in summary:
