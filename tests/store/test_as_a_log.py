@@ -36,7 +36,7 @@ def serve_batch(bandit, contexts):
 
 def test_any_context_and_arm_come_back_as_given(address):
     journal, written = Journal(address, create=True), []
-    journal.create("", lambda: b"")
+    journal.create("", [], b"")
 
     @settings(max_examples=40, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
     @given(arbitrary.contexts, st.lists(arbitrary.arms, min_size=1, max_size=3, unique_by=str))

@@ -1,7 +1,5 @@
 """A call that the database refuses leaves no trace, and can be tried again."""
 
-import resource
-import signal
 import traceback
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +8,7 @@ import pytest
 import sqlalchemy
 from torch import nn
 
+from tests.data.test_log_file import disk_full_at
 from tests.store.postgres import PASSWORD
 from tests.store.workers import (
     ARMS,
@@ -39,14 +38,8 @@ def full_disk(address):
         yield "disk"
         query(address, "DROP TRIGGER no_room ON torchbandits_journal")
         return
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (Path(f"{address}-wal").stat().st_size, limits[1]))
-    try:
+    with disk_full_at(Path(f"{address}-wal").stat().st_size):
         yield "disk"
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
 
 
 @contextmanager

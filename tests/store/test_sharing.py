@@ -10,6 +10,7 @@ import pytest
 from tests.store.workers import ARMS, CONTEXTS, assert_same_state, kinds, maps, take_turns
 from torchbandits import Bandit, UnknownError
 from torchbandits.bandit.store import replica
+from torchbandits.data import read_log
 from torchbandits.data.journal import journal
 from torchbandits.policies.catalogue import POLICIES
 
@@ -139,4 +140,5 @@ def test_a_saved_bandit_begins_a_store_and_a_store_can_be_saved(address, tmp_pat
         for bandit in alone, stored:
             bandit.learn(waiting.id, 1)
         stored.save(tmp_path / "new")
+    assert [row.id for row in read_log(address).rows] == [waiting.id]
     assert_same_state(alone, Bandit.load(tmp_path / "new", maps()))

@@ -24,6 +24,7 @@ from torchbandits.bandit.serving.every_arm import Lesson
 from torchbandits.bandit.serving.offers import Request
 from torchbandits.bandit.settings import Settings
 from torchbandits.bandit.storage.saving import State, load_state, save_state
+from torchbandits.bandit.unreported import CHECKED_AT, check_for_only_clicks
 from torchbandits.checks import require_count
 from torchbandits.devices import pick_device
 from torchbandits.editions import CURRENT_EDITION, FIRST_EDITION
@@ -197,6 +198,8 @@ class Bandit:
         self._live, self._source = state.live, self._server.source
         self._settings, self._lock = self._live.settings, threading.RLock()
         self._reports = Reports(rewards, log, tensorboard, self._settings.edition)
+        if self._reports.log is not None:
+            self._reports.log.recall(self._pending.tickets)
 
     @_locked
     def choose(
@@ -453,10 +456,11 @@ class Bandit:
                 self._server.learn_cost(ticket, cost)
 
     def _expire(self, room: int = 0) -> int:
-        expired, reward = self._pending.overdue(room), self._settings.expired_reward
+        expired, log = self._pending.overdue(room), self._reports.log
+        logged = {} if log is None else log.earlier
         for id, ticket in expired:
             try:
-                if reward is not None:
+                if (reward := logged.get(id, self._settings.expired_reward)) is not None:
                     self._settle(id, ticket, float(reward), self._live.teach)
             except ValueError as error:  # a newer map cannot read it; it must not block the rest
                 warnings.warn(f"the expired decision {id} was dropped: {error}", stacklevel=2)
@@ -476,3 +480,5 @@ class Bandit:
         if lesson is not None:
             lesson(reward, teach)
         self._reports.count(reward, self._live.weights, self._live.losses)
+        if (step := self._reports.step) in CHECKED_AT:
+            check_for_only_clicks(step, self._settings, self._live.history, self._pending)

@@ -1,7 +1,7 @@
 """What a bandit's log holds of each rewarded decision."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from torchbandits.bandit.pending import Ticket
@@ -17,10 +17,16 @@ Rewarded = tuple[str, Ticket, float]  # an id, its decision and its reward
 class DecisionLog:
     def __init__(self, path: str | Path, edition: int) -> None:
         self.writer, self.edition = LogWriter(path), edition
+        self.earlier: dict[str, float] = {}
+
+    def recall(self, pending: Collection[str]) -> None:
+        """Find those that were rewarded after the last save, so that none is logged twice."""
+        self.earlier = self.writer.file.rewards_of(pending)
 
     def write(self, rewarded: Iterable[Rewarded]) -> None:
         """All of them, or none if it raises."""
         now = time.time()
+        rewarded = (each for each in rewarded if each[0] not in self.earlier)
         self.writer.write([log_row(*each, now, self.edition) for each in rewarded])
 
 

@@ -37,6 +37,9 @@ class Ids:
         before = bisect_right(runs, serial, key=lambda run: run[0])
         return before > 0 and serial < runs[before - 1][1]
 
+    def __len__(self) -> int:
+        return sum(stop - start for runs in self.record().values() for start, stop in runs)
+
     def add(self, ids: Iterable[str]) -> None:
         """Ids of another form cannot be told from those of other logs, and are not kept."""
         added: dict[str, Runs] = defaultdict(list)

@@ -134,10 +134,9 @@ class Replica:
         self.teach(rewarded)
 
     def _write(self, entries: Sequence[Entry]) -> None:
-        if entries:
-            self.journal.append(self.position, entries)
-            if entries[-1].kind == STATE:
-                self.journal.put_snapshot(self.position + len(entries), self._snapshot())
+        self.journal.append(self.position, entries)
+        if entries and entries[-1].kind == STATE:
+            self.journal.put_snapshot(self.position + len(entries), self._snapshot())
 
     def _marks(self) -> tuple[object, ...]:
         """What differs after any change, if a call that raised has made one after all."""

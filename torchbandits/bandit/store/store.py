@@ -48,7 +48,9 @@ class Store:
         self.draws, self.deadlines = OwnDraws(), Pending(worker.settings)
         try:
             if journal.first_arms() is None:
-                journal.create(arms, lambda: snapshot_of(state))
+                tickets, names = state.pending.tickets.items(), state.live.arms.names
+                waiting = [entry_of(id, ticket, names) for id, ticket in tickets]
+                journal.create(arms, waiting, snapshot_of(state))
             if arms not in (journal.first_arms(), _digest(self.current().arms)):
                 warnings.warn(
                     f"the store {journal.name} keeps its own arms, which are not those given; "

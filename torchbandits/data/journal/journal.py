@@ -1,6 +1,6 @@
 """Reading and appending the one ordered journal of a store, and its latest snapshot."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from os import PathLike
 
 import sqlalchemy as sql
@@ -43,13 +43,14 @@ class Journal:
                 )
             return connection.scalar(sql.select(ABOUT.c.first_arms))
 
-    def create(self, first_arms: str, snapshot: Callable[[], bytes]) -> None:
+    def create(self, first_arms: str, entries: Sequence[Entry], snapshot: bytes) -> None:
         """Does nothing if another worker has been quicker."""
         with self.locked() as connection:
             if self.first_arms() is None:
                 TABLES.create_all(connection)
                 connection.execute(ABOUT.insert(), {"format": FORMAT, "first_arms": first_arms})
-                self.put_snapshot(0, snapshot())
+                self.append(0, entries)
+                self.put_snapshot(len(entries), snapshot)
 
     def after(self, position: int) -> list[tuple[int, Entry]]:
         """The next `PAGE` entries at most, with their positions."""
@@ -59,7 +60,8 @@ class Journal:
     def append(self, last: int, entries: Sequence[Entry]) -> None:
         """Within `locked`, after the entry at `last`."""
         rows = [entry._asdict() | {"position": n} for n, entry in enumerate(entries, last + 1)]
-        self.database.run(_APPEND, *rows)
+        if rows:
+            self.database.run(_APPEND, *rows)
 
     def rewards_by_kind(self, id: str) -> dict[str, float | None]:
         return dict(self.database.run(_KINDS, {"id": id}))

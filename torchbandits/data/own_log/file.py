@@ -7,7 +7,7 @@ import shutil
 import stat
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -60,6 +60,16 @@ class LogFile:
             self.file.truncate(0)
             self._append(header + data)
         self.header, self.columns = header, columns
+
+    def rewards_of(self, ids: Collection[str]) -> dict[str, float]:
+        """The rewards of those of `ids` that the file holds. Only their rows are parsed."""
+        if not (ids and self.size):
+            return {}
+        wanted, column = {id.encode() for id in ids}, FIRST_COLUMNS.index("reward")
+        with self.path.open("rb") as file:
+            lines = (line for line in file if line.partition(b",")[2].partition(b",")[0] in wanted)
+            rows = [_cells(line.decode(errors="replace"))[: column + 1] for line in lines]
+        return {row[1]: float(row[column]) for row in rows if len(row) > column}
 
     def _is_at_path(self, about: os.stat_result) -> bool:
         try:
