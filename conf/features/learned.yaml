@@ -1,4 +1,5 @@
 # The default maps, and a network that is trained on the rewards. features.auto=null leaves it alone.
+# null takes the edition's default.
 auto: auto
 learned:
   _target_: torchbandits.features.LearnedMap
@@ -6,12 +7,13 @@ learned:
   network:
     _target_: torchbandits.features.perceptron  # is called with the number of inputs
     _partial_: true
-    width: null  # 128
+    width: null  # 64
     depth: null  # 2
-  first_refresh: 256
-  growth: 1.3
+  first_refresh: null  # 32
+  growth: null         # 1.5
   epochs: 30
+  min_steps: null      # 100
   max_steps: 1500
   batch_size: 128
-  learning_rate: 0.005
+  learning_rate: null  # 0.02, or 0.005 for a module with its own weights
   memory: 20000

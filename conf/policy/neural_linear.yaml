@@ -13,5 +13,5 @@ features:
   auto: null
   learned:  # features=learned lists its other keys
     _target_: torchbandits.features.LearnedMap
-    first_refresh: 32
-    growth: 1.3
+    first_refresh: null
+    growth: null

@@ -17,7 +17,7 @@ from torchbandits import Bandit
 from torchbandits.features import LearnedMap, perceptron
 
 SMALL = partial(perceptron, width=16)
-RECIPE = LearnedMap(network=SMALL, first_refresh=48, growth=2.0, max_steps=100, epochs=100, delay=8)
+RECIPE = LearnedMap(network=SMALL, first_refresh=48, growth=2.0, max_steps=60, delay=8)
 QUICK = replace(RECIPE, first_refresh=10, max_steps=5, delay=4)
 
 
@@ -44,7 +44,7 @@ def test_the_weight_moves_to_a_learned_map_and_its_losses_are_charted(policy, tm
     features, right = {"plain": nn.Identity(), "net": RECIPE}, []
     with Bandit(["no", "yes"], features, policy=policy, tensorboard=tmp_path) as bandit:
         assert list(bandit.weights())[:2] == ["plain", "net"]
-        for x in CONTEXTS[:450, :2]:
+        for x in CONTEXTS[:300, :2]:
             decision = bandit.choose(x)
             right.append(decision.arm == ("yes" if x.prod() > 0 else "no"))
             bandit.learn(decision.id, right[-1])
@@ -132,7 +132,7 @@ def test_arms_come_and_go_while_it_trains(policy):
 
 @pytest.mark.parametrize("policy", ["stacking", "evidence", "ucb"])
 def test_the_other_arms_keep_their_scores_when_one_goes(policy):
-    recipe = replace(QUICK, max_steps=60, epochs=100, first_refresh=60, delay=0)
+    recipe = replace(QUICK, max_steps=60, first_refresh=60, delay=0)
     bandit = Bandit(ARMS, {"net": recipe}, sample=CONTEXTS, policy=policy)
     bandit.warm_start([(x, ARMS[n % 3], x[n % 3] > 0) for n, x in enumerate(CONTEXTS[:60])])
     before = [bandit.choose(x).scores["c"] for x in CONTEXTS[60:90]]

@@ -20,7 +20,7 @@ from torchbandits.policies.selection import ALEXP, Evidence, Stacking
 from torchbandits.problem import Layout, Offer, Problem
 
 SMALL = partial(perceptron, width=24)
-RECIPE = LearnedMap(network=SMALL, first_refresh=48, growth=2.0, max_steps=100, epochs=100)
+RECIPE = LearnedMap(network=SMALL, first_refresh=48, growth=2.0, max_steps=60)
 QUICK = replace(RECIPE, first_refresh=8, max_steps=4)
 POINTS = normal(600, 2).float()
 CROSSED = POINTS.prod(-1) > 0
@@ -59,16 +59,16 @@ class Pairs(Environment):
 @SELECTORS
 def test_a_learned_map_wins_where_the_fixed_one_cannot_fit(make):
     crossed = game(make, beside_linear())
-    assert crossed.play(400) < 100  # the linear map errs in half of the rounds
+    assert crossed.play(280) < 70  # the linear map errs in half of the rounds
     assert crossed.policy.weights()[0, 1] > (0.7 if make is Stacking else 0.95)
 
 
 @pytest.mark.parametrize("make", [Evidence, ALEXP, Stacking, SingleAgent])
 def test_it_learns_from_pairs_whatever_the_unit_of_rewards(make):
-    pairs = Pairs(runs=4)
+    pairs = Pairs(runs=3)
     simulation = Simulation(WithLearnedMaps(pairs.problem, {"net": RECIPE}, make=make), pairs)
-    before = simulation.play(200)
-    means = pairs.arms[200:260].prod(-1)
+    before = simulation.play(128)
+    means = pairs.arms[128:188].prod(-1)
     by_chance = (means.amax(-1) - means.mean(-1)).sum(0)
     assert ((simulation.play(60) - before) / by_chance).median() < 0.1
 
@@ -159,6 +159,19 @@ def test_a_users_module_is_copied_with_its_weights_and_gets_the_contexts_as_they
     assert not trained[2].weight.equal(mine[2].weight)
     torch.testing.assert_close(mine.state_dict(), before)
     assert policy.problem.layout.names == ("net",)
+
+
+@pytest.mark.parametrize(
+    ("edition", "width", "activation", "trainings"),
+    [(1, 128, nn.ReLU, []), (2, 64, nn.SiLU, [(100, 0.02)] * 2)],
+)
+def test_the_defaults_are_the_editions(edition, width, activation, trainings):
+    environment, calls = Labelled(POINTS, CROSSED.long(), features=linear_maps()), []
+    problem = replace(environment.problem, edition=edition)
+    policy = WithLearnedMaps(problem, {"net": LearnedMap()}, lambda *all: calls.append(all[2:]))
+    Simulation(policy, environment).play(48)
+    body = policy.trained_maps[0].networks.bodies[0]
+    assert (body[0].out_features, type(body[1]), calls) == (width, activation, trainings)
 
 
 def test_a_learned_map_is_a_head_on_an_encoder():

@@ -19,9 +19,10 @@ def test_a_job_resumes(shell, unpack, name):
         assert summary[key] == pytest.approx(expected[key], rel=2e-3, abs=2e-3), key
 
 
-def test_a_job_resumes_by_the_command_that_began_it_and_again_after_that(shell, unpack):
-    expected = unpack("table_evidence")
-    command = [*cases.JOBS["table_evidence"], "runs=2", "resume=job"]
+@pytest.mark.parametrize("name", ["table_evidence", "learned"])
+def test_a_job_resumes_by_the_command_that_began_it_and_again_after_that(shell, unpack, name):
+    expected = unpack(name)
+    command = [*cases.JOBS[name], "runs=2", "resume=job"]
     for horizon in (cases.SAVED_HORIZON + 5, cases.HORIZON):
         finished = shell.run(*command, f"horizon={horizon}")
         assert finished.code == 0, finished.err

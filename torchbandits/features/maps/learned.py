@@ -1,9 +1,11 @@
 """The recipe of a feature map that is trained while the bandit plays, and what it reads."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -17,14 +19,31 @@ INPUTS = "'s inputs"  # follows a learned map's name in that of the map that fee
 ACTIONS = INPUTS + ": actions"  # the same for the second argument of a network of two
 
 
-def perceptron(inputs: int, width: int = 128, depth: int = 2) -> nn.Module:
+def perceptron(
+    inputs: int, width: int = 128, depth: int = 2, activation: Callable[[], nn.Module] = nn.ReLU
+) -> nn.Module:
     """`[batch, inputs]` -> `[batch, width]`"""
     require_count("width", width)
     require_count("depth", depth)
     layers: list[nn.Module] = []
     for size in (inputs, *[width] * (depth - 1)):
-        layers += [nn.Linear(size, width), nn.ReLU()]
+        layers += [nn.Linear(size, width), activation()]
     return nn.Sequential(*layers)
+
+
+class Schedule(NamedTuple):
+    """The options of a `LearnedMap` whose defaults depend on the edition."""
+
+    first_refresh: int
+    growth: float
+    min_steps: int
+    learning_rate: float
+
+
+FIRST_SCHEDULE = Schedule(first_refresh=256, growth=1.3, min_steps=0, learning_rate=0.005)
+SCHEDULE = Schedule(first_refresh=32, growth=1.5, min_steps=100, learning_rate=0.02)
+TUNING_RATE = 0.005  # for a module that brings its own weights
+SMOOTH = {"width": 64, "activation": nn.SiLU}
 
 
 @dataclass(frozen=True)
@@ -37,27 +56,32 @@ class LearnedMap:
     a module such as a pretrained encoder, or the name of a fixed map.
 
     The network is trained after `first_refresh` rewards, and again whenever their number has
-    grown by `growth`. Each time it makes `epochs` passes over the last `memory` rewards, but takes
-    at most `max_steps` batches. In a `Bandit` the new weights take effect `delay` rewards later.
+    grown by `growth`. Each time it makes `epochs` passes over the last `memory` rewards, in
+    `min_steps` to `max_steps` batches. In a `Bandit` the new weights take effect `delay` rewards
+    later. None takes the edition's default, as do the options of a `perceptron` that are not set.
     """
 
     inputs: str | nn.Module | None = None
     network: Callable[..., nn.Module] | nn.Module = perceptron
-    first_refresh: int = 256
-    growth: float = 1.3
+    first_refresh: int | None = None
+    growth: float | None = None
     epochs: int = 30
     max_steps: int = 1_500
     batch_size: int = 128
-    learning_rate: float = 0.005
+    learning_rate: float | None = None
     memory: int = 20_000
     delay: int = 64
+    min_steps: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("first_refresh", "epochs", "max_steps", "batch_size", "memory"):
+        for name in ("epochs", "max_steps", "batch_size", "memory"):
             require_count(name, getattr(self, name))
         require_count("delay", self.delay, least=0)
-        require_between("growth", self.growth, 1.01, 10)
-        require_positive("learning_rate", self.learning_rate)
+        schedule = self.schedule(CURRENT_EDITION)
+        require_count("first_refresh", schedule.first_refresh)
+        require_between("growth", schedule.growth, 1.01, 10)
+        require_count("min_steps", schedule.min_steps, least=0)
+        require_positive("learning_rate", schedule.learning_rate)
         if not callable(self.network):
             raise ValueError(
                 "a learned map's network must be a torch module, or a function from the number "
@@ -68,6 +92,25 @@ class LearnedMap:
                 "a learned map's inputs must be a torch module or the name of a fixed map, "
                 f"not {self.inputs!r:.60}"
             )
+
+    def schedule(self, edition: int) -> Schedule:
+        defaults = FIRST_SCHEDULE if edition == FIRST_EDITION else SCHEDULE
+        if isinstance(self.network, nn.Module):
+            defaults = defaults._replace(learning_rate=TUNING_RATE)
+        given = {name: getattr(self, name) for name in Schedule._fields}
+        return defaults._replace(**{k: value for k, value in given.items() if value is not None})
+
+    def build(self, inputs: int, edition: int) -> nn.Module:
+        """One run's network."""
+        if isinstance(self.network, nn.Module):
+            return copy.deepcopy(self.network)
+        make = partial(self.network)
+        if make.func is perceptron and edition != FIRST_EDITION:
+            make = partial(make, **SMOOTH | make.keywords)
+        network = make(inputs) if self.adapts_to_inputs else make()
+        if not isinstance(network, nn.Module):
+            raise ValueError(f"its network must be a torch module, not {network!r:.60}")
+        return network
 
     @property
     def adapts_to_inputs(self) -> bool:

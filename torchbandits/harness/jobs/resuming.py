@@ -43,8 +43,10 @@ def resumed(asked: Job, source: Path, whole_config: bool) -> Job:
     given = {split_override(override)[0] for override in asked.overrides}
     whole_config = whole_config or "experiment" in given
 
-    # An older job keeps its edition, and knows nothing of the keys that were added since.
-    known = dict(flatten(saved.config)).keys() - {"edition"}
+    # An older job keeps its edition. It knows nothing of the keys that were added since, and it
+    # spells out defaults that a null now stands for.
+    unset = {key for key, value in flatten(asked.config) if value is None}
+    known = dict(flatten(saved.config)).keys() - {"edition", *unset}
     is_older = saved.config["edition"] != CURRENT_EDITION
 
     def is_given(key: str) -> bool:

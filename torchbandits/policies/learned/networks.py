@@ -1,6 +1,5 @@
 """A learned map's networks, one for each run, and the loss that trains them."""
 
-import copy
 import math
 from typing import Any, Self
 
@@ -37,7 +36,8 @@ class RewardNetworks(nn.Module):
         for run in range(problem.runs):
             generator = seeded_generator(problem.seed, f"{name}/{run}")
             with OwnGenerator(generator), torch.device("cpu"), torch.inference_mode(False):
-                self.bodies.append(_body(recipe, inputs).to("cpu", problem.dtype).eval())
+                body = recipe.build(inputs, problem.edition)
+                self.bodies.append(body.to("cpu", problem.dtype).eval())
                 hidden = _width(self.bodies[run], sizes, problem.dtype)
                 self.heads.append(nn.Linear(hidden, outputs, dtype=problem.dtype))
         self.width = hidden + outputs
@@ -108,15 +108,6 @@ def _untie(_module: nn.Module, state: dict[str, Any], prefix: str, _metadata: An
     """A safetensors file takes no two tensors that share memory, as tied weights do."""
     own = (item for item in state.items() if item[0].startswith(prefix))
     state.update({key: value.clone() for key, value in own if isinstance(value, Tensor)})
-
-
-def _body(recipe: LearnedMap, inputs: int) -> nn.Module:
-    if isinstance(recipe.network, nn.Module):
-        return copy.deepcopy(recipe.network)
-    body = recipe.network(inputs) if recipe.adapts_to_inputs else recipe.network()
-    if not isinstance(body, nn.Module):
-        raise ValueError(f"its network must be a torch module, not {body!r:.60}")
-    return body
 
 
 def _width(body: nn.Module, sizes: list[int], dtype: torch.dtype) -> int:

@@ -42,6 +42,7 @@ class TrainedMap(Stateful):
     ) -> None:
         super().__init__()
         self.name, self.recipe, self.problem = name, recipe, problem
+        self.schedule = recipe.schedule(problem.edition)
         self.train_networks, self.background = train, background
         self.source = Source(problem.layout, name, recipe)
         self.networks = self._first_networks()
@@ -49,7 +50,7 @@ class TrainedMap(Stateful):
         self.history = History(problem, self.source.inputs + problem.layout.shared)
         losses = torch.zeros(2, problem.runs, dtype=problem.dtype, device="cpu")
         self.register_buffer("losses", losses)
-        self.seen, self.due, self.taken = 0, recipe.first_refresh, 0
+        self.seen, self.due, self.taken = 0, self.schedule.first_refresh, 0
         self.began = self.learned = 0  # `seen` as the last training began, and the last to end
         self._outcome: Callable[[], Trained] | None = None
 
@@ -95,7 +96,7 @@ class TrainedMap(Stateful):
     def begin(self) -> None:
         self.history.keep_last(self.memory)
         self.began, self.taken = self.seen, self.history.stored
-        self.due = self.seen + math.ceil(self.taken * self.recipe.growth) - self.taken
+        self.due = self.seen + math.ceil(self.taken * self.schedule.growth) - self.taken
 
     def finish(self) -> None:
         trained = (self._outcome or self._start())()
@@ -133,7 +134,8 @@ class TrainedMap(Stateful):
         generator = seeded_generator(self.problem.seed, f"{self.name}/at {self.began}")
         with torch.inference_mode(False):
             networks = copy.deepcopy(self.networks)
-        return Training(networks, rows, self.began - self.learned, self.recipe, generator)
+        unseen = self.began - self.learned
+        return Training(networks, rows, unseen, self.recipe, self.schedule, generator)
 
     def _targets(self, rewards: Tensor) -> Tensor:
         """Real rewards in standard units, whatever their own."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler
 
-from torchbandits.features.maps.learned import LearnedMap
+from torchbandits.features.maps.learned import LearnedMap, Schedule
 from torchbandits.policies.learned.drawing import drawing_from
 from torchbandits.policies.learned.history import Rows
 from torchbandits.policies.learned.networks import RewardNetworks
@@ -64,6 +64,7 @@ class Training:
     rows: Rows
     unseen: int
     recipe: LearnedMap
+    schedule: Schedule
     generator: torch.Generator
     allowed_rise: float = ALLOWED_RISE
 
@@ -89,13 +90,14 @@ class Training:
 
     def _fit(self, networks: RewardNetworks, train: Train, drawing: Drawing) -> None:
         recipe, rows, generator = self.recipe, self.rows, self.generator.clone_state()
-        steps = min(recipe.max_steps, math.ceil(recipe.epochs * rows.size / recipe.batch_size))
+        passes = math.ceil(recipe.epochs * rows.size / recipe.batch_size)
+        steps = min(max(passes, self.schedule.min_steps), recipe.max_steps)
         picks = torch.randint(
             rows.size, (steps, recipe.batch_size), generator=generator, device="cpu"
         )
         batches = (tuple(rows.at(batch)) for batch in picks.to(rows.arms.device))
         with drawing(generator, rows.arms.device):
-            train(networks.train(), batches, steps, recipe.learning_rate)
+            train(networks.train(), batches, steps, self.schedule.learning_rate)
         networks.eval()
 
     @torch.no_grad()
