@@ -122,3 +122,22 @@ def test_a_log_in_the_open_bandit_layout_has_positions_and_items(saved):
         "0": {"price": -0.5, "brand": "y"},
         "1": {"price": 0.5, "brand": "x"},
     }
+
+
+@pytest.mark.parametrize("twin", ["CAFÉ", "cafe\u0301"])
+def test_arms_that_may_be_one_are_warned_of(saved, twin):
+    with pytest.warns(UserWarning, match="two arms"):
+        log = read_log(saved(["arm,reward", "café,1", f"{twin},0"]), propensity=None)
+    assert len(log.arms) == 2
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (["arm,reward", "a,1", "b\0,0"], "line 3 of log.txt holds a NUL"),
+        (["Torchbandits Log,Arm,Reward", "2,'07,1"], "respelled"),
+    ],
+)
+def test_a_file_that_would_be_misread_is_refused(saved, lines, message):
+    with pytest.raises(ValueError, match=message):
+        read_log(saved(lines), propensity=None)

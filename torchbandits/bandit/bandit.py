@@ -276,12 +276,9 @@ class Bandit:
         rows `(context, arm, reward)`, each of which may end in a propensity.
         """
         pending = self._pending
-        examples, ids = examples_in(
-            log, columns, self._source.arms, self._settings, pending.is_done
-        )
-        if examples:
-            self._source.warm_start(examples)
-            pending.mark_done(ids)
+        if rows := examples_in(log, columns, self._source.arms, self._settings, pending.is_done):
+            self._server.warm_start(rows)
+            pending.mark_done([row.id for row in rows if row.id is not None])
 
     @_locked
     def expire(self) -> int:

@@ -32,13 +32,18 @@ class DecisionLog:
 
 def log_row(id: str, ticket: Ticket, reward: float, rewarded: float, edition: int) -> LogRow:
     is_listed = len(ticket.offered) <= MOST_LISTED or edition == FIRST_EDITION
+    is_image = hasattr(ticket.features, "getbands")
     return LogRow(
         id=id,
         arm=ticket.arm,
         propensity=ticket.propensity,
         reward=reward,
         context=ticket.context,
-        available=ticket.offered if is_listed else len(ticket.offered),
+        available=ticket.offer_size or (ticket.offered if is_listed else len(ticket.offered)),
         decided=ticket.time,
         rewarded=rewarded,
+        slate=ticket.slate,
+        slot=ticket.slot,
+        cost=ticket.cost,
+        arm_features=None if is_image else ticket.features,
     )

@@ -59,7 +59,10 @@ class TextFile:
             while line := text.readline(longest + 1):
                 lines, characters, last = lines + 1, characters + len(line), line
                 if "\0" in line:  # UTF-16 without its mark, or no text at all
-                    raise UnicodeError
+                    raise ValueError(
+                        f"line {lines + self.skip_rows} of {name} holds a NUL character: remove "
+                        "it, or set `encoding`, to utf-16-le for example"
+                    )
                 if lines <= HEAD_LINES and characters <= 2 * longest:
                     head.append(line)
                 require_within(longest, len(line), name, "characters in one line")

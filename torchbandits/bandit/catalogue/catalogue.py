@@ -22,7 +22,7 @@ from torchbandits.bandit.catalogue.shortlists import (
     within_budget,
 )
 from torchbandits.bandit.inputs.contexts import Context, ContextCodec
-from torchbandits.bandit.inputs.examples import Example
+from torchbandits.bandit.inputs.examples import Example, Logged
 from torchbandits.bandit.inputs.tables import Arm, ArmChange, named_entries, require_features
 from torchbandits.bandit.live import LivePolicy, Teach
 from torchbandits.bandit.pending import Ticket
@@ -60,11 +60,11 @@ class Catalogue:
         self.live.fit(list(joined(contexts[turns % len(contexts)], items[turns % len(items)])))
         self.settled = True
 
-    def warm_start(self, examples: Sequence[Example]) -> None:
+    def warm_start(self, rows: Sequence[Logged]) -> None:
+        examples = [row.example for row in rows]
         with self._undone_on_error():
-            contexts = self._settle([example.context for example in examples])
-            rows = [self.arms.position(example.arm) for example in examples]
-            pairs = joined(contexts, self.arms["vectors"][rows])
+            items = self._vectors([(row.example.arm, row.shown) for row in rows])
+            pairs = joined(self._settle([example.context for example in examples]), items)
             self.live.observe([pairs[0]])  # a map that cannot read the pairs must fail now
         self.live.warm_start([self._note(*each) for each in zip(pairs, examples, strict=True)])
 
@@ -82,11 +82,7 @@ class Catalogue:
     def lesson(self, ticket: Ticket, kept: np.ndarray | None) -> Lesson:
         """By the features that were shown, even if the item has changed or gone since."""
         with self._undone_on_error():
-            if not (self.settled or self.arms.has_had_items):
-                self.sides = self.sides._replace(item=None)
-            item = self.arms.vector_of(ticket.arm, ticket.features)
-            if item is None:
-                self.sides, item = self.sides.items((ticket.arm,), [ticket.features])
+            item = self._vectors([(ticket.arm, ticket.features)])
             pair = joined(self._settle([ticket.context]), item)[0]
             columns = self.live.observe([pair])[0]
 
@@ -141,6 +137,18 @@ class Catalogue:
         self.retriever = Retriever(items, widths, self.settings)
         items.tables.pop("keys", None)
         self.live.restart(replace(self.live.features, arms=places))
+
+    def _vectors(self, shown: Sequence[tuple[Arm, Context]]) -> np.ndarray:
+        """`[rewards, width]`, from each one's arm and its features; None takes its present ones."""
+        if not (self.settled or self.arms.has_had_items):
+            self.sides = self.sides._replace(item=None)
+        vectors = [self.arms.vector_of(*each) for each in shown]
+        if new := [at for at, vector in enumerate(vectors) if vector is None]:
+            names, entries = zip(*(shown[at] for at in new), strict=True)
+            self.sides, encoded = self.sides.items(names, entries)
+            for at, vector in zip(new, encoded[:, None], strict=True):
+                vectors[at] = vector
+        return np.concatenate(vectors)
 
     def _settle(self, contexts: Sequence[Context]) -> np.ndarray:
         """Encode the contexts of rewards. The first of all fix the forms for good."""

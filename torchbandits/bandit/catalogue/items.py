@@ -58,11 +58,19 @@ class Items:
         return "vectors" in self.tables
 
     def vector_of(self, name: Arm, features: Context) -> np.ndarray | None:
-        """`[1, width]`, if this item still has these features, and they had to be encoded."""
+        """`[1, width]`, if the item is there, and `features` are None or still its own."""
         row = self.positions.get(name)
-        if row is None or not self.sources or self.sources[row] != features:
+        if row is None or not (features is None or self.has(name, features)):
             return None
         return self["vectors"][row : row + 1]
+
+    def has(self, name: Arm, features: Context) -> bool:
+        """Whether these are the present features of an item that is there."""
+        row = self.positions[name]
+        if not isinstance(features, np.ndarray):
+            return bool(self.sources) and self.sources[row] == features
+        vector = self["vectors"][row]
+        return not self.sources and np.array_equal(vector, features.ravel().astype(vector.dtype))
 
     def sample(self) -> torch.Tensor | None:
         """Vectors from all over the catalogue."""

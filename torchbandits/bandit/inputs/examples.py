@@ -12,6 +12,7 @@ from torchbandits.bandit.catalogue.items import Items
 from torchbandits.bandit.errors import unknown
 from torchbandits.bandit.inputs.arms import Arm, Arms
 from torchbandits.bandit.inputs.contexts import Context, snapshot, snapshots
+from torchbandits.bandit.inputs.tables import as_cost
 from torchbandits.bandit.settings import Settings, as_number
 from torchbandits.data.logs import Log, read_log
 from torchbandits.data.names import by_name
@@ -26,33 +27,46 @@ class Example(NamedTuple):
     record: float = 0.0  # how far the item had paid above what its features said
 
 
+class Logged(NamedTuple):
+    """An example, and what else its log says of it."""
+
+    example: Example
+    id: str | None = None
+    shown: Context = None  # the arm's features
+    cost: float | None = None
+
+
 def examples_in(
     log: Any,
     columns: dict[str, Any],
     arms: Arms | Items,
     settings: Settings,
     is_done: Callable[[str], bool],
-) -> tuple[list[Example], list[str]]:
-    """The examples, and the ids of those that a bandit logged.
+) -> list[Logged]:
+    """The rows to learn. A warning counts the others.
 
-    Rows are skipped, with a warning that counts them, if the bandit does not have their arm or
-    `is_done` with their id.
+    Those are the rows whose id the bandit `is_done` with, and those for which it has neither the
+    arm nor a use for the features that were shown.
     """
     if _is_readable(log):
         columns = {"propensity": None, "text": settings.text} | columns
         log = read_log(log, **columns)
     elif columns:
         raise ValueError(f"{min(columns)}=… names a column, so it needs a file or a DataFrame")
-    ids: list[str] = []
-    if isinstance(log, Log) and log.rows is not None:
-        log = log.where(_are_new(log.rows, is_done))
-        ids = [row.id for row in log.rows or ()]
-    rows = _rows_of(log, arms, settings) if isinstance(log, Log) else log
-    if not isinstance(rows, Iterable):
+    if isinstance(log, Log):
+        shows_alike = isinstance(arms, Items) and _describes_alike(log, arms)
+        log = log if log.rows is None else log.where(_are_new(log.rows, is_done))
+        return _of_known_arms(_logged(log, arms, settings, shows_alike), arms, log.arms)
+    if not isinstance(log, Iterable):
         raise ValueError(f"a log must be a file, a DataFrame or a list of rows, not {log!r:.60}")
-    examples = [_example(number, row, settings) for number, row in enumerate(rows)]
-    known = _have_known_arms(examples, arms, log.arms if isinstance(log, Log) else ())
-    return list(compress(examples, known)), list(compress(ids, known))
+    rows = [Logged(_example(number, row, settings)) for number, row in enumerate(log)]
+    return _of_known_arms(rows, arms, ())
+
+
+def _describes_alike(log: Log, items: Items) -> bool:
+    """Not if all the items that both have differ: they have then been described anew."""
+    shown = [(row.arm, row.arm_features) for row in log.rows or () if row.arm in items.positions]
+    return not shown or any(items.has(*each) for each in reversed(shown))
 
 
 def _are_new(rows: Sequence[LogRow], is_done: Callable[[str], bool]) -> torch.Tensor:
@@ -90,30 +104,39 @@ def _example(number: int, row: Any, settings: Settings) -> Example:
     return Example(snapshot(row[0]), arm, reward)
 
 
-def _have_known_arms(
-    examples: list[Example], arms: Arms | Items, logged: Sequence[str]
-) -> list[bool]:
+def _of_known_arms(rows: list[Logged], arms: Arms | Items, logged: Sequence[str]) -> list[Logged]:
     """If no arm of the log is known, the cause is a wrong column, and not a retired arm."""
-    known = [example.arm in arms.positions for example in examples]
-    if strangers := dict.fromkeys(each.arm for each in examples if each.arm not in arms.positions):
+    known = [row.example.arm in arms.positions or row.shown is not None for row in rows]
+    unknown_rows = (row for row, is_known in zip(rows, known, strict=True) if not is_known)
+    if strangers := list(dict.fromkeys(row.example.arm for row in unknown_rows)):
         if not any(known) and by_name(arms.names).keys().isdisjoint(logged):
-            raise unknown("arm", next(iter(strangers)), arms.names)
-        names = ", ".join(f"{name!r:.40}" for name in list(strangers)[:5])
+            raise unknown("arm", strangers[0], arms.names)
+        names = ", ".join(f"{name!r:.40}" for name in strangers[:5])
         warnings.warn(
-            f"skipped {known.count(False):,} of the log's {len(examples):,} rows, whose "
+            f"skipped {known.count(False):,} of the log's {len(rows):,} rows, whose "
             f"arms the bandit does not have: {names}{', …' if len(strangers) > 5 else ''}",
             stacklevel=2,
         )
-    return known
+    return list(compress(rows, known))
 
 
-def _rows_of(
-    log: Log, arms: Arms | Items, settings: Settings
-) -> Iterable[tuple[Context, Arm, float]]:
+def _logged(log: Log, arms: Arms | Items, settings: Settings, with_shown: bool) -> list[Logged]:
     position = by_name(arms.names)
-    names = [arms.names[position[name]] if name in position else name for name in log.arms]
-    played = [names[arm] for arm in log.arm.tolist()]
-    return zip(_contexts_of(log, settings), played, log.reward.tolist(), strict=True)
+    names = [arms.names[position[name]] if name in position else None for name in log.arms]
+    slots = [0] * len(log) if log.slot is None else log.slot.tolist()
+    columns = _contexts_of(log, settings), log.arm.tolist(), log.reward.tolist(), slots
+    found = []
+    for number, (context, at, reward, slot) in enumerate(zip(*columns, strict=True)):
+        own = None if log.rows is None else log.rows[number]
+        arm = names[at] if names[at] is not None else log.arms[at] if own is None else own.arm
+        example = _example(number, (context, arm, reward), settings)._replace(slot=slot)
+        if own is None:
+            found.append(Logged(example))
+        else:
+            cost = None if own.cost is None else as_cost(own.cost, f"the cost of row {number}")
+            shown = snapshot(own.arm_features) if with_shown else None
+            found.append(Logged(example, own.id, shown, cost))
+    return found
 
 
 def _contexts_of(log: Log, settings: Settings) -> Sequence[Context]:

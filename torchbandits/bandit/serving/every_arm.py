@@ -9,7 +9,7 @@ import numpy as np
 
 from torchbandits.bandit.inputs.arms import Arms
 from torchbandits.bandit.inputs.contexts import Context, ContextCodec
-from torchbandits.bandit.inputs.examples import Example
+from torchbandits.bandit.inputs.examples import Example, Logged
 from torchbandits.bandit.inputs.tables import Arm, ArmChange
 from torchbandits.bandit.live import LivePolicy, Teach
 from torchbandits.bandit.pending import Ticket
@@ -33,8 +33,8 @@ class EveryArm:
     def fit(self, sample: Sequence[Context]) -> None:
         self.live.fit(sample)
 
-    def warm_start(self, examples: Sequence[Example]) -> None:
-        self.live.warm_start(examples)
+    def warm_start(self, rows: Sequence[Logged]) -> None:
+        self.live.warm_start([row.example for row in rows])
 
     def prepare(self, requests: Sequence[Request]) -> list[Callable[[], ScoredOffer]]:
         """Check all requests and run the maps. Each result scores its arms when it is called."""

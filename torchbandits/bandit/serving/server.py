@@ -1,11 +1,12 @@
 """From requests to decisions and their tickets, for either kind of arms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from torchbandits.bandit.catalogue.catalogue import Catalogue
 from torchbandits.bandit.decisions import Decision
 from torchbandits.bandit.inputs.contexts import ContextCodec
+from torchbandits.bandit.inputs.examples import Logged
 from torchbandits.bandit.inputs.tables import ArmChange, as_cost
 from torchbandits.bandit.live import LivePolicy
 from torchbandits.bandit.pending import Pending, Ticket
@@ -69,6 +70,16 @@ class Server:
             self.source.renew_costs([*change.added, *(change.costs or ())])
         if self.on_change is not None:
             self.on_change(change)
+
+    def warm_start(self, rows: Sequence[Logged]) -> None:
+        """Logged costs are not charged to the budget, and leave alone one that was only stated."""
+        self.source.warm_start(rows)
+        if (spending := self.spending) is not None:
+            fixed = spending.stated.keys() - spending.reported.keys()
+            for example, _, _, cost in rows:
+                if cost is not None and example.arm not in fixed:
+                    spending.report(example.arm, cost)
+            self.source.renew_costs({row.example.arm for row in rows})
 
     def checked_cost(self, cost: Any) -> float | None:
         if cost is not None and self.spending is None:

@@ -27,7 +27,7 @@ class Spending:
     """
 
     def __init__(self, budget: float, are_stated: bool) -> None:
-        self.budget, self.are_stated, self.pacer = budget, are_stated, Pacer(budget)
+        self.budget, self.are_stated, self.pacer = float(budget), are_stated, Pacer(budget)
         self.stated: dict[Arm, float] = {}
         self.reported: dict[Arm, tuple[float, int]] = {}  # the mean and the count
 

@@ -1,8 +1,10 @@
 """Which arms a log has, which were on offer in each row, and what describes them."""
 
 import json
+import warnings
 from collections.abc import Mapping
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -26,7 +28,22 @@ def played_arms(cells: pd.Series, exact: bool) -> tuple[Tensor, list[str]]:
     words = as_words(cells)
     if pd.Series(words.unique()).str.fullmatch(r"-?\d+(\.0)?").all():
         words = words.str.removesuffix(".0")
-    return encode_labels(words, "arm")
+    arm, names = encode_labels(words, "arm")
+    _warn_of_twins(names)
+    return arm, names
+
+
+def _warn_of_twins(names: list[str]) -> None:
+    """They may be one arm that was typed twice, or two codes, so neither is assumed silently."""
+    first: dict[str, str] = {}
+    for name in names:
+        if (twin := first.setdefault(normalize("NFKC", name).casefold(), name)) != name:
+            warnings.warn(
+                f"{twin!a:.40} and {name!a:.40} are taken to be two arms: if they are one, "
+                "spell it alike in all rows",
+                stacklevel=2,
+            )
+            return
 
 
 def offers(

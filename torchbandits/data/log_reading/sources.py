@@ -1,5 +1,6 @@
 """A log's table from a file, a DataFrame or a bandit's rows, and what its layout says by itself."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
@@ -50,6 +51,10 @@ def open_source(
     table = _table(source, options)
     if own_format.MARKER in table.columns:
         return _own(read_rows(table.iloc[last], numbers), table.iloc[last])
+    if re.fullmatch(r"(?i)torchbandits.?log", str(table.columns[0])):
+        raise ValueError(
+            "the header of this bandit's log has been respelled: put it back as it was"
+        )
     is_dsjson = set(DSJSON_ROLES.values()) <= set(table.columns)
     roles = DSJSON_ROLES if is_dsjson else {}
     roles = roles | ({"available": DSJSON_OFFER} if is_dsjson and DSJSON_OFFER in table else {})
