@@ -14,7 +14,7 @@ from torchbandits.data import read_log
 from torchbandits.data.journal import journal
 from torchbandits.policies.catalogue import POLICIES
 
-QUICK = ("stacking", "thompson")
+QUICK = ("stacking", "thompson", "alexp")
 
 
 @pytest.mark.parametrize(

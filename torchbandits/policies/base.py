@@ -62,6 +62,8 @@ class Policy(Stateful, ABC):
     """
 
     counters: ClassVar[tuple[str, ...]] = ("rounds",)
+    # Counters and buffers that a choice changes. Workers that share a store put them back after it.
+    moved_by_choice: ClassVar[tuple[str, ...]] = ()
     layout_index: Tensor
 
     def __init__(self, problem: Problem) -> None:

@@ -13,9 +13,10 @@ from torchbandits.bandit.bandit import Bandit, same_lengths
 from torchbandits.bandit.inputs.tables import Arm
 from torchbandits.bandit.pending import Pending, Ticket
 from torchbandits.bandit.storage.saving import State
+from torchbandits.bandit.store.choosing import OwnChoices
 from torchbandits.bandit.store.records import arms_entry, budget_entry, entry_of
 from torchbandits.bandit.store.replica import Replica, snapshot_of
-from torchbandits.bandit.store.worker import OwnDraws, Worker
+from torchbandits.bandit.store.worker import Worker
 from torchbandits.checks import require_between
 from torchbandits.data.journal.entries import CORRECTION, EXPIRY, REWARD, STATE, Entry
 from torchbandits.data.journal.journal import Journal
@@ -45,7 +46,7 @@ class Store:
             )
         journal, arms = Journal(address, create=True), _digest(state.server.source.arms.names)
         self.replica, self.worker = Replica(journal, worker, tensorboard), worker
-        self.draws, self.deadlines = OwnDraws(), Pending(worker.settings)
+        self.choices, self.deadlines = OwnChoices(), Pending(worker.settings)
         try:
             if journal.first_arms() is None:
                 tickets, names = state.pending.tickets.items(), state.live.arms.names
@@ -167,11 +168,10 @@ class Store:
 
     def _drawn(self, method: str, args: Any, kwargs: Any) -> tuple[Any, Tickets]:
         """A choice and its tickets, which are taken out again until the journal has them."""
-        bandit, policy = self.replica.bandit, self.replica.bandit.policy
+        bandit = self.replica.bandit
         pending, before = bandit._pending, bandit.pending
-        self.draws.follow((policy, self.replica.stage), [] if policy is None else [policy])
         try:
-            with self.draws.in_use() as bandit._random:
+            with self.choices.of(bandit.policy, self.replica.stage) as bandit._random:
                 result = getattr(bandit, method)(*args, **kwargs)
         finally:
             tickets = [pending.tickets.popitem() for _ in range(bandit.pending - before)]

@@ -1,17 +1,10 @@
 """What a worker brings to a store and keeps to itself: its maps, limits and random numbers."""
 
-import os
-import secrets
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
-
-import torch
-from torch import nn
 
 from torchbandits.bandit.storage import files
 from torchbandits.bandit.storage.saving import State, unpack_state
-from torchbandits.randomness import Randomness, UniformNumbers, seeded_generator
 
 OWN_SETTINGS = (
     "floor",
@@ -48,34 +41,3 @@ class Worker:
             return unpack_state(contents, maps or None, self.factory, self.device)
         except ValueError as error:
             raise ValueError(f"this worker does not match the store {name}: {error}") from error
-
-
-class OwnDraws:
-    """Random numbers for choices. A policy's streams are shared, so only learning moves them."""
-
-    def __init__(self) -> None:
-        self.process = 0
-        self.streams: list[Randomness] = []
-        self.source: object = None
-
-    def follow(self, source: object, modules: list[nn.Module]) -> None:
-        """Find the streams in `modules`, unless `source` is what it was the last time."""
-        if source != self.source:
-            parts = (part for module in modules for part in module.modules())
-            self.streams = list({part: None for part in parts if isinstance(part, Randomness)})
-            self.source = source
-
-    @contextmanager
-    def in_use(self) -> Iterator[UniformNumbers]:
-        if self.process != os.getpid():
-            seed, self.process = secrets.randbits(62), os.getpid()
-            self.generator = seeded_generator(seed, "choices")
-            self.uniform = UniformNumbers(seed, "arms")
-        shared: list[torch.Generator] = [stream.generator for stream in self.streams]
-        for stream in self.streams:
-            stream.generator = self.generator
-        try:
-            yield self.uniform
-        finally:
-            for stream, generator in zip(self.streams, shared, strict=True):
-                stream.generator = generator

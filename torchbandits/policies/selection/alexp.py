@@ -35,6 +35,7 @@ class ALEXP(Selector):
     """
 
     counters = ("rounds", "scored", "fitted")
+    moved_by_choice = ("gains", "scored")
     precise = ("gains",)
     gains: Tensor  # Σ_s r̂_s, `[runs, agents]`
 
