@@ -104,3 +104,8 @@ def test_a_map_gets_no_credit_for_the_position():
     ranking = rank_maps(read_log(frame, slot="position"), MAPS)
     assert ranking.verdict == "thin"
     assert ranking.baseline.value.value == pytest.approx(0.6, abs=0.06)
+
+
+def test_the_loss_of_a_fair_coin_is_its_entropy():
+    frame = logged(20_000).assign(reward=np.random.default_rng(1).integers(2, size=20_000))
+    assert LogRidge(read_log(frame)).losses.mean() == pytest.approx(np.log(2), abs=0.001)

@@ -115,7 +115,10 @@ class LogRidge:
                 errors = forecasts[first : last + 1, own] - self.origin - self.y[own]
                 best = first + int(np.square(errors).sum(-1).argmin())
                 first, last = max(best - 1, 0), min(best + 1, priors - 1)
-        return torch.from_numpy(forecasts.take(self.positions[self.order.numpy()], 1))
+        ordered = torch.from_numpy(forecasts.take(self.positions[self.order.numpy()], 1))
+        unfitted = len(self.segments[0])  # no model comes before these rows
+        ordered[:, :unfitted] = _mean_so_far(self.reward)[:unfitted]
+        return ordered
 
     def _row_forecasts(self) -> Tensor:
         """`[priors, rows]`"""
