@@ -5,24 +5,51 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 pytestmark = pytest.mark.browser
 
-POLICIES = ("oracle", "alexp", "evidence", "naive")
+SWEEP = [
+    *("-m", "env._target_=my_parts.Lingering", "env.degree=5", "env.grid=50", "runs=3"),
+    *("horizon=400", "env.noise=0.03,0.1,0.3", "policy=oracle,corral,evidence"),
+    "hydra.sweep.dir=sweep",
+]
+LAST_JOB = "evidence,noise=0.3"
+PATIENCE = 120  # seconds
+
+
+def command(name, *arguments):
+    return [Path(sys.executable).with_name(name), *arguments]
+
+
+@pytest.fixture
+def sweep(shell):
+    """Nine jobs. The last one is still running when the test begins."""
+    Path("linger").touch()
+    with subprocess.Popen(command("torchbandits", *SWEEP)) as process:
+        try:
+            while not any(Path("sweep", LAST_JOB).glob("events*")):
+                assert process.poll() is None
+                time.sleep(0.5)
+            yield process
+        finally:
+            process.kill()
 
 
 @pytest.fixture
 def address(shell):
-    sweep = shell.run("experiment=demo", "hydra.sweep.dir=sweep")
-    assert sweep.code == 0, sweep.err
-    command = [Path(sys.executable).with_name("tensorboard"), "--logdir", "sweep", "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        announced = (re.search(r"http://localhost:\d+/", line) for line in server.stderr)
-        yield next(filter(None, announced))[0]
-        server.terminate()
+    options = "--logdir", "sweep", "--host", "127.0.0.1", "--port", "0"
+    with subprocess.Popen(
+        command("tensorboard", *options), stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            announced = (re.search(r"http://127.0.0.1:\d+/", line) for line in server.stderr)
+            yield next(filter(None, announced))[0]
+        finally:
+            server.terminate()
 
 
 @pytest.fixture
@@ -32,7 +59,9 @@ def page():
     assert shutil.which("chromium"), "this test needs chromium on the PATH"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        yield browser.new_page(viewport={"width": 1300, "height": 1010}, device_scale_factor=2)
+        page = browser.new_page(viewport={"width": 1300, "height": 1010})
+        page.set_default_timeout(1000 * PATIENCE)
+        yield page
         browser.close()
 
 
@@ -42,25 +71,55 @@ def keep_picture(page, name):
         page.screenshot(path=Path(folder, f"{name}.png"))
 
 
-def test_a_sweep_shows_regret_and_weights(address, page):
-    page.goto(f"{address}?tagFilter=(regret/mean|true_map|heatmap)&smoothing=0#timeseries")
-    page.get_by_role("button", name="Settings", exact=False).filter(
-        has_text="Settings"
-    ).last.click()
-    for tag in ("regret/mean", "q/true_map"):
-        page.locator("scalar-card", has_text=tag).first.wait_for()
-    for policy in POLICIES:
-        page.locator("runs-selector").get_by_text(policy).first.wait_for()
-    heatmap = page.locator("image-card", has_text="q/heatmap").locator("img").first
-    heatmap.wait_for()
-    page.wait_for_function("image => image.naturalWidth > 0", arg=heatmap.element_handle())
-    keep_picture(page, "timeseries")
+def legible_names(page):
+    """Of each row of the run list, the characters that lie inside the list and are not covered."""
+    script = """cell => {
+        const text = [...cell.querySelectorAll('*')].flatMap(each => [...each.childNodes])
+            .find(node => node.nodeType == Node.TEXT_NODE && node.data.trim());
+        return [...text.data].filter((_, place) => {
+            const range = new Range();
+            range.setStart(text, place);
+            range.setEnd(text, place + 1);
+            const box = range.getBoundingClientRect();
+            return cell.contains(document.elementFromPoint(box.right - 1, box.y + box.height / 2));
+        }).join('').trim();
+    }"""
+    cells = page.locator("runs-data-table tb-data-table-content-cell", has_text="noise")
+    cells.nth(8).wait_for()
+    return [cell.evaluate(script) for cell in cells.all()]
 
+
+def shown_weight(page, card):
+    """The last round and value in the card's table, after the page has read the files again."""
+    page.get_by_role("button", name="Reload").or_(page.locator(".reload-button")).first.click()
+    page.wait_for_timeout(2000)
+    row = card.locator("tb-data-table-content-row", has_text=LAST_JOB)
+    _run, _smoothed, value, step, *_ = filter(None, row.inner_text().splitlines())
+    return int(step), float(value)
+
+
+def test_a_running_sweep_shows_its_jobs_apart_and_a_weight_that_changes(address, page, sweep):
+    page.goto(f"{address}?tagFilter=top_maps|heatmap&smoothing=0#timeseries")
+    names = legible_names(page)
+    assert sorted(names) == sorted(folder.parent.name for folder in Path().glob("sweep/*/job.json"))
+    assert len(set(names)) == 9
+
+    card = page.locator("scalar-card", has_text=LAST_JOB).first
+    first_step, first_weight = shown_weight(page, card)
+    deadline = time.monotonic() + PATIENCE
+    while (now := shown_weight(page, card))[1] == first_weight:
+        assert time.monotonic() < deadline
+    assert now[0] > first_step
+    heatmap = page.locator("image-card", has_text=LAST_JOB).locator("img").first
+    page.wait_for_function("image => image.naturalWidth > 0", arg=heatmap.element_handle())
+    assert sweep.poll() is None and not Path("sweep", LAST_JOB, "summary.json").exists()
+    keep_picture(page, "running")
+
+    Path("linger").unlink()
+    assert sweep.wait(PATIENCE) == 0
     page.goto(f"{address}#custom_scalars")
     page.locator("tf-custom-scalar-margin-chart-card").first.wait_for()
     keep_picture(page, "spread")
-
     page.goto(f"{address}#hparams")
-    rows = page.locator("tf-hparams-table-view").get_by_text("evidence", exact=True)
-    rows.first.wait_for()
+    page.locator("tf-hparams-table-view").get_by_text("evidence", exact=True).first.wait_for()
     keep_picture(page, "hparams")

@@ -1,6 +1,7 @@
 """What a user might keep in their working folder."""
 
 import signal
+import time
 from pathlib import Path
 
 import torch
@@ -33,4 +34,13 @@ class Stopping(Legendre):
             orders.unlink()
             for name in names:
                 signal.raise_signal(getattr(signal, name))
+        return super().pay(arm)
+
+
+class Lingering(Legendre):
+    """The ninth job of a sweep plays a round a second, for as long as there is a file `linger`."""
+
+    def pay(self, arm):
+        if Path("linger").exists() and len(list(Path().glob("sweep/*/summary.json"))) == 8:
+            time.sleep(1)
         return super().pay(arm)

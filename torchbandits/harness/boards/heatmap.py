@@ -13,7 +13,8 @@ from torchbandits.harness.boards.fonts import font_for
 from torchbandits.harness.boards.pictures import shortened
 
 MOST_ROWS = 12  # more cannot be read on a card in TensorBoard
-FONT_SIZE, GAP, LINE, WIDTH, HEIGHT, BAR = 16, 8, 26, 360, 288, 14  # pixels
+# In pixels. TensorBoard shrinks a picture to its card without smoothing, which breaks small text.
+FONT_SIZE, GAP, LINE, WIDTH, HEIGHT, BAR = 16, 8, 26, 240, 273, 14
 SCALE_TICKS = (0, 0.1, 0.25, 0.5, 1)
 
 
@@ -33,7 +34,7 @@ def weights_heatmap(
     image.paste(_coloured(rows[:, columns], WIDTH), (left, top))
     for row, label in enumerate(labels):
         write(left - GAP, top + HEIGHT * (row + 0.5) / len(labels), label, "rm")
-    for tick in MaxNLocator(3, integer=True).tick_values(0, rounds[-1]):
+    for tick in MaxNLocator(2 if rounds[-1] >= 10**5 else 3, integer=True).tick_values(0, rounds[-1]):
         if 0 <= tick <= rounds[-1]:
             x = left + (WIDTH - 1) * tick / rounds[-1]
             draw.line([x, top + HEIGHT, x, top + HEIGHT + 4], "black")
@@ -42,7 +43,7 @@ def weights_heatmap(
     for tick in SCALE_TICKS:
         write(left + WIDTH + BAR + 2 * GAP, top + HEIGHT * (1 - tick**0.5), f"{tick:g}", "lm")
     whose = "mean over runs" if true_map is None else "first run"
-    write(left + WIDTH / 2, GAP, f"Weight of each map ({whose})", "mt")
+    write(image.width / 2, GAP, f"Weight of each map ({whose})", "mt")
     write(left + WIDTH / 2, top + HEIGHT + LINE + 4, "round", "mt")
     return image
 
