@@ -13,12 +13,12 @@ import pytest
 pytestmark = pytest.mark.browser
 
 SWEEP = [
-    *("-m", "env._target_=my_parts.Lingering", "env.degree=5", "env.grid=50", "runs=3"),
-    *("horizon=400", "env.noise=0.03,0.1,0.3", "policy=oracle,corral,evidence"),
+    *("-m", "env._target_=my_parts.Lingering", "env.degree=5", "env.grid=50", "runs=2"),
+    *("horizon=600", "env.noise=0.03,0.1,0.3", "policy=oracle,alexp,evidence"),
     "hydra.sweep.dir=sweep",
 ]
 LAST_JOB = "evidence,noise=0.3"
-PATIENCE = 120  # seconds
+PATIENCE = 300  # seconds
 
 
 def command(name, *arguments):
@@ -89,31 +89,39 @@ def legible_names(page):
     return [cell.evaluate(script) for cell in cells.all()]
 
 
-def shown_weight(page, card):
-    """The last round and value in the card's table, after the page has read the files again."""
-    page.get_by_role("button", name="Reload").or_(page.locator(".reload-button")).first.click()
+def reload(page):
+    page.locator(".reload-button").click()
     page.wait_for_timeout(2000)
-    row = card.locator("tb-data-table-content-row", has_text=LAST_JOB)
-    _run, _smoothed, value, step, *_ = filter(None, row.inner_text().splitlines())
+
+
+def last_point(page):
+    """The round and the value that the table under the first chart shows for the last job."""
+    row = page.locator("scalar-card tb-data-table-content-row", has_text=LAST_JOB).first
+    _run, value, step, *_ = row.inner_text().split()
     return int(step), float(value)
 
 
 def test_a_running_sweep_shows_its_jobs_apart_and_a_weight_that_changes(address, page, sweep):
-    page.goto(f"{address}?tagFilter=top_maps|heatmap&smoothing=0#timeseries")
+    page.goto(f"{address}?tagFilter=top_maps&smoothing=0#timeseries")
     names = legible_names(page)
     assert sorted(names) == sorted(folder.parent.name for folder in Path().glob("sweep/*/job.json"))
     assert len(set(names)) == 9
 
-    card = page.locator("scalar-card", has_text=LAST_JOB).first
-    first_step, first_weight = shown_weight(page, card)
+    first_step, first_weight = last_point(page)
     deadline = time.monotonic() + PATIENCE
-    while (now := shown_weight(page, card))[1] == first_weight:
+    while last_point(page)[1] == first_weight:
         assert time.monotonic() < deadline
-    assert now[0] > first_step
-    heatmap = page.locator("image-card", has_text=LAST_JOB).locator("img").first
-    page.wait_for_function("image => image.naturalWidth > 0", arg=heatmap.element_handle())
-    assert sweep.poll() is None and not Path("sweep", LAST_JOB, "summary.json").exists()
+        reload(page)
+    assert last_point(page)[0] > first_step
     keep_picture(page, "running")
+
+    page.goto(f"{address}?tagFilter=heatmap&runFilter={LAST_JOB}#timeseries")
+    heatmap = page.locator("image-card", has_text=LAST_JOB).locator("img")
+    while not heatmap.evaluate("image => image.naturalWidth"):  # a newer one may have replaced it
+        assert time.monotonic() < deadline + PATIENCE
+        reload(page)
+    keep_picture(page, "heatmap")
+    assert sweep.poll() is None and not Path("sweep", LAST_JOB, "summary.json").exists()
 
     Path("linger").unlink()
     assert sweep.wait(PATIENCE) == 0

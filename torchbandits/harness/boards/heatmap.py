@@ -34,7 +34,8 @@ def weights_heatmap(
     image.paste(_coloured(rows[:, columns], WIDTH), (left, top))
     for row, label in enumerate(labels):
         write(left - GAP, top + HEIGHT * (row + 0.5) / len(labels), label, "rm")
-    for tick in MaxNLocator(2 if rounds[-1] >= 10**5 else 3, integer=True).tick_values(0, rounds[-1]):
+    spans = 2 if rounds[-1] >= 10**5 else 3  # long numbers need room
+    for tick in MaxNLocator(spans, integer=True).tick_values(0, rounds[-1]):
         if 0 <= tick <= rounds[-1]:
             x = left + (WIDTH - 1) * tick / rounds[-1]
             draw.line([x, top + HEIGHT, x, top + HEIGHT + 4], "black")
