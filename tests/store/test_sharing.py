@@ -142,3 +142,13 @@ def test_a_saved_bandit_begins_a_store_and_a_store_can_be_saved(address, tmp_pat
         stored.save(tmp_path / "new")
     assert [row.id for row in read_log(address).rows] == [waiting.id]
     assert_same_state(alone, Bandit.load(tmp_path / "new", maps()))
+
+
+@pytest.mark.slow
+def test_workers_agree_on_rows_that_drift_and_on_real_rewards(worker):
+    workers = [worker(features=None, policy="stacking", reward="real") for _ in range(3)]
+    for turn, x in enumerate(CONTEXTS[:400]):
+        row = {"size": x[0] * (1 + turn // 300 * 50), "city": f"city {turn % (3 + turn // 40)}"}
+        decision = workers[turn % 2].choose(row | ({"late": x[1]} if turn > 280 else {}))
+        workers[turn % 3 % 2].learn(decision.id, 100 * x[0] * (decision.arm == "a"))
+    assert_same_state(*workers, worker(features=None, policy="stacking", reward="real"))
