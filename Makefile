@@ -40,7 +40,7 @@ test-slow: install
 
 # Needs PostgreSQL's initdb on the PATH, or Debian's package.
 test-postgres: install
-	$(BIN)/pytest -m postgres tests/store
+	$(BIN)/pytest -m postgres
 
 # Needs Chromium on the PATH.
 test-browser: install

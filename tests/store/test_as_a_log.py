@@ -1,8 +1,6 @@
 """A store is read as a log, and can be pruned."""
 
-import json
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,9 +11,15 @@ from PIL import Image
 from torch import nn
 
 from tests.data import arbitrary
-from tests.harness.conftest import shell  # noqa: F401
-from tests.store.postgres import PASSWORD
-from tests.store.workers import ARMS, CONTEXTS, assert_same_state, kinds, maps, right, take_turns
+from tests.store.workers import (
+    ARMS,
+    CONTEXTS,
+    assert_same_state,
+    kinds,
+    maps,
+    serve_batch,
+    take_turns,
+)
 from torchbandits import Bandit, UnknownError
 from torchbandits.bandit.inputs.contexts import snapshot
 from torchbandits.bandit.pending import Ticket
@@ -24,14 +28,6 @@ from torchbandits.data import read_log
 from torchbandits.data.journal.entries import REWARD, Entry
 from torchbandits.data.journal.journal import Journal
 from torchbandits.data.journal.rows import read_store
-from torchbandits.harness import rank
-
-
-def serve_batch(bandit, contexts):
-    decisions = bandit.choose_batch(contexts)
-    rewards = [each.arm == right(x) for each, x in zip(decisions, contexts, strict=True)]
-    bandit.learn_batch([each.id for each in decisions], rewards)
-    return decisions, rewards
 
 
 def test_any_context_and_arm_come_back_as_given(address):
@@ -103,27 +99,6 @@ def test_a_warm_start_from_a_store_is_one_from_its_rows(worker, address):
     from_store.warm_start(address)
     from_rows.warm_start(zip(CONTEXTS, [each.arm for each in decisions], rewards, strict=False))
     assert_same_state(from_store, from_rows)
-
-
-def test_the_commands_rank_and_replay_a_store(worker, address, shell, monkeypatch):  # noqa: F811
-    serve_batch(worker(policy="uniform"), CONTEXTS[:300])
-    monkeypatch.setenv("PGPASSWORD", PASSWORD)
-    path = f"path='{address.replace(f':{PASSWORD}', '')}'"
-    ranked = shell.call(rank.main, f"log.{path}", "features=linear", "hydra.run.dir=ranked")
-    assert ranked.code == 0, ranked.err
-    report = json.loads(Path("ranked/ranking.json").read_text())
-    assert (report["rows"], report["leaders"]) == (300, ["linear"])
-    replayed = shell.run("env=replay", f"env.{path}", "features=linear", "horizon=20", "policy=ucb")
-    assert replayed.code == 0, replayed.err
-
-
-@pytest.mark.parametrize("given", ["log.path='{url}'", "log.path=${{oc.env:STORE}}"])
-def test_a_command_refuses_a_password_that_it_would_save(shell, tmp_path, monkeypatch, given):  # noqa: F811
-    url = f"postgresql://me:{PASSWORD}@/db?host={tmp_path}"
-    monkeypatch.setenv("STORE", url)
-    refusal = shell.refusal(given.format(url=url), main=rank.main)
-    assert "PGPASSWORD" in refusal
-    assert PASSWORD not in refusal
 
 
 def test_what_holds_no_log_is_named(worker, address):

@@ -18,6 +18,13 @@ def take_turns(workers, contexts):
         workers[(turn + 1) % len(workers)].learn(decision.id, decision.arm == right(context))
 
 
+def serve_batch(bandit, contexts):
+    decisions = bandit.choose_batch(contexts)
+    rewards = [each.arm == right(x) for each, x in zip(decisions, contexts, strict=True)]
+    bandit.learn_batch([each.id for each in decisions], rewards)
+    return decisions, rewards
+
+
 def state_of(bandit):
     """All that a saved file would hold, but for what is a worker's own."""
     state = (bandit if bandit._store is None else bandit._store.current())._state()
