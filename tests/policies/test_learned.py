@@ -174,6 +174,18 @@ def test_the_defaults_are_the_editions(edition, width, activation, trainings):
     assert (body[0].out_features, type(body[1]), calls) == (width, activation, trainings)
 
 
+def test_perceptrons_in_one_batch_are_trained_as_they_are_one_by_one():
+    def unrecognised(inputs):
+        return perceptron(inputs, 24, activation=nn.SiLU)
+
+    recipes = QUICK, replace(QUICK, network=unrecognised)
+    games = [game(Evidence, {"net": each}, runs=3, dtype=torch.float64) for each in recipes]
+    torch.testing.assert_close(*(each.play(20) for each in games))
+    together, singly = (each.policy.trained_maps[0].networks for each in games)
+    assert (together.is_batched, singly.is_batched) == (True, False)
+    torch.testing.assert_close(together.state_dict(), singly.state_dict())
+
+
 def test_a_learned_map_is_a_head_on_an_encoder():
     class Product(nn.Module):
         def forward(self, x):

@@ -105,12 +105,16 @@ class LearnedMap:
         if isinstance(self.network, nn.Module):
             return copy.deepcopy(self.network)
         make = partial(self.network)
-        if make.func is perceptron and edition != FIRST_EDITION:
+        if self.is_perceptron and edition != FIRST_EDITION:
             make = partial(make, **SMOOTH | make.keywords)
         network = make(inputs) if self.adapts_to_inputs else make()
         if not isinstance(network, nn.Module):
             raise ValueError(f"its network must be a torch module, not {network!r:.60}")
         return network
+
+    @property
+    def is_perceptron(self) -> bool:
+        return partial(self.network).func is perceptron
 
     @property
     def adapts_to_inputs(self) -> bool:

@@ -1,12 +1,14 @@
 """A learned map's networks, one for each run, and the loss that trains them."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torchbandits.editions import FIRST_EDITION
 from torchbandits.features.maps.learned import LearnedMap
 from torchbandits.features.maps.steps import unit_length
 from torchbandits.policies.learned.drawing import OwnGenerator
@@ -41,6 +43,9 @@ class RewardNetworks(nn.Module):
                 hidden = _width(self.bodies[run], sizes, problem.dtype)
                 self.heads.append(nn.Linear(hidden, outputs, dtype=problem.dtype))
         self.width = hidden + outputs
+        # One product for all runs rounds differently, so the first edition does without.
+        is_plain = recipe.is_perceptron and not self.bodies[0][1].state_dict()  # type: ignore[index]
+        self.is_batched = is_plain and problem.runs > 1 and problem.edition != FIRST_EDITION
         self.register_state_dict_post_hook(_untie)
 
     def features(self, x: Tensor) -> Tensor:
@@ -96,12 +101,23 @@ class RewardNetworks(nn.Module):
         return loss(scores, reward, reduction=reduction)
 
     def _evaluate(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self.is_batched:
+            x = x * self.gain
+            for layers in zip(*self.bodies, strict=True):
+                x = _linear(layers, x) if isinstance(layers[0], nn.Linear) else layers[0](x)
+            return x, _linear(self.heads, x)
         pairs = zip(self.bodies, x, strict=True)
         hidden = [
             body(*(part * self.gain for part in z.split(self.sizes, -1))) for body, z in pairs
         ]
         scores = [head(rows) for head, rows in zip(self.heads, hidden, strict=True)]
         return torch.stack(hidden), torch.stack(scores)
+
+
+def _linear(layers: Iterable[Any], x: Tensor) -> Tensor:
+    """Each run's `nn.Linear` on its own rows, `[runs, batch, inputs]`, in one product."""
+    weights, biases = zip(*((layer.weight, layer.bias) for layer in layers), strict=True)
+    return torch.baddbmm(torch.stack(biases).unsqueeze(1), x, torch.stack(weights).mT)
 
 
 def _untie(_module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
