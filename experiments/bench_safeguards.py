@@ -1,10 +1,13 @@
 """Whether the default keeps trying arms, follows a change, has true bounds and selects well."""
 
 import argparse
+import itertools
+from collections.abc import Iterator
 from functools import partial
 
 import default_problems
 import numpy as np
+import psutil
 import real_data
 import timing
 import torch
@@ -16,7 +19,7 @@ from torchbandits.environments import Table
 from torchbandits.features import kernel_maps, noise_maps
 from torchbandits.policies import SingleAgent
 from torchbandits.policies.base import draw
-from torchbandits.policies.selection import Evidence, Stacking
+from torchbandits.policies.selection import Stacking
 from torchbandits.problem import Layout, Offer, Problem
 from torchbandits.randomness import Randomness
 
@@ -31,13 +34,11 @@ SWAP_AT, SWAP_WINDOW = 5_000, 100
 SETTLED, TABLE_ROUNDS = 1_000, 2_000
 
 
-def two_arms(
-    make: MakePolicy, chances: Tensor, prices: tuple, runs: int, seed: int, edition: int = 2
-) -> Tensor:
+def two_arms(make: MakePolicy, chances: Tensor, prices: tuple, runs: int, seed: int) -> Tensor:
     """The arms played with no context, `[rounds, runs]`. `chances` is `[rounds, 2]`."""
     layout, random = Layout.side_by_side(["mean"], [1]), Randomness(seed, "two arms")
     reward = "binary" if prices == (1, 1) else "real"
-    policy = make(Problem(runs, 2, layout, True, reward, seed=seed, edition=edition))
+    policy = make(Problem(runs, 2, layout, True, reward, seed=seed))
     offer, pays, played = Offer(torch.ones(1, 1, 1), layout.index), torch.tensor(prices), []
     for chance in chances:
         played.append(arm := draw(policy.distribution(offer), random))
@@ -48,13 +49,13 @@ def two_arms(
 
 def lock_in(arguments: argparse.Namespace) -> str:
     """A run is stuck if the better arm has under a tenth of its last 200 rounds."""
-    policies = {"`stacking`": (Stacking, 2), "`ucb`": (SingleAgent, 2), "0.1.0": (Evidence, 1)}
+    policies = {"`stacking`": Stacking, "`ucb`": SingleAgent}
     rows = []
     for name, (chances, prices) in PAIRS.items():
         rows.append([name])
         schedule = torch.tensor(chances).expand(STUCK_AFTER[-1], 2)
-        for make, edition in policies.values():
-            played = two_arms(make, schedule, prices, 200, arguments.seed, edition).float()
+        for make in policies.values():
+            played = two_arms(make, schedule, prices, 200, arguments.seed).float()
             stuck = (played[end - STUCK_WINDOW : end].mean(0) < 0.1 for end in STUCK_AFTER)
             rows[-1].append(", ".join(f"{runs.float().mean():.1%}" for runs in stuck))
     return timing.markdown_table(["Stuck at 400, and at 5,000", *policies], rows)
@@ -88,6 +89,32 @@ def coverage(arguments: argparse.Namespace) -> str:
             widths.append(high - low)
         rows.append([name, f"{np.mean(held):.1%}", f"{np.median(widths):.2g}"])
     return timing.markdown_table(["Problem", "Hold the true mean", "Median width"], rows)
+
+
+def growth(arguments: argparse.Namespace) -> str:
+    """Decisions on N2 with the default maps, and the whole process's memory with 26 arms."""
+
+    def decide(bandit: Bandit, rows: Iterator, count: int) -> None:
+        for context, rewards in itertools.islice(rows, count):
+            decision = bandit.choose(context)
+            bandit.learn(decision.id, rewards[decision.arm])
+
+    def resident() -> str:
+        return f"{psutil.Process().memory_info().rss / timing.MEGABYTE:.0f} MB"
+
+    random, rows = np.random.default_rng(arguments.seed), []
+    x = random.normal(size=(10_000, 16))
+    bandit, labels = Bandit(range(26)), (x @ random.normal(size=(16, 26))).argmax(1)
+    decide(bandit, zip(x, np.eye(26)[labels], strict=True), len(x))
+    rows.append(["26 arms, 10,000 rounds", "", resident()])
+    x, _, rewards = default_problems.rare_clicks(random, 102_000)
+    bandit, stream = Bandit(range(10)), zip(x, rewards, strict=True)
+    for done, skipped in (10_000, 10_000), (100_000, 88_000):
+        decide(bandit, stream, skipped)
+        work = partial(decide, bandit, stream, 400)
+        seconds = timing.measure(work, 5, warmups=0, clock=arguments.clock).seconds / 400
+        rows.append([f"N2, round {done:,}", timing.duration(seconds), resident()])
+    return timing.markdown_table(["A default `Bandit`", "A round", "The process"], rows)
 
 
 def selection(arguments: argparse.Namespace) -> str:
@@ -127,7 +154,7 @@ def main() -> None:
     real_data.add_data_option(options)
     options.add_argument("--seed", type=int, default=0)
     options.add_argument("--runs", type=int, default=3, help="for all but lock_in and swap")
-    tables = [lock_in, swap, coverage]
+    tables = [growth, lock_in, swap, coverage]
     tables += [selection, knowledge] if options.parse_known_args()[0].data else []
     timing.print_tables(options, {table.__name__: table for table in tables})
 

@@ -68,9 +68,9 @@ def ab_test(random: np.random.Generator) -> tuple:
     return clicks(x, np.broadcast_to(chances, (len(x), 5)), random)
 
 
-def rare_clicks(random: np.random.Generator) -> tuple:
+def rare_clicks(random: np.random.Generator, rounds: int = 10_000) -> tuple:
     """N2: ten arms with clicks near 5%, logistic in three of the context's eight numbers."""
-    x = random.normal(size=(10_000, 8))
+    x = random.normal(size=(rounds, 8))
     intercepts, slopes = random.normal(-3, 0.3, 10), random.normal(0, 0.5, (3, 10))
     return clicks(x, 1 / (1 + np.exp(-intercepts - x[:, :3] @ slopes)), random)
 

@@ -1,4 +1,4 @@
 # One prediction from all agents, with exploration that calibrates itself. Pick it on data.
 _target_: torchbandits.policies.selection.Stacking
 optimism: 1.0  # scales every bonus
-budget: null   # the most rows that a kernel agent keeps for each arm; null is 640/√arms, 32 to 384
+budget: null   # the most rows that a kernel agent keeps for each arm; null takes fewer for more arms

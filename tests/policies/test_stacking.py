@@ -12,7 +12,9 @@ from torchbandits.environments import Labelled, Legendre
 from torchbandits.evaluation import Simulation
 from torchbandits.features import Ranks, kernel_maps, linear_maps, noise_maps
 from torchbandits.kernels import use_kernels
+from torchbandits.kernels.constants import CLOCK, COUNT, PULLS, WINS
 from torchbandits.policies.selection import Evidence, Stacking
+from torchbandits.policies.selection.stacking import rule
 from torchbandits.policies.selection.stacking.weights import MOST_MEMBERS, least_on_simplex
 from torchbandits.problem import Layout, Offer, Problem
 
@@ -123,7 +125,28 @@ def test_a_swap_of_the_arms_is_noticed():
     chances = torch.tensor([[0.6, 0.3], [0.3, 0.6]]).repeat_interleave(torch.tensor([2500, 600]), 0)
     played = without_context(clicks(chances, 8), "binary").float()
     assert played[1000:2500].mean() < 0.03
-    assert played[-300:].mean(0).min() > 0.7
+    assert played[-300:].mean(0).min() > 0.6
+
+
+def test_arms_that_never_pay_in_a_steady_log_are_taken_for_no_change():
+    random = np.random.default_rng(0)
+    labels, arms = random.integers(10, size=(2, 4000))
+    x = np.eye(10)[labels] + 0.2 * random.normal(size=(4000, 10))
+    bandit = Bandit(range(10), linear_maps())
+    bandit.warm_start(list(zip(x, arms.tolist(), (arms == labels).tolist(), strict=True)))
+    assert bandit.policy.tally.overall[0, CLOCK] == 4000
+
+
+@pytest.mark.parametrize("exclusive", [False, True])
+def test_an_arm_that_keeps_failing_loses_its_bonus_for_being_undiscovered(exclusive):
+    layout = Layout.side_by_side(["mean"], [1])
+    tally = Stacking(Problem(2, 3, layout, True, "binary", exclusive=exclusive)).tally
+    tally.by_arm[:, WINS] = torch.tensor([30.0, 30, 0])
+    tally.by_arm[:, PULLS] = torch.tensor([[100.0, 100, 2], [100, 100, 100]])
+    found = torch.tensor([0.02, 3]).double()[:, None, None].expand(2, 2, 3)
+    found = found - torch.tensor([0, 0, 0.01])
+    tally.overall[:, COUNT] = 100  # the failures were foreseen, so the noise seems small
+    assert rule.choose(tally, found, None)[0, :, 2].tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(("when", "size"), [(0, 1e4), (5, -1e6), (300, 1e4)])

@@ -23,7 +23,8 @@ ALARM = 5.5  # standard errors
 
 # Exploration.
 UNPAID = 1.5  # times the spread, for an arm that has never paid
-SKEW, UNVARIED_SKEW = 0.25, 1.0  # of the term for real rewards that are rare and large
+PATIENCE = 3.0  # times the number of arms: the plays after which such an arm loses its favour
+SKEW, UNVARIED_SKEW = 0.75, 3.5  # of the term for real rewards that are rare and large
 MOST_RIVALS = 16.0  # where arms share their features, they count as at most this many
 DISCOVERY, DISCOVERY_AMONG_MANY = 0.15, 0.4  # for an arm with few wins, where exactly one is right
 RARE = 0.25  # the mean reward below which a click's variance starts to follow its chance

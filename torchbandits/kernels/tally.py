@@ -76,19 +76,21 @@ def _score_arms(tally: Tally, run: int, means: ndarray, spreads: ndarray, out: n
         pulls, wins = by_arm[c.PULLS, arm], by_arm[c.WINS, arm]
         count = pulls + 1 if facts[c.PER_ARM] else max(pulls + 1, 1 / max(spread**2, 1e-30))
         neglect = math.log(max((overall[c.CLOCK] + 1) / (rivals * count), 1.0)) / count
-        lasting, own = math.sqrt(neglect), noise
+        lasting, own, skew = math.sqrt(neglect), noise, 0.0
         if binary:
             hopeful = _clamp((mean + noise * (spread + lasting) / 2) / rate, 0.25, 4.0)
             own *= math.sqrt(1 + rarity * (hopeful - 1))
-            spread_bonus = spread * (1 if wins else c.UNPAID) * damping
+            spread_bonus = (
+                spread * (1 if wins or pulls >= c.PATIENCE * arms else c.UNPAID) * damping
+            )
             lasting *= damping / 2 if facts[c.EXCLUSIVE] else 1
         else:
             if not facts[c.KNOWN_NOISE]:
                 own = max(own, math.sqrt((by_arm[c.OWN_SQUARES, arm] + 4 * own**2) / (pulls + 4)))
-                lasting += neglect * (c.SKEW if wins else c.UNVARIED_SKEW)
+                skew = neglect * (c.SKEW if wins else c.UNVARIED_SKEW)
             spread_bonus = spread
-        patience = min(2 * arms * (1 + wins) / (pulls + 1), 1.0)
-        bonus = own * (spread_bonus + lasting)
+        patience = min(c.PATIENCE * arms * (1 + wins) / (pulls + 1), 1.0)
+        bonus = own * (math.sqrt(spread_bonus**2 + lasting**2) + skew)
         bonus += discovery * patience * spread / widest / math.sqrt(1 + wins)
         bonus += (by_arm[c.TRIAL, arm] > 0) * by_arm[c.WITHHELD, arm] / (pulls + 1)
         missing = sums_to_one * gap * (spread**2 + 1e-4) / variances
@@ -127,8 +129,9 @@ def record(
     """`Weights.record` and then `Tally.record`. It overwrites the agents' means with errors."""
     shares, members, products, losses = record
     for run in range(lesson.shape[1]):
-        errors, error, variance = forecasts[0, run], 0.0, 0.0
+        errors, error, variance, excess = forecasts[0, run], 0.0, 0.0, lesson[1, run]
         for agent in range(len(errors)):
+            excess -= shares[0, run, agent] * min(errors[agent], limits[1])
             errors[agent] = lesson[1, run] - _clamp(errors[agent], limits[0], limits[1])
             losses[run, agent] += errors[agent] ** 2
             error += shares[0, run, agent] * errors[agent]
@@ -136,12 +139,13 @@ def record(
         for i in range(members.shape[1]):
             for j in range(members.shape[1]):
                 products[run, i, j] += errors[members[run, i]] * errors[members[run, j]]
-        _count(tally, run, int(lesson[0, run]), error, variance, lesson[2, run])
+        square, excess = error**2 / variance, excess / variance
+        _count(tally, run, int(lesson[0, run]), square, excess, lesson[2, run])
 
 
 @helper
-def _count(tally: Tally, run: int, arm: int, error: float, variance: float, noise: float) -> None:
-    overall, by_arm, square = tally[0][run], tally[1][run], error**2 / variance
+def _count(tally: Tally, run: int, arm: int, square: float, excess: float, noise: float) -> None:
+    overall, by_arm = tally[0][run], tally[1][run]
     overall[c.SQUARES] += square
     overall[c.COUNT] += 1
     overall[c.CLOCK] += 1
@@ -149,7 +153,7 @@ def _count(tally: Tally, run: int, arm: int, error: float, variance: float, nois
     by_arm[c.PULLS, arm] += 1
     for window, memory in enumerate(MEMORIES):
         at, keep = c.TRENDS + 2 * window, 1 - 1 / memory
-        overall[at] = keep * overall[at] + error + c.SLACK * noise
-        overall[at + 1] = keep**2 * overall[at + 1] + (error**2 + 2 * noise**2) / 3
+        overall[at] = keep * overall[at] + excess + c.SLACK * noise
+        overall[at + 1] = keep**2 * overall[at + 1] + (excess**2 + 2 * noise**2) / 3
         if overall[at] < -c.ALARM * math.sqrt(overall[at + 1]):
             overall[c.CHANGED] = 1

@@ -100,22 +100,27 @@ class StackedAgents(nn.Module):
                     block.take_over(source, maps, arms)
 
 
-def default_budget(groups: int) -> int:
-    """Rows for each arm, such that a round costs about the same with any number of arms."""
-    return min(max(round(640 / groups**0.5), 32), 384)
+def default_budget(groups: int, kernel: str | None) -> int:
+    """Rows for each arm, such that a round costs about the same with any number of arms.
+
+    An embedding has a single block of agents, which can so have more.
+    """
+    return min(max(round((1280 if kernel == "embedding" else 640) / groups**0.5), 32), 384)
 
 
 def _plans(problem: Problem, budget: int | None) -> list[Plan]:
     """The agent with no context comes first. A map with dictionaries has blocks of its own."""
     layout, grouped = problem.layout, defaultdict(list)
-    budget = budget or default_budget(problem.arms if problem.per_arm else 1)
+    groups = problem.arms if problem.per_arm else 1
     plans = [Plan(replace(RIDGE, priors=(1.0,)), (NO_CONTEXT,), 0)]
     for name, width in zip(layout.names, layout.widths.tolist(), strict=True):
-        for covariance in COVARIANCES[layout.kernels.get(name)]:
+        kernel = layout.kernels.get(name)
+        rows = budget or default_budget(groups, kernel)
+        for covariance in COVARIANCES[kernel]:
             if covariance.shape != LINEAR:
-                plans.append(Plan(covariance, (name,), budget))
+                plans.append(Plan(covariance, (name,), rows))
             elif problem.per_arm and width > WIDEST_RIDGE:
-                plans.append(Plan(covariance, (name,), min(budget, width + 1)))
+                plans.append(Plan(covariance, (name,), min(rows, width + 1)))
             else:
                 grouped[width].append(name)
     plans += [Plan(_ridge(problem, width), tuple(maps), 0) for width, maps in grouped.items()]

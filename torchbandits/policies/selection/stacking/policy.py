@@ -201,7 +201,9 @@ class Stacking(Policy, Viewed):
         means, variances = self.agents.learn(columns, lesson)
         errors, weights = lesson[1, :, None] - means.clamp(*self.tally.limits), self.stack.shares[0]
         self.stack.record(errors)
-        self.tally.record(lesson, (weights * errors).sum(-1), (weights * variances).sum(-1))
+        square, variance = (weights * errors).sum(-1).square(), (weights * variances).sum(-1)
+        excess = lesson[1] - (weights * means.clamp_max(self.tally.limits[1])).sum(-1)
+        self.tally.record(lesson, square / variance, excess / variance)
         return lesson
 
     def _count_total(self, overall: Any, total: Any) -> None:
@@ -227,8 +229,9 @@ class Stacking(Policy, Viewed):
         if (outcomes[:, 0] < 0).any():  # an arm has been removed
             return
         self.tally.reset(*centre_and_reach(outcomes[:, 3], c.CLIP))
-        for part in self.stack, *self.agents.blocks:
-            part.reset()
+        self.stack.reset()
+        for block in self.agents.blocks:
+            block.reset()
         self.drop_views()
         for past, outcome in zip(columns, outcomes, strict=False):
             outcome[:3] = self._teach(past, outcome[0].long(), outcome[3])
@@ -236,8 +239,10 @@ class Stacking(Policy, Viewed):
 
     def _refit(self) -> None:
         if (changed := self.tally.overall[:, c.CHANGED] > 0).any():
-            for part in self.tally, self.stack, *self.agents.blocks:
-                part.forget(changed)
+            self.tally.forget(changed)
+            self.stack.forget(changed)
+            for block in self.agents.blocks:
+                block.forget(changed)
             self.opening.outcomes[: self.rounds, 0, changed] = -1
         self.stack.refit(self.tally.noise.tolist(), max(self.last_refit, 1) / self.rounds)
         wait = min(max(int(REFIT_GROWTH * self.rounds), SHORTEST_WAIT), LONGEST_WAIT)

@@ -17,10 +17,12 @@ def choose(tally: Tally, found: Tensor, available: Tensor | None) -> Tensor:
     if facts[c.BINARY]:
         damping = (1 - sums_to_one * (1 - (gap + 0.3).clamp(0.1, 1))) * (1 - facts[c.MANY_ARMS])
         noise = _noise_of_clicks(tally, means, spreads + neglect.sqrt())
-        bonus = damping * spreads.where(by_arm[c.WINS] > 0, c.UNPAID * spreads)
-        bonus += neglect.sqrt() * (damping / 2 if facts[c.EXCLUSIVE] else 1)
+        # Without an end, an agent that foresees this arm's failures would gain all the weight.
+        untried = (by_arm[c.WINS] == 0) & (by_arm[c.PULLS] < c.PATIENCE * spreads.shape[-1])
+        bonus = damping * spreads.where(~untried, c.UNPAID * spreads)
+        bonus = bonus.hypot(neglect.sqrt() * (damping / 2 if facts[c.EXCLUSIVE] else 1))
     else:
-        noise, bonus = _noise_of_real_rewards(tally), spreads + neglect.sqrt()
+        noise, bonus = _noise_of_real_rewards(tally), spreads.hypot(neglect.sqrt())
         if not facts[c.KNOWN_NOISE]:  # a rare, large reward may not have shown itself yet
             bonus += (c.SKEW * neglect).where(by_arm[c.WINS] > 0, c.UNVARIED_SKEW * neglect)
     bonus = noise * bonus + _discovery(tally, spreads)
@@ -69,10 +71,10 @@ def _noise_of_real_rewards(tally: Tally) -> Tensor:
 def _discovery(tally: Tally, spreads: Tensor) -> Tensor:
     """Where one arm is right, one that has found its contexts is unlikely to be right elsewhere.
 
-    The bonus fades for an arm that wins less than half as often as a blind guess would.
+    The bonus fades for an arm that wins far less often than a blind guess would.
     """
     size = c.DISCOVERY + tally.known[c.MANY_ARMS] * (c.DISCOVERY_AMONG_MANY - c.DISCOVERY)
     relative = spreads / spreads.amax(-1, keepdim=True).clamp_min(1e-12)
     wins, pulls = 1 + tally.by_arm[:, c.WINS], 1 + tally.by_arm[:, c.PULLS]
-    patience = (2 * spreads.shape[-1] * wins / pulls).clamp_max(1)
+    patience = (c.PATIENCE * spreads.shape[-1] * wins / pulls).clamp_max(1)
     return tally.known[c.EXCLUSIVE] * size * patience * relative / wins.sqrt()

@@ -89,10 +89,14 @@ class Tally(Viewed):
         self.by_arm[at] = own.T
         return torch.stack([arm.to(target), target, self.noise])
 
-    def record(self, lesson: Tensor, error: Tensor, variance: Tensor) -> None:
-        """Count the stack's `error`, whose `variance` is in units of the noise's, both `[runs]`."""
-        overall, (runs, _, arm) = self.overall.T, self._at(lesson[0].long())
-        square, noise = error.square() / variance, lesson[2]
+    def record(self, lesson: Tensor, square: Tensor, excess: Tensor) -> None:
+        """Count the stack's squared error, and the target's `excess` over its mean, `[runs]`.
+
+        Both are divided by the reward's variance in units of the noise's, so a try of an arm that
+        is little known counts for little. The excess is over means that are not raised to their
+        lower limit: arms that never pay would otherwise keep falling short, as after a change.
+        """
+        overall, (runs, _, arm), noise = self.overall.T, self._at(lesson[0].long()), lesson[2]
         overall[c.SQUARES] += square
         overall[c.COUNT : c.CLOCK + 1] += 1
         self.by_arm[runs, c.OWN_SQUARES, arm] += square
@@ -100,8 +104,8 @@ class Tally(Viewed):
         # The variance mixes what was seen with what was expected, so skewed errors raise no alarm.
         for window, memory in enumerate(c.MEMORIES):
             total, squares = overall[c.TRENDS + 2 * window :][:2]
-            total.mul_(1 - 1 / memory).add_(error + c.SLACK * noise)
-            squares.mul_((1 - 1 / memory) ** 2).add_((error.square() + 2 * noise.square()) / 3)
+            total.mul_(1 - 1 / memory).add_(excess + c.SLACK * noise)
+            squares.mul_((1 - 1 / memory) ** 2).add_((excess.square() + 2 * noise.square()) / 3)
             overall[c.CHANGED].masked_fill_(total < -c.ALARM * squares.sqrt(), 1)
 
     def inherit(self, old: Self, change: Change) -> None:
