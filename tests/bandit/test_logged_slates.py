@@ -94,3 +94,11 @@ def test_reported_costs_are_logged_and_teach_a_warm_start_what_it_can_afford(pat
     for bandit in heir, stated:
         bandit.warm_start(path)
     assert paid(heir) <= 6 < 30 <= paid(stated)
+
+
+def test_an_items_matrix_keeps_its_shape_for_a_late_reward_and_the_log(path):
+    bandit = catalogue(ITEMS.reshape(250, 2, 3), log=path)
+    decision = bandit.choose(USERS[0])
+    bandit.remove_arm(decision.arm)
+    bandit.learn(decision.id, 1)
+    assert read_log(path).rows[0].arm_features.shape == (2, 3)

@@ -202,9 +202,8 @@ class Catalogue:
         compare = self.live.compare(
             pairs, self.records.standing(records), self.records.summary(records)
         )
-        return ScoredOffer(
-            offer.names, offer.available, scored, compare, offer.features_of, costs, rough
-        )
+        features_of = partial(offer.features_of, shape=sides.item.shape if sides.item else None)
+        return ScoredOffer(offer.names, offer.available, scored, compare, features_of, costs, rough)
 
     def _shortlist(
         self, values: np.ndarray, mask: np.ndarray, costs: Any, context: np.ndarray, size: int

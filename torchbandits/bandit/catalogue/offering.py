@@ -38,5 +38,8 @@ class OfferedItems(NamedTuple):
             mask[rows] = True
         return cls(items.by_row, mask, items["vectors"], sources, slice(None))
 
-    def features_of(self, place: int) -> Context:
-        return self.vectors[place].copy() if self.sources is None else self.sources[place]
+    def features_of(self, place: int, shape: list[int] | None) -> Context:
+        """As they were given, which for arrays was in this `shape`."""
+        if self.sources is not None:
+            return self.sources[place]
+        return self.vectors[place].reshape(shape).copy()
