@@ -70,33 +70,65 @@ def new_schema(arguments: argparse.Namespace) -> Iterator[str]:
                 connection.execute(sqlalchemy.schema.DropSchema(schema, cascade=True))
 
 
-def commit_twice(connection: sqlite3.Connection, count: int) -> None:
-    for _ in range(2 * count):
+def bare_database(file: str) -> sqlite3.Connection:
+    """Its commits are as durable as a store's."""
+    connection = sqlite3.connect(file)
+    connection.executescript(
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE bare (number)"
+    )
+    return connection
+
+
+def commit(connection: sqlite3.Connection, times: int = 1) -> None:
+    for _ in range(times):
         connection.execute("INSERT INTO bare VALUES (1)")
         connection.commit()
 
 
+def decide_and_commit(bare: sqlite3.Connection, bandit: Bandit, rows: Rows, count: int) -> None:
+    for x, label in itertools.islice(rows, count):
+        decision = bandit.choose(x)
+        commit(bare)
+        bandit.learn(decision.id, decision.arm == label)
+        commit(bare)
+
+
+def warmed(bandit: Bandit) -> tuple[Bandit, Rows]:
+    decide_in_batches(bandit, rows := digits(), WARM_UP)
+    return bandit, rows
+
+
+def speed_row(maps: str, arguments: argparse.Namespace) -> list[str]:
+    """A round is slower after a wait for the disk, so the two parts cost more together."""
+    with (
+        new_file(arguments) as file,
+        opened(file, maps) as stored,
+        closing(bare_database(f"{file}.bare")) as bare,
+    ):
+        players = [
+            partial(decide, *warmed(opened(None, maps))),
+            lambda count: commit(bare, 2 * count),
+            partial(decide_and_commit, bare, *warmed(opened(None, maps))),
+            partial(decide, *warmed(stored)),
+        ]
+        for play in players:  # until the files' logs have stopped growing
+            play(WARM_UP // 2)
+        memory, commits, both, store = seconds = in_turns(players, arguments)
+    ratios = f"{both / store:.2f}", f"{(memory + commits) / store:.2f}"
+    return [maps, *map(timing.duration, seconds), *ratios]
+
+
 def speed(arguments: argparse.Namespace) -> str:
-    """The bare commits are as durable as the store's, and hold one number each."""
-    table = []
-    for maps in MAPS:
-        with new_file(arguments) as file, opened(file, maps) as stored:
-            bare = sqlite3.connect(f"{file}.bare")
-            bare.executescript(
-                "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE bare (n)"
-            )
-            players = [partial(commit_twice, bare)]
-            for bandit in opened(None, maps), stored:
-                decide_in_batches(bandit, rows := digits(), WARM_UP)
-                players.append(partial(decide, bandit, rows))
-            for play in players:  # until the files' logs have stopped growing
-                play(WARM_UP)
-            commits, memory, store = in_turns(players, arguments)
-            bare.close()
-        times = map(timing.duration, (memory, commits, store))
-        table.append([maps, *times, f"{(memory + commits) / store:.2f}"])
-    header = ["Maps", "In memory", "Two bare commits", "With a store", "Ratio"]
-    return timing.markdown_table(header, table)
+    header = [
+        "Maps",
+        "In memory",
+        "Two bare commits",
+        "Both",
+        "Store",
+        "Both ÷ store",
+        "Sum ÷ store",
+    ]
+    return timing.markdown_table(header, [speed_row(maps, arguments) for maps in MAPS])
 
 
 def reopening(arguments: argparse.Namespace) -> str:

@@ -36,8 +36,9 @@ def test_a_new_map_is_taken_from_the_spares_or_asked_for(worker):
     take_turns([first, ready], CONTEXTS[9:12])
     with pytest.raises(ValueError, match="the map 'new': pass it"):
         lacking.choose(CONTEXTS[0])
-    with pytest.raises(ValueError, match="'new' is not the one"):
-        lacking.add_map("new", nn.Softplus())
+    for bandit in lacking, ready:
+        with pytest.raises(ValueError, match="'new' is not the one"):
+            bandit.add_map("new", nn.Softplus())
     lacking.add_map("new", nn.Tanh())
     ready.remove_map("relu")
     assert list(lacking.weights()) == ["plain", "new"]

@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
+import pytest
+
 from torchbandits.data import read_log
 
 ROOT = Path(__file__).parents[2]
@@ -64,6 +66,7 @@ def test_the_command_is_the_documented_one():
         assert COMMAND in (ROOT / page).read_text()
 
 
+@pytest.mark.slow
 def test_either_worker_takes_any_reward_and_a_kill_loses_none(address):
     sent = {}
     with service(address) as started:

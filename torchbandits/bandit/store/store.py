@@ -142,6 +142,7 @@ class Store:
         """If another worker has added it already, this only supplies the module."""
         spares = self.worker.spares
         self.worker.spares = spares | {name: module}
+        self.replica.is_stale |= name in spares  # loading checks this module in place of that
         try:
             self.replica.catch_up()
             with self.replica.writing() as entries:
