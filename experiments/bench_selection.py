@@ -68,7 +68,7 @@ def table(problems: dict[str, dict], policies: list[str], arguments: argparse.Na
         if policy in BASELINES:
             return best_cell(BASELINES[policy], environment, arguments.device)
         values = regrets(DEFAULTS[policy], environment(), arguments.device)
-        median = f", median {values.median():.1f}" if policy.startswith("alexp") else ""
+        median = f", median {values.median():,.1f}" if policy.startswith("alexp") else ""
         return cell(values) + median
 
     rows = [[f"`{name}`", *(figure(name, each) for each in problems.values())] for name in policies]

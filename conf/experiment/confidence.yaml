@@ -1,7 +1,7 @@
 # @package _global_
 # The lasso's confidence sequence around its true error. It is finite here, since the maps share no
 # polynomial and the penalty is the theorem's. It narrows as long as the share of uniform play,
-# t^(−power), falls more slowly than 1/√t. See confidence.png.
+# γ = t^(−power), falls more slowly than 1/√t. See confidence.png.
 defaults:
   - override /policy: alexp_paper
 

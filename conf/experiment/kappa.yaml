@@ -1,6 +1,6 @@
 # @package _global_
 # Regret against κ, the inverse of the logistic function's least slope, for the logistic policies.
-# κ grows with ‖θ*‖, here from 5 to 3,000. See regret_by_kappa.png.
+# κ grows with ‖θ*‖, here from 5 to 4,800. See regret_by_kappa.png.
 defaults:
   - override /env: logistic
 

@@ -36,7 +36,7 @@ POLICIES = {
     "uniform": "Uniform",
 }
 KEYS = {
-    "policy.uniform_rate.power": "decay of uniform play",
+    "policy.uniform_rate.power": "decay of γ",
     "env.norm": "‖θ*‖",
     "env.dim": "dimension",
 }
