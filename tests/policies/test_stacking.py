@@ -11,6 +11,7 @@ from torchbandits import Bandit
 from torchbandits.environments import Labelled, Legendre
 from torchbandits.evaluation import Simulation
 from torchbandits.features import Ranks, kernel_maps, linear_maps, noise_maps
+from torchbandits.features.maps.distances import SPARE
 from torchbandits.kernels import use_kernels
 from torchbandits.kernels.constants import CLOCK, COUNT, PULLS, WINS
 from torchbandits.policies.selection import Evidence, Stacking
@@ -258,3 +259,17 @@ def test_ranks_ignore_units_and_outliers_and_ties_share_one():
     ranks.fit(x)
     expected = torch.tensor([[-3.0, -1], [-1, -1], [1, -1], [3, 3]]) / 4 * 1.5**0.5
     torch.testing.assert_close(ranks(x), expected)
+
+
+def test_free_slots_for_categories_are_folded_and_a_late_category_is_still_learned(tmp_path):
+    random = np.random.default_rng(0)
+    rows = [{str(at): random.choice(["a", "b"]) for at in range(20)} for _ in range(420)]
+    for row in rows[300::3]:
+        row["7"] = "late"
+    rewards = np.eye(2)[[int(row["7"] == "b") for row in rows]]
+    bandit = Bandit(range(2))
+    assert (play(bandit, rows, rewards) == rewards.argmax(1))[-60:].mean() > 0.95
+    assert bandit.policy.problem.layout.width == 40 + SPARE
+    bandit.save(tmp_path / "bandit")
+    loaded = Bandit.load(tmp_path / "bandit")
+    assert loaded.choose(rows[-3]).scores == bandit.choose(rows[-3]).scores

@@ -10,6 +10,8 @@ from torchbandits.features.maps.steps import Fitted, OnArrays, require_inputs
 
 KERNELS = ("smooth", "forest", "embedding")
 KNOTS = 256  # values of each column that stand for its distribution
+SPARE = 31  # prime, so that the free slots of different columns seldom fall together
+FEWEST_TO_FOLD = 8  # rows
 
 
 class KernelMap(Chain):
@@ -75,3 +77,36 @@ class Ranks(Fitted):
     def _unit(self) -> float:
         inputs, count = self.knots.shape
         return (3 / inputs) ** 0.5 / count
+
+
+class FoldUnused(Fitted):
+    """Adds the inputs that were zero in all the first rows into a few spare ones, after the others.
+
+    A stream's rows have many slots for categories yet to come. Projecting those away would mix
+    the columns, whose relevance a kernel then could not learn.
+    """
+
+    counters = ("seen", "width")
+    places: Tensor  # of each input among the outputs
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.width = 0  # of the outputs, or 0 where nothing is folded
+        self.register_buffer("places", torch.zeros(0, dtype=torch.long, device="cpu"))
+
+    def gather(self, x: Tensor) -> None:
+        if self.seen or len(x) < FEWEST_TO_FOLD:  # the width may not change under a policy
+            return
+        used = (x != 0).any(0)
+        count = int(used.sum())
+        self.width = count + SPARE if len(used) > count + SPARE else 0
+        self.places = (used.cumsum(0) - 1).where(used, count + (~used).cumsum(0) % SPARE)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.width:
+            return x
+        require_inputs(x, len(self.places))
+        return x.new_zeros(len(x), self.width).index_add_(1, self.places, x)
+
+    def on_arrays(self, like: Tensor) -> OnArrays:
+        return lambda x: self.forward(torch.from_numpy(x)).numpy() if self.width else x

@@ -12,7 +12,7 @@ from torchbandits.features.encoders.image import DINOV2, ImageEmbedding
 from torchbandits.features.encoders.text import MINILM, TextEmbedding
 from torchbandits.features.inputs.contexts import Kind
 from torchbandits.features.maps.compose import Chain, Concatenate, IfNumbers
-from torchbandits.features.maps.distances import KernelMap, Ranks
+from torchbandits.features.maps.distances import FoldUnused, KernelMap, Ranks
 from torchbandits.features.maps.learned import DefaultInputs, NetworkInputs, feeds_a_network
 from torchbandits.features.maps.random import Noise, Project, RandomFourier, RandomReLU
 from torchbandits.features.maps.steps import Centre, Intercept, Rescale, UnitLength
@@ -46,8 +46,8 @@ def random_maps(
 def kernel_maps(seed: int = 0) -> Family:
     """The inputs for linear and Gaussian kernels, and their ranks for a forest-like one."""
     return {
-        "smooth": KernelMap(Rescale(), Project(LINEAR_WIDTH, seed), kernel="smooth"),
-        "forest": KernelMap(Ranks(), Project(LINEAR_WIDTH, seed), kernel="forest"),
+        "smooth": KernelMap(Rescale(), FoldUnused(), Project(LINEAR_WIDTH, seed), kernel="smooth"),
+        "forest": KernelMap(Ranks(), FoldUnused(), Project(LINEAR_WIDTH, seed), kernel="forest"),
     }
 
 
