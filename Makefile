@@ -10,7 +10,7 @@ BENCHMARKS ?= $(wildcard experiments/bench_*.py)
 # Python compiles the few modules that are imported sooner than pip compiles them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint pytest test test-slow test-postgres test-browser test-install bench
+.PHONY: install demo reference lint pytest test test-slow test-postgres test-browser test-install bench
 
 install: $(INSTALLED)
 
@@ -22,6 +22,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 demo: install
 	@$(BIN)/torchbandits experiment=demo
+
+reference: install
+	$(BIN)/python docs/write_reference.py
 
 lint: install
 	$(BIN)/ruff check .

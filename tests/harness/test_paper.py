@@ -143,6 +143,13 @@ def test_users_names_are_drawn_as_written(tmp_path):
     assert list(lines(drawn(tmp_path, "regret").axes[0])) == [r" _\$a\$"]
 
 
+def test_a_long_label_breaks_between_its_settings(tmp_path):
+    for value in (0.25, 0.5):
+        store(tmp_path, ["policy=etc", f"policy.share_of_all_the_rounds={value}"], 1)
+    (legend,) = drawn(tmp_path, "regret").legends
+    assert legend.texts[0].get_text() == "Explore, then commit,\nshare of all the rounds = 0.25"
+
+
 def pdf_text(path):
     return subprocess.check_output(["pdftotext", "-layout", path, "-"], text=True)
 

@@ -205,7 +205,9 @@ class Bandit:
     def choose(
         self, context: Any = None, available: Iterable[Any] | None = None, *, candidates: Any = None
     ) -> Decision:
-        """`available` holds the arms on offer, as names or as one flag for each arm.
+        """Pick an arm for `context`, and return the `Decision`.
+
+        `available` holds the arms on offer, as names or as one flag for each arm.
 
         `candidates` brings the arms with the request instead, as a dict of their features.
         """
@@ -266,6 +268,7 @@ class Bandit:
         rewards: Iterable[float],
         costs: Iterable[float | None] | None = None,
     ) -> None:
+        """Reward many pending decisions, in less time than one by one."""
         self._learn(*same_lengths(ids, rewards, costs))
 
     @_locked
@@ -292,6 +295,7 @@ class Bandit:
 
     @property
     def arms(self) -> list[Arm]:
+        """The names of the arms."""
         return list(self._current()._source.arms.names)
 
     @property
@@ -312,6 +316,7 @@ class Bandit:
         features: Any = None,
         cost: float | None = None,
     ) -> None:
+        """Put one more arm on offer. The others keep what they have learned."""
         if (arm := as_name(arm)) in self._source.arms.positions:
             raise ValueError(f"two arms are named {str(arm)!r}")
         change = ArmChange.of({arm: features}, None, None if cost is None else {arm: cost})
@@ -321,7 +326,10 @@ class Bandit:
 
     @_locked
     def remove_arm(self, arm: Arm) -> None:
-        """Its pending decisions can still be rewarded."""
+        """Take an arm off the offer.
+
+        Its pending decisions can still be rewarded.
+        """
         self._server.change(ArmChange(removed=(as_name(arm),)))
 
     @_locked
@@ -331,12 +339,17 @@ class Bandit:
         remove: Iterable[Arm] | None = None,
         costs: Mapping[Arm, float] | None = None,
     ) -> None:
-        """`add` holds names, or each name's features or description. A known arm gets new ones."""
+        """Add, change and remove many arms at once.
+
+        `add` holds names, or each name's features or description. A known arm gets new ones.
+        """
         described = self._live.arms.descriptions is not None
         self._server.change(ArmChange.of(add, remove, costs, described))
 
     def add_map(self, name: str, module: Any) -> None:
-        """Its agent learns the last `memory` rewards, and starts level with the leader.
+        """Let one more feature map compete.
+
+        Its agent learns the last `memory` rewards, and starts level with the leader.
 
         Without a store, other threads go on choosing and learning meanwhile.
         """
@@ -352,6 +365,7 @@ class Bandit:
 
     @_locked
     def remove_map(self, name: str) -> None:
+        """Drop a map and its agents. The others keep what they have learned."""
         self._live.remove_map(name)
 
     @_locked
@@ -377,7 +391,9 @@ class Bandit:
         store: str | Path | None = None,
         spare_features: Mapping[str, Any] | None = None,
     ) -> Self:
-        """Pass the user's own maps again, and the `policy` if a factory made it.
+        """Open a bandit that `save` wrote.
+
+        Pass the user's own maps again, and the `policy` if a factory made it.
 
         A new `store` begins with the file's state, and one that exists keeps its own.
         """

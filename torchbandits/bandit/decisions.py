@@ -9,7 +9,9 @@ from torchbandits.policies.base import HostAnswer
 
 @dataclass(frozen=True)
 class Decision:
-    """`arm` was drawn from `probabilities`, and `propensity` is its entry there.
+    """One choice of a bandit: the arm to play, and the `id` under which to report its reward.
+
+    `arm` was drawn from `probabilities`, and `propensity` is its entry there.
 
     `scores` holds each arm's expected reward and `bounds` an interval for it, by the agent on
     `map`, which has the most weight. They are empty for a policy without agents. `certified`

@@ -14,7 +14,9 @@ Preferences = Callable[[Offer], Tensor | None]  # a policy's method of that name
 
 
 class Outcome(NamedTuple):
-    """Both are `[runs]`, but a slate has a reward for each slot.
+    """What an environment pays in one round, and the regret of that round.
+
+    Both are `[runs]`, but a slate has a reward for each slot.
 
     Regret is by expected reward, and the policy never sees it.
     """

@@ -24,7 +24,9 @@ DEFAULT_HORIZON = 1_000
 
 
 class Catalogue(Environment):
-    """Users and items are Gaussian vectors of `dim` numbers, and each round has a new user.
+    """Simulates clicks on slates of items that come and go.
+
+    Users and items are Gaussian vectors of `dim` numbers, and each round has a new user.
 
     An item that is seen is clicked with chance sigmoid(`base` + `strength`·uᵀWv), where uᵀWv has
     deviation about 1. Slot k, from 1, is seen with chance k^−`decay`. After each round, each item

@@ -14,7 +14,9 @@ from torchbandits.limits import LARGEST_REWARD, MAX_ARMS, require_within
 
 
 class KnownRewards(ShuffledRows):
-    """`rewards` is `[rows, arms]`. Regret is against each row's best arm.
+    """Plays contexts for which the reward of every arm is known.
+
+    `rewards` is `[rows, arms]`. Regret is against each row's best arm.
 
     The rewards count as clicks if all of them are 0 or 1, and otherwise as real numbers.
     `contexts` may be None. `slate` arms are played for each row, against as many best ones.

@@ -14,7 +14,9 @@ from torchbandits.limits import MAX_ARMS, require_within
 
 
 class Labelled(ShuffledRows):
-    """`labels`, `[rows]`, counts the classes `arms` from 0. Regret counts mistakes.
+    """Plays labelled contexts: each class is an arm, and the right one pays 1.
+
+    `labels`, `[rows]`, counts the classes `arms` from 0. Regret counts mistakes.
 
     `ShuffledRows` explains the other arguments, and `options` are its own.
     """

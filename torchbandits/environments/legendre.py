@@ -17,7 +17,9 @@ SMALLEST_COEFFICIENT = 0.01
 
 
 class Legendre(Environment):
-    """Arms are `grid` points on [−1, 1], and each map is a set of `terms` polynomials.
+    """Simulates rewards that are polynomials, so that the true map is known.
+
+    Arms are `grid` points on [−1, 1], and each map is a set of `terms` polynomials.
 
     Each run draws its true map, and coefficients of length `scale`. Gaussian rewards have noise
     `scale`·`noise`, so `scale` is their unit. Bernoulli rewards take the value as a logit. With

@@ -101,7 +101,9 @@ class Clicks(Environment):
 
 
 class Logistic(Clicks):
-    """Arms in the unit ball, and θ* = `norm`·(1, …, 1)/√dim.
+    """Simulates clicks whose chance is logistic in the arm's features.
+
+    Arms in the unit ball, and θ* = `norm`·(1, …, 1)/√dim.
 
     `arm_set` is `fixed` (drawn once for each run), `changing` (drawn each round) or `ball`. With
     `ball`, regret counts against the best point of the whole ball, and a policy searches it
@@ -148,7 +150,9 @@ class Logistic(Clicks):
 
 
 class RareClicks(Clicks):
-    """Arms (1, u)/√2 with u in the unit ball, and θ* = √2·(`intercept`, 1, …, 1).
+    """Simulates clicks that are rare on every arm.
+
+    Arms (1, u)/√2 with u in the unit ball, and θ* = √2·(`intercept`, 1, …, 1).
 
     The first coordinate sets the usual click rate, μ(`intercept`): under 1% by default.
     """

@@ -14,7 +14,10 @@ from torchbandits.policies.exploration import Exploration
 
 
 class Hindsight:
-    """Build it before `environment`'s first round, to which it winds the environment back."""
+    """Plays each map alone on a job's problems, to find the best single map.
+
+    Build it before `environment`'s first round, to which it winds the environment back.
+    """
 
     def __init__(
         self,

@@ -35,7 +35,10 @@ class MapScore:
 
 @dataclass(frozen=True)
 class Ranking:
-    """`maps` runs from the least loss to the most. `baseline` predicts from the arm alone."""
+    """What `rank_maps` found.
+
+    `maps` runs from the least loss to the most. `baseline` predicts from the arm alone.
+    """
 
     maps: tuple[MapScore, ...]
     baseline: MapScore

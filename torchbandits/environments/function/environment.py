@@ -42,7 +42,9 @@ class Evaluated(NamedTuple):
 
 
 class Function(Environment):
-    """Contexts and actions are uniform on [−1, 1] in each dimension.
+    """Simulates rewards from a function of a context and an action.
+
+    Contexts and actions are uniform on [−1, 1] in each dimension.
 
     `function` is the name of a built-in one, or turns contexts and actions, `[batch, dim]`, into
     expected rewards, `[batch]`. Bernoulli rewards take its value as a logit. The policy is told

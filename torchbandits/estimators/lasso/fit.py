@@ -19,6 +19,8 @@ from torchbandits.estimators.lasso.task import Goal, Groups, fixed_eta
 
 
 class LassoFit(NamedTuple):
+    """The coefficients that `group_lasso` found, and how near they are to the optimum."""
+
     coef: Tensor  # `[..., models, dim]`
     gap: Tensor  # the duality gap over the loss of θ = 0, `[...]`
 

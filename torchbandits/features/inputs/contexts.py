@@ -22,7 +22,9 @@ class WrongKindError(ValueError):
 
 @dataclass(frozen=True, eq=False)
 class Contexts:
-    """A row of a table may have both `numbers`, `[batch, ...]`, and `texts`.
+    """A batch of contexts, in the forms that maps read.
+
+    A row of a table may have both `numbers`, `[batch, ...]`, and `texts`.
 
     `images` holds PIL images or paths. `names` is what messages call each context. `late`,
     `[batch, late columns]`, encodes the columns and categories that `numbers` has no place for.

@@ -48,7 +48,9 @@ SMOOTH = {"width": 64, "activation": nn.SiLU}
 
 @dataclass(frozen=True)
 class LearnedMap:
-    """It is a recipe and not a module, since each run trains a network of its own.
+    """A map whose network is trained on the rewards, while the bandit plays.
+
+    It is a recipe and not a module, since each run trains a network of its own.
 
     `network` is a function from the number of inputs to a module, whose inputs are then centred
     and scaled. Or it is a module, whose weights each run starts from a copy of, and which gets

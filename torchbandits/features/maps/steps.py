@@ -57,6 +57,8 @@ class Constant(Step):
 
 
 class UnitLength(Step):
+    """Scales each context's features to length 1."""
+
     def forward(self, x: Tensor) -> Tensor:
         return unit_length(x)
 

@@ -12,9 +12,9 @@ from PIL import Image, ImageDraw, ImageFont
 from torchbandits.harness.boards.fonts import font_for
 from torchbandits.harness.boards.pictures import shortened
 
-MOST_ROWS = 12  # more cannot be read on a card in TensorBoard
+MOST_ROWS = 8  # more cannot be read on a card in TensorBoard
 # In pixels. TensorBoard shrinks a picture to its card without smoothing, which breaks small text.
-FONT_SIZE, GAP, LINE, WIDTH, HEIGHT, BAR = 16, 8, 26, 240, 273, 14
+FONT_SIZE, GAP, LINE, WIDTH, HEIGHT, BAR = 16, 8, 26, 260, 180, 14
 SCALE_TICKS = (0, 0.1, 0.25, 0.5, 1)
 
 

@@ -50,7 +50,10 @@ class GLMUCB(OnLikelihood):
 
 
 class LogUCB(OnLikelihood):
-    """`form="ellipsoid"` is the talk's set in the Hessian's norm, and `"logucb1"` the paper's."""
+    """Plays optimistically in a set around the maximum-likelihood estimate.
+
+    `form="ellipsoid"` is the talk's set in the Hessian's norm, and `"logucb1"` the paper's.
+    """
 
     def __init__(self, problem: Problem, form: str = "ellipsoid", **options: Any) -> None:
         require_choice("form", form, ("ellipsoid", "logucb1"))

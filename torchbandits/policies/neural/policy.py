@@ -18,7 +18,9 @@ from torchbandits.reindexing import Change, Reindex, inherit_state
 
 
 class NeuralPolicy(Policy):
-    """The network reads the features of `map`: by default the linear map, or else the first.
+    """The base of the policies that predict rewards with one network.
+
+    The network reads the features of `map`: by default the linear map, or else the first.
 
     It has `depth` hidden layers of `width` units, and with none it is linear. In the per-arm form,
     `encoding="heads"` gives each arm an output, and `"disjoint"` gives each its own first layer,

@@ -19,7 +19,10 @@ from torchbandits.reindexing import Change
 
 
 class ALEXP(Selector):
-    """Algorithm 1 of the paper, when `optimism` is 0.
+    """Weighs the agents by the rewards that a group lasso estimates for them (Kassraie et al.,
+    2023).
+
+    Algorithm 1 of the paper, when `optimism` is 0.
 
     The schedules are `uniform_rate` γ_t, `learning_rate` η_t and `penalty` α_t. The lasso is
     fitted again whenever the history has grown by `refit_growth`. None takes the default for

@@ -19,7 +19,10 @@ NEWTON_STEPS = 20
 
 
 class Corral(Selector):
-    """Only the agent that was followed learns. The step size starts at `rate`·√(M/T)."""
+    """Weighs the agents by mirror descent on the rewards that they earn.
+
+    Only the agent that was followed learns. The step size starts at `rate`·√(M/T).
+    """
 
     precise = ("shares", "rates", "thresholds")
     shares: Tensor  # p, `[runs, agents]`

@@ -20,7 +20,9 @@ LEAST_INFORMATION = 1e-20  # keeps the ratio of an arm that is known exactly fin
 
 
 class Evidence(Selector):
-    """q_t is the posterior over maps. It carries no regret theorem.
+    """Weighs the agents by how well each has predicted the rewards.
+
+    q_t is the posterior over maps. It carries no regret theorem.
 
     `rule="draw"` follows one agent drawn from q, and `"mixture"` plays UCB on the mean and
     variance of the whole mixture. `"information"` plays the arm with the least squared gap to

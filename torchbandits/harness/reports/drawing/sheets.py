@@ -1,6 +1,7 @@
 """A figure of panels, at the size of a paper's columns, with its legend below them."""
 
 import math
+import re
 import textwrap
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -127,8 +128,16 @@ def _legend_shape(labels: list[str], width: float) -> tuple[int, float]:
 
 
 def _wrapped(text: str) -> str:
-    """Never between a backslash and its dollar sign, which would then open a formula."""
-    lines = textwrap.wrap(text.replace(r"\$", "\0"), LONGEST_LINE, break_on_hyphens=False)
+    """After a comma if that will do, so that a setting stays with its value.
+
+    Never between a backslash and its dollar sign, which would then open a formula.
+    """
+    lines: list[str] = []
+    for phrase in re.split("(?<=,) ", text.replace(r"\$", "\0")):
+        if lines and len(lines[-1]) + len(phrase) < LONGEST_LINE:
+            lines[-1] += f" {phrase}"
+        else:
+            lines += textwrap.wrap(phrase, LONGEST_LINE, break_on_hyphens=False)
     return "\n".join(lines).replace("\0", r"\$")
 
 

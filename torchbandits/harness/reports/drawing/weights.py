@@ -33,7 +33,7 @@ def at_round(job: Result, wanted_round: int, axes: Axes) -> None:
     maps = np.argsort(-weights)[:MOST_BARS]
     axes.vlines(maps, 0, weights[maps], colour, linewidth=np.clip(120 / len(names), 0.9, 6))
     if true_map is not None:
-        axes.plot(true_map, weights[true_map], "k*", markersize=7, label="true map")
+        axes.plot(true_map, weights[true_map], "k*", markersize=7, clip_on=False, label="true map")
     axes.set(xlabel="map", ylabel=label, xlim=(-0.03 * len(names), 1.03 * len(names)))
     axes.set_ylim(0, 1.08 * weights.max())
 
@@ -78,7 +78,8 @@ def _leaders(job: Result) -> list[int]:
     standing = weights.mean(0) + weights[-1]
     if true_map is not None:
         standing[true_map] = np.inf
-    return np.argsort(-standing, kind="stable")[:NAMED_CURVES].tolist()
+    count = NAMED_CURVES + (len(standing) == NAMED_CURVES + 1)  # a rest of one has a name too
+    return np.argsort(-standing, kind="stable")[:count].tolist()
 
 
 def _label(job: Result, position: int) -> str:
