@@ -135,7 +135,6 @@ class Catalogue:
         widths, items = widths_of(self.sides.context, self.sides.item), self.arms
         places = Places.for_shortlist(self.settings.shortlist, widths=widths, sample=items.sample)
         self.retriever = Retriever(items, widths, self.settings)
-        items.tables.pop("keys", None)
         self.live.restart(replace(self.live.features, arms=places))
 
     def _vectors(self, shown: Sequence[tuple[Arm, Context]]) -> np.ndarray:

@@ -6,13 +6,15 @@ One matrix product of the keys then scores a whole catalogue.
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torchbandits import kernels
 from torchbandits.features.maps.families import Family
 from torchbandits.features.maps.robust import RobustRescale
-from torchbandits.features.maps.steps import Fitted, unit_length
+from torchbandits.features.maps.steps import Fitted, OnArrays, unit_length
 from torchbandits.randomness import seeded_generator
 
 SIDE, WIDEST_SIDE = 32, 512  # there are at most (SIDE + 1)² products
@@ -67,17 +69,31 @@ class Summary(Fitted):
         return any([scale.review(part) for scale, part in self._by_part(x)])  # noqa: C419
 
     def forward(self, x: Tensor) -> Tensor:
-        scaled = self._scaled(x)
-        return functional.pad(
-            scaled @ self.basis if len(self.basis) else scaled, (0, 1), value=CONSTANT
-        )
+        """The key: the summary, a constant, how unusual the summary is, and the direction."""
+        summary = self._scaled(x) @ self.basis if len(self.basis) else self._scaled(x)
+        distance = summary.square().sum(-1, keepdim=True).sub_(1).mul_(CONSTANT)
+        parts = [functional.pad(summary, (0, 1), value=CONSTANT), distance, self._direction(x)]
+        return torch.cat(parts, -1)
 
-    def direction(self, x: Tensor) -> Tensor:
+    def on_arrays(self, like: Tensor) -> OnArrays:
+        scalings = [scale.scaling.expand(3, size) for scale, size in self._sized_scales]
+        scaling = torch.cat([like.new_zeros(3, 0), *scalings], 1).to(like)
+        scaling[1:] /= max(len(scalings), 1) ** 0.5
+        lengths = [float(self.length), LONGEST] if self.length else [1e-12, 1.0]
+        basis, facts = self.basis.T.to(like).contiguous().numpy(), np.array([CONSTANT, *lengths])
+        arguments = scaling.numpy(), basis, self.aligned, facts
+        return lambda x: kernels.matching.keys(np.ascontiguousarray(x), *arguments)
+
+    def _direction(self, x: Tensor) -> Tensor:
         """The aligned numbers, at a usual length of 1."""
         x = x[:, x.shape[1] - self.aligned :]
         if not self.length:
             return unit_length(x)
         return x / (x.norm(dim=-1, keepdim=True) / LONGEST).clamp_min(self.length)
+
+    @property
+    def _sized_scales(self) -> list[tuple[RobustRescale, int]]:
+        return list(zip(self.scales, self.parts, strict=True))  # type: ignore[arg-type]
 
     def _by_part(self, x: Tensor) -> list[tuple[RobustRescale, Tensor]]:
         parts = x.split(list(self.parts), -1) if self.parts else ()
@@ -131,39 +147,35 @@ class Bilinear(Fitted):
         return self.context.review(x[:, : self.split]) | self.item.review(x[:, self.split :])
 
     def forward(self, x: Tensor) -> Tensor:
-        contexts, (summary, *rest) = x[:, : self.split], self._key_parts(x[:, self.split :])
-        products = self.context.forward(contexts).unsqueeze(2) * summary.unsqueeze(1)
-        parts = [products.flatten(1), rest[0]]
+        sides = [self.context.width + 1, 1, self.aligned], [self.item.width + 1, 1, self.aligned]
+        context, _, towards = self.context.forward(x[:, : self.split]).split(sides[0], -1)
+        item, distance, direction = self.item.forward(x[:, self.split :]).split(sides[1], -1)
+        parts = [(context.unsqueeze(2) * item.unsqueeze(1)).flatten(1), distance]
         if self.aligned:
-            terms = self.context.direction(contexts) * rest[1]
+            terms = towards * direction
             parts.append(self.gain * terms.sum(-1, keepdim=True))
             parts += [self.aligned**0.5 * terms] * self.by_entry
         return torch.cat(parts, -1)
 
-    def keys(self, items: Tensor) -> Tensor:
-        """`[items, inputs]` -> `[items, key]`"""
-        return torch.cat(self._key_parts(items), -1)
+    def on_arrays(self, like: Tensor) -> OnArrays:
+        context, item, split = self.context.on_arrays(like), self.item.on_arrays(like), self.split
+        arguments = self.aligned, self.gain, self.width
+        return lambda x: kernels.matching.products(
+            context(x[:, :split]), item(x[:, split:]), *arguments
+        )
 
-    def query(self, context: Tensor, theta: Tensor, similarity: float = 0.0) -> Tensor:
-        """The q, `[key]`, for which θ·φ(context, item) = q·key(item). `context` is `[1, inputs]`.
+    def query(self, context: np.ndarray, theta: np.ndarray, similarity: float = 0.0) -> np.ndarray:
+        """The q for which θ·φ(context, item) = q·key(item), from the context's key.
 
         `similarity` is added to θ's weight on the inner product.
         """
         products, rest = theta[: self.products], theta[self.products :]
-        parts = [
-            self.context.forward(context)[0] @ products.view(-1, self.item.width + 1),
-            rest[:1],
-        ]
+        summary, direction = context[: self.context.width + 1], context[self.context.width + 2 :]
+        parts = [summary @ products.reshape(len(summary), -1), rest[:1]]
         if self.aligned:
-            weights = self.gain * (rest[1] + similarity)
-            weights = weights + self.aligned**0.5 * rest[2:] if self.by_entry else weights
-            parts.append(weights * self.context.direction(context)[0])
-        return torch.cat(parts)
-
-    def _key_parts(self, items: Tensor) -> list[Tensor]:
-        summary = self.item.forward(items)
-        distance = summary.square().sum(-1, keepdim=True).sub_(1 + CONSTANT**2).mul_(CONSTANT)
-        return [summary, distance, *([self.item.direction(items)] if self.aligned else [])]
+            by_entry = self.aligned**0.5 * rest[2:] if self.by_entry else 0
+            parts.append((self.gain * (rest[1] + similarity) + by_entry) * direction)
+        return np.concatenate(parts, dtype=theta.dtype)
 
 
 def matching_maps(widths: Widths, sample: ItemSample, seed: int = 0) -> Family:
