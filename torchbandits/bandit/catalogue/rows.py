@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import warnings
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
@@ -46,6 +47,12 @@ class RowLayout(NamedTuple):
             np.nanmedian(as_numbers(columns, numeric, len(rows)), 0).tolist() if numeric else []
         )
         ignored = [n for n, cells in columns.items() if n not in numeric and _is_identifier(cells)]
+        if ignored:
+            warnings.warn(
+                f"left out {', '.join(map(repr, ignored))}: nearly every row has a value of its "
+                "own; for free text, pass text=…",
+                stacklevel=2,
+            )
         slots = OPEN_SLOTS * (len(columns) - len(numeric) - len(ignored))
         return cls(
             dict(zip(numeric, medians, strict=True)),
