@@ -105,14 +105,14 @@ def vowpal_settings() -> dict[str, Callable[[np.ndarray, int], Recommender]]:
     def setting(flags: str, epsilon: float) -> Callable[[np.ndarray, int], Recommender]:
         return lambda items, seed: VowpalRanker(items, seed, flags, epsilon)
 
-    rates = {"squared": (0.01, 0.05, 0.5), "logistic": (0.1, 0.5, 2)}
+    rates = {"squared": (0.01, 0.05, 0.5), "logistic": (0.1, 0.5, 1, 2, 5)}
     return {
         f"{loss} loss, rate {rate}, ε {epsilon}": setting(
             f"--loss_function {loss} -l {rate}", epsilon
         )
         for loss in rates
         for rate in rates[loss]
-        for epsilon in (0.02, 0.1)
+        for epsilon in (0, 0.02, 0.1)
     }
 
 

@@ -36,6 +36,20 @@ def test_the_mean_cost_never_passes_the_budget_even_without_rewards(policy):
     assert spent[-1] > 20
 
 
+@pytest.mark.parametrize("middle", [None, 0.6])
+def test_a_dear_arm_is_tried_even_if_a_cheap_one_pays_well_from_the_start(middle):
+    """Also if a third arm could take the whole budget."""
+    costs, chances = COSTS | ({"middle": middle} if middle else {}), {"small": 0.7, "middle": 0.75}
+    bandit, random, large = Bandit(costs, costs=costs, budget=0.3), np.random.default_rng(0), []
+    for _ in range(10):
+        bandit.learn(bandit.choose(available=["small"]).id, 1)
+    for _ in range(500):
+        decision = bandit.choose()
+        bandit.learn(decision.id, random.random() < chances.get(decision.arm, 1))
+        large.append(decision.arm == "large")
+    assert np.mean(large[200:]) > 0.2
+
+
 def test_a_catalogues_slates_keep_to_the_budget():
     costs = np.exp(2 * ITEMS[:, 0])  # the best items are the dearest
     bandit, spent = shop(reward="real", costs=dict(enumerate(costs)), budget=1.5), []

@@ -51,4 +51,6 @@ class Slates(Stateful):
         costs, (_, scores, lows, highs, *_) = self.costs.expand(self.shape), policy.answer(offer)
         if scores is None or lows is None or highs is None:
             return pacer.narrow(torch.zeros_like(costs), costs, offer.available)[1]
-        return pacer.narrow(values_of(scores, lows, highs), costs, offer.available)[1]
+        return pacer.narrow(
+            values_of(scores, lows, highs, offer.available), costs, offer.available
+        )[1]

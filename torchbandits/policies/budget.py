@@ -50,15 +50,16 @@ class Pacer(Stateful):
         The limit keeps the mean cost within the budget, unless even the cheapest arm is above it.
         Of the arms within it, those are left that cost no more than the one with the best
         value − λ·cost. A policy that plays the best value then plays that arm, and any other keeps
-        its own rule.
+        its own rule. While λ is 0 the budget is slack, and all within the limit are left.
         """
         self._observe(values, costs, available)
         cheapest = costs.where(available, torch.inf).amin(-1)
         limit = (self.credit + self.budget * (1 + ROUNDING)).maximum(cheapest)
         affordable = available & (costs <= limit[:, None])
-        net = (values - self.price[:, None] * costs).where(affordable, -torch.inf)
+        price = self.price[:, None]
+        net = (values - price * costs).where(affordable, -torch.inf)
         ceiling = costs.where(net >= net.amax(-1, keepdim=True), 0).amax(-1, keepdim=True)
-        return limit, affordable & (costs <= ceiling)
+        return limit, affordable & ((costs <= ceiling) | (price == 0))
 
     def _observe(self, values: Tensor, costs: Tensor, available: Tensor) -> None:
         """Count an offer into the units. No cost with this mean and range deviates by more."""
@@ -86,9 +87,16 @@ class Pacer(Stateful):
         return (reserve - self.credit / self._unit()).clamp(-reserve, reserve)
 
 
-def values_of(scores: Tensor, lows: Tensor, highs: Tensor) -> Tensor:
-    """Hopeful estimates, so that a dear arm is still explored. Either bound may have been cut."""
-    return scores.double() + (highs - scores).maximum(scores - lows).nan_to_num(0, 0) / 2
+def values_of(scores: Tensor, lows: Tensor, highs: Tensor, available: Tensor) -> Tensor:
+    """Hopeful estimates, so that a dear arm is still explored. Either bound may have been cut.
+
+    An arm that is far less known than another is raised toward the best by up to two more
+    deviations, since its score is mostly the prior's.
+    """
+    deviations = (highs - scores).maximum(scores - lows).double().nan_to_num(0, 0) / 2
+    least, best = _ends(deviations, available)[0], _ends(scores.double(), available)[1]
+    unknown = 1 - (least[:, None] / deviations).nan_to_num(1).clamp_max(1).square()
+    return scores + deviations + unknown * (best[:, None] - scores).minimum(2 * deviations)
 
 
 def _ends(values: Tensor, available: Tensor) -> tuple[Tensor, Tensor]:

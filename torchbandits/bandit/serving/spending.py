@@ -79,7 +79,8 @@ class Spending:
         costs, mask = (torch.from_numpy(x[None]) for x in (offer.costs[offer.scored], is_left))
         values = torch.zeros_like(costs)
         if answer.estimates is not None:
-            values = values_of(*torch.from_numpy(answer.estimates[:, None]))
+            scores, lows, highs = torch.from_numpy(answer.estimates[:, None])
+            values = values_of(scores, lows, highs, mask)
         limit, worthwhile = pacer.narrow(values, costs, mask)
         if not torch.equal(worthwhile, mask):
             answer = offer.compare(worthwhile[0].numpy())
