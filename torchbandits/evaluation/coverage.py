@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from torchbandits import kernels
@@ -34,21 +35,24 @@ class CoverageProbe(Stateful):
     def __init__(self, estimator: ECOLog, environment: Environment) -> None:
         super().__init__()
         self._watched = estimator, environment  # in a tuple, they stay out of the `state_dict`
+        self._views = kernels.KeptViews(_arrays)
         runs, device = environment.problem.runs, estimator.theta.device
         self.register_buffer("held", torch.ones(runs, dtype=torch.bool, device=device))
 
     def observe(self) -> None:
         """Call after every round."""
-        estimator, _ = self._watched
+        estimator, environment = self._watched
         if not estimator.certified:
             return
-        belief, truth = estimator.belief, self._truth()
-        squared_radius = cast(Tensor, estimator.rule.squared_radius)
-        tensors = belief.mean, belief.factor, squared_radius, truth
-        if kernels.applies(*tensors) and truth.shape == tensors[0].shape:
-            kernels.coverage.clear_misses(*(t.numpy()[:, 0] for t in tensors), self.held.numpy())
+        # A module's attributes are slow to look up, and this runs beside every round.
+        parts: Any = estimator._modules
+        belief, rule = parts["belief"]._buffers, parts["rule"]._buffers
+        truth: Any = environment.true_theta()
+        tensors = belief["mean"], belief["factor"], rule["squared_radius"], truth
+        if kernels.applies(*tensors) and (views := self._views(*tensors, self.held)):
+            kernels.coverage.clear_misses(*views)
         else:
-            self.held.logical_and_(estimator.covers(truth)[:, 0])
+            self.held.logical_and_(estimator.covers(self._truth())[:, 0])
 
     @property
     def covered(self) -> float | None:
@@ -83,6 +87,16 @@ class CoverageProbe(Stateful):
         truth = self._watched[1].true_theta()
         assert truth is not None
         return truth.unsqueeze(1)
+
+
+def _arrays(
+    mean: Tensor, factor: Tensor, squared_radius: Tensor, truth: Tensor, held: Tensor
+) -> tuple[ndarray, ...] | None:
+    """The kernel's arguments, or None if their shapes do not fit it."""
+    if truth.shape != mean[:, 0].shape:
+        return None
+    of_agent = (each.numpy()[:, 0] for each in (mean, factor, squared_radius))
+    return *of_agent, truth.numpy(), held.numpy()
 
 
 def coverage_probe(simulation: Simulation) -> CoverageProbe | None:

@@ -46,8 +46,11 @@ def cost(lines: Lines, axes: Axes) -> None:
 def visited(lines: Lines, axes: Axes) -> None:
     for job, style in lines:
         add_line(axes, job.curves["sample_rounds"], job.curves["agents/visited"], style)
-    axes.axhline(max(job.summary["maps"] for job, _ in lines), label="number of maps", **GUIDE)
+    maps = max(job.summary["maps"] for job, _ in lines)
+    axes.axhline(maps, label="number of maps", **GUIDE)
     axes.set(xlabel="round", ylabel="agents ever followed", ylim=(0, None))
+    if is_wide([maps, max(job.curves["agents/visited"][-1] for job, _ in lines)]):
+        axes.set(ylim=(1, 1.5 * maps), yscale="log")
 
 
 def true_map(lines: Lines, axes: Axes) -> None:
