@@ -1,4 +1,4 @@
-"""What Lightning and live charts add to a job's rounds, and how long the command takes to start."""
+"""What live charts add to a job's rounds, its start-up, and a check of the README's figure."""
 
 import argparse
 import contextlib
@@ -12,12 +12,19 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import pandas as pd
 import timing
+from sklearn.linear_model import RidgeClassifierCV
+from sklearn.model_selection import StratifiedKFold, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from torchbandits.evaluation import Simulation
+from torchbandits.features import TextEmbedding
 from torchbandits.harness import cli
 from torchbandits.harness.jobs.recorder import Recorder
 
+ENCODERS = ("sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2", "google-t5/t5-small")
 MANY_MAPS = "env.degree=40 env.terms=3 runs=10"
 JOBS = (
     "policy=alexp runs=100",
@@ -83,5 +90,21 @@ def start_up(arguments: argparse.Namespace) -> str:
     return timing.markdown_table(list(commands), [[timing.duration(t.seconds) for t in times]])
 
 
+def encoders(arguments: argparse.Namespace) -> str:
+    """Which encoder is the right one, as a classifier finds that is shown the labels."""
+    if arguments.data is None:
+        return "The encoders need --data."
+    rows = pd.read_csv(arguments.data / "banking77" / "test.csv")
+    classifier = make_pipeline(StandardScaler(), RidgeClassifierCV([10, 100, 1000]))
+    folds, table = StratifiedKFold(3, shuffle=True, random_state=0), []
+    for model in ENCODERS:
+        features = TextEmbedding(model)(list(rows.text.str.strip())).cpu().numpy()
+        accuracy = cross_val_score(classifier, features, rows.category, cv=folds).mean()
+        table.append([model, f"{accuracy:.1%}"])
+    return timing.markdown_table(["Encoder", "Accuracy with labels"], table)
+
+
 if __name__ == "__main__":
-    timing.print_tables(timing.parser(__doc__), {"overhead": overhead, "start": start_up})
+    options = timing.parser(__doc__)
+    options.add_argument("--data", type=Path, help="the folder that holds banking77")
+    timing.print_tables(options, {"overhead": overhead, "start": start_up, "encoders": encoders})

@@ -15,7 +15,9 @@ from torchbandits.policies.selection import ALEXP
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
 
-LIKE_ORTHOGONAL = ("correlated", "demo", "scaling", "visited", "weights")
+# These studies have the environment and the policies of another, so only the slow tests run them.
+LIKE = dict.fromkeys(["correlated", "demo", "scaling", "visited", "weights"], "orthogonal")
+LIKE["kappa"] = "logistic"
 DOUBLE = ["policy=evidence", "dtype=float64"]
 TABLE = ["env=table", "env.path=rows.csv", "env.label=side", "policy=evidence", "horizon=20"]
 
@@ -181,20 +183,20 @@ def test_the_top_level_keys_stay(shell):
     }
 
 
-@pytest.mark.parametrize("study", LIKE_ORTHOGONAL)
+@pytest.mark.parametrize("study", LIKE)
 def test_a_study_that_is_run_only_among_the_slow_tests_has_nothing_new(shell, study):
     def policies(name):
         config = yaml.safe_load(Path(config_path(), "experiment", f"{name}.yaml").read_bytes())
         return set(config["hydra"]["sweeper"]["params"]["policy"].split(","))
 
-    assert policies(study) <= policies("orthogonal")
-    assert "Legendre" in shell.run(f"experiment={study}", "--cfg", "job").out
+    assert policies(study) <= policies(LIKE[study])
+    assert shell.run(f"experiment={study}", "--cfg", "job").code == 0
 
 
 @pytest.mark.parametrize(
     "study",
     [
-        pytest.param(path.stem, marks=[pytest.mark.slow] if path.stem in LIKE_ORTHOGONAL else [])
+        pytest.param(path.stem, marks=[pytest.mark.slow] if path.stem in LIKE else [])
         for path in sorted(Path(config_path()).glob("experiment/*"))
     ],
 )

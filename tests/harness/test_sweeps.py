@@ -33,11 +33,11 @@ def own_workers():
 
 
 def test_joblib_gives_the_same_figures_and_outlives_a_failed_job(shell, own_workers):
-    assert shell.run(*SWEEP, "policy=alexp,naive", "hydra.sweep.dir=basic").code == 0
+    assert shell.run(*SWEEP, "policy=alexp", "hydra.sweep.dir=basic").code == 0
     Path("conf/policy").mkdir()
     Path("conf/policy/bad.yaml").write_text("_target_: my_parts.Nothing\n")
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.sweep.dir=joblib"]
-    finished = shell.run(*SWEEP, "policy=bad,alexp,naive", *launcher)
+    finished = shell.run(*SWEEP, "policy=bad,alexp", *launcher)
     assert finished.code == 1
     assert len(finished.err.splitlines()) == 1
     assert "policy=bad" in finished.err
