@@ -11,7 +11,7 @@ hydra:
     params:  # each key goes to the policies that have it
       policy: stacking,alexp,ed2rb,neural_ucb,neural_ts,neural_linear,squarecb,epsilon_greedy
       policy.scale: 0.03,0.15,0.75
-      policy.exploration.scale: 0.15,0.5
+      policy.exploration.scale: 0.05,0.15,0.5
       policy.rate: 10,100
       policy.epsilon: 0.003,0.03
       policy.share: true,false

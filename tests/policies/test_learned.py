@@ -8,7 +8,7 @@ from torch import nn
 
 from tests.estimators.lasso.reference import normal
 from tests.policies.catalogue import ANYWHERE, ON_CLICKS
-from torchbandits.environments import Environment, Labelled, Outcome
+from torchbandits.environments import Environment, Function, Labelled, Outcome
 from torchbandits.evaluation import Simulation
 from torchbandits.features import LearnedMap, linear_maps, perceptron
 from torchbandits.features.maps.learned import split_learned
@@ -71,6 +71,16 @@ def test_it_learns_from_pairs_whatever_the_unit_of_rewards(make):
     means = pairs.arms[128:188].prod(-1)
     by_chance = (means.amax(-1) - means.mean(-1)).sum(0)
     assert ((simulation.play(60) - before) / by_chance).median() < 0.1
+
+
+def test_it_costs_little_where_a_fixed_map_fits():
+    def regret(features):
+        fixed, learned = split_learned(features)
+        environment = Function("linear", features=fixed, runs=6)
+        make = partial(WithLearnedMaps, maps=learned, make=Stacking) if learned else Stacking
+        return Simulation(make(environment.problem), environment).play(120).mean()
+
+    assert regret(beside_linear()) < 1.1 * regret(linear_maps())
 
 
 def test_fitting_its_history_earns_a_network_no_weight():
