@@ -76,21 +76,21 @@ def _score_arms(tally: Tally, run: int, means: ndarray, spreads: ndarray, out: n
         pulls, wins = by_arm[c.PULLS, arm], by_arm[c.WINS, arm]
         count = pulls + 1 if facts[c.PER_ARM] else max(pulls + 1, 1 / max(spread**2, 1e-30))
         neglect = math.log(max((overall[c.CLOCK] + 1) / (rivals * count), 1.0)) / count
-        lasting, own, skew = math.sqrt(neglect), noise, 0.0
+        lasting, own, further = math.sqrt(neglect), noise, 0.0
         if binary:
             hopeful = _clamp((mean + noise * (spread + lasting) / 2) / rate, 0.25, 4.0)
             own *= math.sqrt(1 + rarity * (hopeful - 1))
-            spread_bonus = (
-                spread * (1 if wins or pulls >= c.PATIENCE * arms else c.UNPAID) * damping
-            )
+            untried = wins == 0 and pulls < c.PATIENCE * arms
+            spread_bonus = spread * (c.UNPAID if untried else 1) * damping
             lasting *= damping / 2 if facts[c.EXCLUSIVE] else 1
         else:
             if not facts[c.KNOWN_NOISE]:
                 own = max(own, math.sqrt((by_arm[c.OWN_SQUARES, arm] + 4 * own**2) / (pulls + 4)))
-                skew = neglect * (c.SKEW if wins else c.UNVARIED_SKEW)
-            spread_bonus = spread
+                further = neglect * (c.SKEW if wins else c.UNVARIED_SKEW)
+            spread_bonus = min(spread, 1 / math.sqrt(pulls + 1))
+            further += spread - spread_bonus
         patience = min(c.PATIENCE * arms * (1 + wins) / (pulls + 1), 1.0)
-        bonus = own * (math.sqrt(spread_bonus**2 + lasting**2) + skew)
+        bonus = own * (math.sqrt(spread_bonus**2 + lasting**2) + further)
         bonus += discovery * patience * spread / widest / math.sqrt(1 + wins)
         bonus += (by_arm[c.TRIAL, arm] > 0) * by_arm[c.WITHHELD, arm] / (pulls + 1)
         missing = sums_to_one * gap * (spread**2 + 1e-4) / variances

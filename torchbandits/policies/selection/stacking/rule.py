@@ -22,7 +22,9 @@ def choose(tally: Tally, found: Tensor, available: Tensor | None) -> Tensor:
         bonus = damping * spreads.where(~untried, c.UNPAID * spreads)
         bonus = bonus.hypot(neglect.sqrt() * (damping / 2 if facts[c.EXCLUSIVE] else 1))
     else:
-        noise, bonus = _noise_of_real_rewards(tally), spreads.hypot(neglect.sqrt())
+        # What the context adds to a spread stays apart, or a wide map's would drown the neglect.
+        noise, plain = _noise_of_real_rewards(tally), spreads.minimum((by_arm[c.PULLS] + 1).rsqrt())
+        bonus = plain.hypot(neglect.sqrt()) + spreads - plain
         if not facts[c.KNOWN_NOISE]:  # a rare, large reward may not have shown itself yet
             bonus += (c.SKEW * neglect).where(by_arm[c.WINS] > 0, c.UNVARIED_SKEW * neglect)
     bonus = noise * bonus + _discovery(tally, spreads)
