@@ -19,7 +19,7 @@ from torchbandits.policies.neural import NeuralTS, NeuralUCB
 
 OURS = {"neural_ucb": NeuralUCB, "neural_ts": NeuralTS}
 PEERS = {"neural_ucb": "NeuralUCBBandit", "neural_ts": "NeuralTSBandit"}
-SCALES = (0.004, 0.02, 0.1)  # ν; calvera's bonus is √(λ·rate·gᵀZ⁻¹g), so its rate is ν²/λ
+SCALES = (0.02, 0.1)  # ν; calvera's bonus is √(λ·rate·gᵀZ⁻¹g), so its rate is ν²/λ
 PENALTY = 1e-4  # λ, which calvera also takes as the weight decay
 WIDTH, LEARNING_RATE, BATCH, TRAIN_EVERY = 100, 0.01, 32, 16
 

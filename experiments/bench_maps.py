@@ -1,4 +1,4 @@
-"""What selecting among maps is worth on real data: noise, encoders, descriptions, learned maps."""
+"""What selecting among maps is worth on real data: noise, encoders, descriptions."""
 
 import argparse
 from functools import partial
@@ -9,15 +9,13 @@ from regret import cell, regrets, simulation
 
 from torchbandits.environments import Digits
 from torchbandits.evaluation import Hindsight
-from torchbandits.features import LearnedMap, noise_maps, random_maps, text_maps
-from torchbandits.harness.training import train
+from torchbandits.features import noise_maps, random_maps, text_maps
 from torchbandits.policies import SingleAgent
-from torchbandits.policies.learned import WithLearnedMaps
 from torchbandits.policies.selection import ALEXP, EqualWeights, Evidence
 
 ENCODERS = ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"]
 EXCLUSIVE = ("digits", "mushroom", "shuttle")  # it updates every arm, which is slow with many
-ENCODER_HORIZON, LEARNED_HORIZON = 2_000, 20_000
+ENCODER_HORIZON = 2_000
 
 
 def with_noise(arguments: argparse.Namespace, **options: int) -> str:
@@ -72,17 +70,8 @@ def knowledge(arguments: argparse.Namespace, **options: int) -> str:
     return timing.markdown_table(["Data", "Told", "Mistakes"], rows)
 
 
-def learned(arguments: argparse.Namespace, **options: int) -> str:
-    make = partial(
-        real_data.available(arguments.data)["letter"], horizon=LEARNED_HORIZON, **options
-    )
-    competing = partial(WithLearnedMaps, maps={"learned": LearnedMap()}, train=train)
-    cells = [cell(regrets(policy, make(), arguments.device)) for policy in (Evidence, competing)]
-    return timing.markdown_table(["Data", "Fixed maps", "With a learned map"], [["letter", *cells]])
-
-
 def main() -> None:
-    tables = {table.__name__: table for table in (with_noise, encoders, knowledge, learned)}
+    tables = {table.__name__: table for table in (with_noise, encoders, knowledge)}
     options = timing.parser(__doc__)
     real_data.add_data_option(options)
     options.add_argument("--seed", type=int, default=0)
