@@ -6,10 +6,11 @@ from typing import Any
 from torchbandits.bandit.inputs.arms import Arms
 from torchbandits.bandit.inputs.contexts import Context, ContextCodec
 from torchbandits.bandit.settings import Settings
-from torchbandits.features.maps.families import Family
+from torchbandits.features.maps.families import Family, kernel_maps
 from torchbandits.features.maps.matching import ItemSample, Widths, matching_maps
 
 PLAYED = 0  # the place as which every item is taught
+WIDEST_FOR_KERNELS = 48  # numbers in a pair; a few hundred rows cannot cover many more
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +42,11 @@ class Places(Arms):
 
     def default_maps(self, settings: Settings) -> dict[str, Family] | None:
         assert self.widths is not None
-        return {"pairs": matching_maps(self.widths, self.sample, settings.seed)}
+        maps = {"pairs": matching_maps(self.widths, self.sample, settings.seed)}
+        is_narrow = sum(self.widths.context + self.widths.item) <= WIDEST_FOR_KERNELS
+        if is_narrow and settings.policy == "stacking":
+            maps["kernel"] = kernel_maps(settings.seed)
+        return maps
 
     def record(self, codec: ContextCodec) -> list[Any]:
         return []

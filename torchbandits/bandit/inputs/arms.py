@@ -176,7 +176,7 @@ def _joined(context: Context, features: Context) -> Context:
     if not (isinstance(context, dict) and isinstance(features, dict)):
         raise ValueError(
             f"the context is {form_of(context)} and an arm's features are {form_of(features)}: "
-            "make both vectors, or both dicts"
+            "make both vectors, or both dicts, or pass shortlist=32"
         )
     if both := context.keys() & features.keys():
         raise ValueError(f"the column {min(both)!r} is in both the context and arm_features")
