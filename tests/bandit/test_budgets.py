@@ -50,6 +50,7 @@ def test_a_dear_arm_is_tried_even_if_a_cheap_one_pays_well_from_the_start(middle
     assert np.mean(large[200:]) > 0.2
 
 
+@pytest.mark.slow
 def test_a_catalogues_slates_keep_to_the_budget():
     costs = np.exp(2 * ITEMS[:, 0])  # the best items are the dearest
     bandit, spent = shop(reward="real", costs=dict(enumerate(costs)), budget=1.5), []

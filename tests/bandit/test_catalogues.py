@@ -16,6 +16,7 @@ def test_the_default_maps_personalise_among_more_items_than_are_scored():
     assert np.mean([items[slate] @ user > 1 for slate, user in each]) > 0.85  # blind play has 0.25
 
 
+@pytest.mark.slow
 def test_an_items_own_record_counts_beside_its_features():
     bandit, random = shop(np.ones((60, 2))), np.random.default_rng(0)
     shown = []
@@ -67,6 +68,7 @@ def test_a_late_reward_teaches_the_features_that_were_shown(options):
     assert_same_policy(changed, kept)
 
 
+@pytest.mark.slow
 def test_candidates_come_with_each_request_and_teach_the_next():
     bandit, hits = Bandit([], arm_features={}), []
     for turn, user in enumerate(USERS[:100]):

@@ -77,6 +77,7 @@ def test_a_column_of_free_text_that_was_not_named_is_reported():
         Bandit(rows, arm_features=rows)
 
 
+@pytest.mark.slow
 def test_a_taste_that_is_not_bilinear_is_learned_too():
     bandit, rewards = shop(ITEMS[:20, :1], reward="real"), []
     for user in np.concatenate([USERS[:, :1], USERS[:, 1:2]]):

@@ -93,6 +93,7 @@ def test_slates_go_on_alike_after_saving_and_in_batches(make, tmp_path):
     assert_same_policy(loaded, bandit)
 
 
+@pytest.mark.slow
 def test_slots_are_learned_beside_columns_that_come_late():
     bandit = Bandit(range(3), reward="real", floor=1.0, sample=[{"x": x} for x in range(9)])
     for turn in range(150):

@@ -40,6 +40,7 @@ def test_items_come_and_go():
 
 
 @pytest.mark.parametrize("make", [Stacking, Evidence])
+@pytest.mark.slow
 def test_slates_are_learned_and_the_products_win(make):
     learner, blind = simulation(make, shop()), simulation(Uniform, shop())
     assert learner.play(150).mean() < 0.6 * blind.play(150).mean()

@@ -31,7 +31,6 @@ class Ticket(NamedTuple):
     slot: int | None = None  # from 0
     features: Context = None  # the arm's, as they were shown
     cost: float | None = None  # as expected at the choice, until the reward reports it
-    score: float | None = None  # the reward that was expected in a first slot
     offer_size: int | None = None  # how many arms were on offer, if more than `offered`
 
 
