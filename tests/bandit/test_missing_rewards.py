@@ -43,4 +43,4 @@ def test_a_decision_rewarded_after_the_last_save_is_logged_once(tmp_path, monkey
     assert loaded.expire() == 2
     found = [(row.id, row.reward) for row in read_log(log).rows]
     assert found == [(resent, 1), (expiring, 1), (unrewarded, 0)]
-    assert [each.reward for each in loaded._live.history.memory] == [1, 1, 0]
+    assert [each.reward for each in loaded._keeper.live.history.memory] == [1, 1, 0]

@@ -133,7 +133,7 @@ def test_a_restart_of_the_server_loses_nothing(server):
 def test_text_reaches_the_database_only_as_parameters(worker):
     text, statements = "x'); DROP TABLE torchbandits_journal; --", []
     bandit = worker([text], features={text: nn.Identity()}, max_pending=1, expired_reward=0)
-    database = bandit._store.replica.journal.database
+    database = bandit._keeper.replica.journal.database
     sqlalchemy.event.listen(
         database.connection, "before_cursor_execute", lambda *call: statements.append(call[2])
     )

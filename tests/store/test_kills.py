@@ -70,9 +70,9 @@ def fed_by(entries):
         if entry.kind == "decision":
             record, codec = entry.contents()
             context = codec.unpack(record["context"])
-            bandit._live.observe([context])
+            bandit._keeper.live.observe([context])
             ticket = Ticket(context, record["arm"], record["propensity"], tuple(ARMS), entry.time)
-            bandit._pending.tickets[entry.id] = ticket
+            bandit._keeper.pending.tickets[entry.id] = ticket
         elif entry.kind == "reward":
             bandit.learn(entry.id, entry.reward)
     return bandit

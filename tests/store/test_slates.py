@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.store.workers import CONTEXTS, assert_same_state, kinds
-from torchbandits import Bandit
+from torchbandits.bandit.in_memory import InMemory
 from torchbandits.bandit.store.store import Store
 from torchbandits.data import read_log
 
@@ -54,6 +54,6 @@ def test_a_budget_holds_for_all_workers_together(worker, address):
     assert 4 <= sum(row.cost for row in read_log(address).rows) <= 0.3 * 40 + 1
 
 
-def test_a_store_has_every_method_of_a_bandit():
-    for name, method in inspect.getmembers(Bandit, inspect.isfunction):
+def test_a_store_has_every_method_of_a_bandit_in_memory():
+    for name, method in inspect.getmembers(InMemory, inspect.isfunction):
         assert name.startswith("_") or hasattr(Store, name), method

@@ -27,7 +27,7 @@ def serve_batch(bandit, contexts):
 
 def state_of(bandit):
     """All that a saved file would hold, but for what is a worker's own."""
-    state = (bandit if bandit._store is None else bandit._store.current())._state()
+    state = bandit._current().state
     state.pending.columns.clear()
     record, codec, tensors = pack_state(state)
     del record["pending"]["ids"], record["settings"], tensors[RANDOM]

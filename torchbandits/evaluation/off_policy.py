@@ -58,8 +58,8 @@ class Estimate(NamedTuple):
 
 def ips(log: Log, target: Target, confidence: float = 0.95) -> Estimate:
     """Inverse propensity scoring: the mean of w·reward, with w = target / propensity."""
-    log, target = _whole_slates(log, checked_target(log, target))
-    weights = Weights.of(log, target).own
+    log, (chances,) = _whole_slates(log, checked_target(log, target))
+    weights = Weights.of(log, chances).own
     zeros = torch.zeros_like(weights)
     return _estimate(log, weights, zeros, zeros, confidence)
 
@@ -69,8 +69,8 @@ def snips(log: Log, target: Target, confidence: float = 0.95) -> Estimate:
 
     With conditional propensities, each slot is normalised by itself.
     """
-    log, target = _whole_slates(log, checked_target(log, target))
-    weights = Weights.of(log, target)
+    log, (chances,) = _whole_slates(log, checked_target(log, target))
+    weights = Weights.of(log, chances)
     mean = weights.mean_by_depth(weights.own)
     scale = (1 / mean).where(mean > 0, 1)
     guess = weights.mean_by_depth((scale * weights.own).where(mean > 0, 1) * log.reward)
@@ -100,7 +100,7 @@ def doubly_robust(
         raise ValueError(f"predictions has shape {list(predictions.shape)}, not {shape}")
     require_finite("predictions", predictions)
     guesses = expected(predictions, target), at(predictions, log.arm)
-    log, target, of_target, of_logged = _whole_slates(log, target, *guesses)
+    log, (target, of_target, of_logged) = _whole_slates(log, target, *guesses)
     weights = Weights.of(log, target)
     # The target's choice in a slot counts as far as it would have filled those above alike.
     usual = weights.mean_by_depth(of_target)
@@ -108,16 +108,16 @@ def doubly_robust(
     return _estimate(log, weights.own, of_target, of_logged, confidence)
 
 
-def _whole_slates(log: Log, *by_row: Tensor) -> tuple[Log, *tuple[Tensor, ...]]:
+def _whole_slates(log: Log, *by_row: Tensor) -> tuple[Log, tuple[Tensor, ...]]:
     """The log and the tensors without the slates that lack a slot, as when a reward is late."""
     if (kept := in_whole_slates(log)).all():
-        return log, *by_row
+        return log, by_row
     cause = "lack an upper slot: log every slot, with `expired_reward` for those never rewarded"
     if not kept.any():
         raise ValueError(f"all slates of the log {cause}")
     message = f"{int((~kept).sum()):,} of {len(log):,} rows are left out, as their slates {cause}"
     warnings.warn(message, LogWarning, stacklevel=3)
-    return log.where(kept), *(values[kept] for values in by_row)
+    return log.where(kept), tuple(values[kept] for values in by_row)
 
 
 def _estimate(

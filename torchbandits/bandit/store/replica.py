@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from torchbandits.bandit.bandit import Bandit
+from torchbandits.bandit.in_memory import InMemory
 from torchbandits.bandit.storage import files
 from torchbandits.bandit.storage.modules import unpack_module
 from torchbandits.bandit.storage.saving import State, pack_state
@@ -25,13 +25,13 @@ ARMS_FOR_AN_ENTRY = 16
 
 
 class Replica:
-    """`bandit` is one without a store, which has followed the journal up to `position`.
+    """`bandit` has followed the journal up to `position`.
 
     A change is made to it first and committed after. If that fails it `is_stale`, and is loaded
     again before its next use. So nothing that cannot be applied ever enters the journal.
     """
 
-    bandit: Bandit = None  # type: ignore[assignment]
+    bandit: InMemory = None  # type: ignore[assignment]
 
     def __init__(self, journal: Journal, worker: Worker, tensorboard: str | Path | None) -> None:
         self.journal, self.worker, self.tensorboard = journal, worker, tensorboard
@@ -74,7 +74,7 @@ class Replica:
     @property
     def stage(self) -> tuple[int, ...] | None:
         """Changes with the first context, and whenever a learned map gets new weights."""
-        if (policy := self.bandit._live.policy) is None:
+        if (policy := self.bandit.live.policy) is None:
             return None
         maps = policy.trained_maps if isinstance(policy, WithLearnedMaps) else ()
         return tuple(each.learned for each in maps)
@@ -94,10 +94,10 @@ class Replica:
         state.pending.settings = replace(
             state.pending.settings, expire_after=None, max_pending=sys.maxsize
         )
-        old, bandit = self.bandit, Bandit.__new__(Bandit)
-        bandit._open(state, None, self.tensorboard if old is None else None)
+        old = self.bandit
+        bandit = InMemory(state, None, self.tensorboard if old is None else None)
         if old is not None:  # its charts go on
-            bandit._reports, old._reports.step = old._reports, state.rewards
+            bandit.reports, old.reports.step = old.reports, state.rewards
         self.bandit = bandit
         self.position, self.is_stale = position, False
 
@@ -115,7 +115,7 @@ class Replica:
     def _apply(self, entries: Sequence[Entry]) -> None:
         """Rewards are learned in blocks, which gives what learning them one by one does."""
         bandit, rewarded = self.bandit, []
-        pending, server = bandit._pending, bandit._server
+        pending, server = bandit.pending, bandit.server
         for entry in entries:
             if entry.kind == DECISION:
                 pending.tickets[str(entry.id)] = ticket_of(entry, server.live.arms.names)
@@ -140,17 +140,18 @@ class Replica:
 
     def _marks(self) -> tuple[object, ...]:
         """What differs after any change, if a call that raised has made one after all."""
-        bandit = self.bandit
-        return bandit._live.features, bandit._live.version, bandit.pending, bandit._reports.step
+        live, tickets = self.bandit.live, self.bandit.pending.tickets
+        return live.features, live.version, len(tickets), self.bandit.reports.step
 
     def _snapshot(self) -> bytes:
-        return snapshot_of(self.bandit._state())
+        return snapshot_of(self.bandit.state)
 
     def _snapshot_if_due(self, start: int) -> None:
         """A snapshot holds all pending decisions and arms, so with many it comes less often."""
         if start // SNAPSHOT_EVERY == self.position // SNAPSHOT_EVERY:
             return
-        size = self.bandit.pending + len(self.bandit._source.arms.positions) // ARMS_FOR_AN_ENTRY
+        tickets, arms = self.bandit.pending.tickets, self.bandit.source.arms.positions
+        size = len(tickets) + len(arms) // ARMS_FOR_AN_ENTRY
         interval = SNAPSHOT_EVERY << (size // SNAPSHOT_EVERY).bit_length()
         if start // interval == self.position // interval:
             return

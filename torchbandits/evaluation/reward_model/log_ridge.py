@@ -51,14 +51,14 @@ class LogRidge:
         self.segments = [*folds[0].tensor_split(ends), *folds[1:]]
         self.order = drawn if self.row_by_row else torch.cat(self.segments)
         self.reward, self.origin = log.reward[self.order], float(log.reward.mean())
-        rows, ends = _by_arm(log, self.segments)
+        rows, ends_by_arm = _by_arm(log, self.segments)
         self.positions = rows.argsort().numpy()  # of each row of the log, in the design
         features = features if callable(features) else _given(log, features)
         dtype = np.float64 if self.row_by_row else np.float32
         with on_one_thread():
             self.design = Design(with_slots(features, log.slot), rows, dtype)
             self.variances, self.y = self._prior_variances(), log.reward[rows].numpy() - self.origin
-            self.ridges = [ArmRidge(self.design, self.y, own) for own in ends]
+            self.ridges = [ArmRidge(self.design, self.y, own) for own in ends_by_arm]
             self.losses, self.best_prior = self._learn_in_order()
 
     def cross_fitted(self) -> Tensor:
