@@ -97,6 +97,16 @@ def test_a_search_is_drawn_as_points_and_its_best_curves(tmp_path):
     assert sorted(line.get_ydata()[-1] for line in shown) == list(range(12, 18))
 
 
+def test_among_many_jobs_each_policy_shows_its_best_setting(tmp_path):
+    for place, policy in enumerate(["ucb", "gloc", "etc", "ets", "ol2m", "corral"]):
+        for value in (1, 2):
+            store(tmp_path, [f"policy={policy}", f"policy.{policy}={value}"], 10 * place + value)
+    shown = lines(drawn(tmp_path, "regret").axes[0]).values()
+    assert sorted(line.get_ydata()[-1] for line in shown) == [1, 11, 21, 31, 41, 51]
+    against = lines(drawn(tmp_path, "regret_by_policy.ucb").axes[0]).values()
+    assert sorted(line.get_ydata()[-1] for line in against) == [2, 11, 21, 31, 41, 51]
+
+
 def test_every_policy_has_words_and_a_look_of_its_own():
     names = [path.stem for path in Path(config_path()).glob("policy/*.yaml")]
     assert set(names) <= POLICIES.keys() & set(itertools.chain(*COLOURS.values()))

@@ -12,6 +12,7 @@ from torchbandits.harness.reports.results import Problems, natural_order
 from torchbandits.harness.reports.words import Words
 
 MOST_SETTINGS = 6  # of one policy in a panel; a search may have tried hundreds
+MOST_LINES = 10  # past these in a panel, each policy shows fewer settings
 
 # A panel for each problem, with a line for each job that has the curve.
 BY_PROBLEM: dict[str, tuple[str, Callable[..., None]]] = {
@@ -29,21 +30,24 @@ def save_figures(problems: Problems, folder: Path, weights_round: int) -> list[s
 
 def sheets(problems: Problems, weights_round: int) -> list[Sheet]:
     words = Words(problems)
-    shown = _best_settings(problems)
+    for count in range(MOST_SETTINGS, 0, -1):
+        shown = _best_settings(problems, count)
+        if max(map(len, shown.values())) <= MOST_LINES:
+            break
     regret, *others = _by_problem(shown, words)
     if sum(map(len, shown.values())) < len(words.results):
-        regret.note = f"The best {MOST_SETTINGS} settings of each policy"
+        regret.note = f"The best {f'{count} settings' if count > 1 else 'setting'} of each policy"
     every = [regret, *regret_against_numbers(words), *others, *_by_job(shown, words, weights_round)]
     return [sheet for sheet in every if sheet.panels]
 
 
-def _best_settings(problems: Problems) -> Problems:
+def _best_settings(problems: Problems, count: int) -> Problems:
     """Each problem's jobs come in the order of their regret."""
     shown: Problems = {}
     for problem, jobs in problems.items():
         kept = shown[problem] = {}
         for label, job in jobs.items():
-            if sum(other.policy == job.policy for other in kept.values()) < MOST_SETTINGS:
+            if sum(other.policy == job.policy for other in kept.values()) < count:
                 kept[label] = job
     return shown
 

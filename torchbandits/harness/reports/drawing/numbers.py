@@ -20,6 +20,7 @@ from torchbandits.harness.reports.words import Words
 
 UNORDERED = ("seed", "runs", "threads", "env", "env.path")  # regret against these says nothing
 MOST_TICKS = 12
+LEVEL: Style = {"linewidth": 0.7}  # thin, and without a band, which would cover the other lines
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ def _is_function_of(number: Number, panels: Panels) -> bool:
 
 
 def _sheet(number: Number, panels: Panels, joined: bool = True) -> Sheet:
+    panels = {title: _with_few_levels(number, lines) for title, lines in panels.items()}
     labelled = (pair for lines in panels.values() for pair in lines.items())
     styles = line_styles({label: jobs[0].policy for label, jobs in labelled})
     drawn: dict[str, Panel] = {
@@ -92,6 +94,17 @@ def _sheet(number: Number, panels: Panels, joined: bool = True) -> Sheet:
         if any(_values(number.of, jobs) for jobs in lines.values())
     }
     return Sheet(number.file, drawn)
+
+
+def _with_few_levels(number: Number, lines: Lines) -> Lines:
+    """Of a policy that lacks the number, only the best setting is drawn."""
+    levels = [job for jobs in lines.values() for job in jobs if number.of(job) is None]
+    best = {job.policy: job for job in sorted(levels, key=lambda job: -job.regret)}
+    kept = {
+        label: [job for job in jobs if number.of(job) is not None or job is best[job.policy]]
+        for label, jobs in lines.items()
+    }
+    return {label: jobs for label, jobs in kept.items() if jobs}
 
 
 def _draw(number: Number, lines: Lines, styles: dict[str, Style], joined: bool, axes: Axes) -> None:
@@ -117,9 +130,8 @@ def _add_line(axes: Axes, number: Number, jobs: list[Result], style: Style, join
         x, mean, error = np.array(placed).T
         axes.plot(x, mean, **style if joined else dict(style, linestyle="none"))
         axes.errorbar(x, mean, error, fmt="none", color=style["color"], elinewidth=0.8, capsize=2)
-    for _, mean, error in (point for point in points if point[0] is None):
-        axes.axhline(mean, markevery=[1], clip_on=False, **style)
-        axes.axhspan(mean - error, mean + error, color=style["color"], alpha=0.18, linewidth=0)
+    for _, mean, _ in (point for point in points if point[0] is None):
+        axes.axhline(mean, markevery=[1], clip_on=False, **style | LEVEL)
 
 
 def _add_logarithm(axes: Axes, jobs: list[Result]) -> None:
