@@ -52,7 +52,7 @@ def _row(line: str, where: str) -> dict[str, Any]:
 
 
 def _fields(value: Any, path: str, opened: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
-    if not isinstance(value, opened):
+    if type(value) not in opened:
         yield path, value
         return
     pairs: Any = value.items() if isinstance(value, dict) else enumerate(value)

@@ -141,7 +141,7 @@ class Catalogue:
         """`[rewards, width]`, from each one's arm and its features; None takes its present ones."""
         if not (self.settled or self.arms.has_had_items):
             self.sides = self.sides._replace(item=None)
-        vectors = [self.arms.vector_of(*each) for each in shown]
+        vectors: list[Any] = [self.arms.vector_of(*each) for each in shown]
         if new := [at for at, vector in enumerate(vectors) if vector is None]:
             names, entries = zip(*(shown[at] for at in new), strict=True)
             self.sides, encoded = self.sides.items(names, entries)

@@ -90,7 +90,8 @@ def _own(rows: list[LogRow], table: pd.DataFrame) -> Source:
     contexts, vectors = context_table([row.context for row in rows], table.index)
     outcomes = outcome_table(rows, table.index)
     others = {name: table[name] for name in table.columns if not _is_context(name)}
-    frame = frame_of(others | outcomes | {name: contexts[name] for name in contexts}, table.index)
+    own = {name: contexts[name] for name in contexts.columns}
+    frame = frame_of(others | outcomes | own, table.index)
     named = ["arm", "reward", "available", own_format.TEXT]
     named += ["slate", "slot"] if outcomes["slot"].notna().any() else []
     return Source(frame, {key: key for key in named if key in frame}, CONTEXT_PREFIX, rows, vectors)

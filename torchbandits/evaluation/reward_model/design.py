@@ -39,7 +39,7 @@ class Design:
             total += np.ones(len(x), dtype) @ x
             squares += float(np.vdot(x, x))
         mean = total / len(rows)
-        length = max(squares / len(rows) - mean @ mean, 0) ** 0.5 or 1
+        length = max(squares / len(rows) - float(mean @ mean), 0) ** 0.5 or 1
         self.gain, self.mean = self.dtype.type(1 / length), mean.astype(dtype)
         for start in range(0, 0 if self.held is None else len(rows), BLOCK):
             self._finish(self.at(slice(start, start + BLOCK)))

@@ -75,7 +75,7 @@ class Fitted(Step):
     have been seen. A pipeline calls one of the two once, on a fresh copy.
     """
 
-    counters = ("seen",)
+    counters: ClassVar[tuple[str, ...]] = ("seen",)
 
     def __init__(self) -> None:
         super().__init__()
