@@ -54,7 +54,7 @@ CONTENDERS = {
     "stacking": (with_a_learned_map(Stacking, AUTO_KERNELS), [[{}]]),
     "stacking, fixed maps": (lambda: ({AUTO: AUTO_KERNELS}, Stacking), [[{}]]),
     "alexp": (with_a_learned_map(ALEXP), [[{}]]),
-    "ed2rb": (with_a_learned_map(ED2RB), [values("share", True, False)]),
+    "ed2rb": (with_a_learned_map(ED2RB), [[{"share": True, "confidence": 0.1}]]),
 } | BASELINES
 
 

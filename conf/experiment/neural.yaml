@@ -14,4 +14,5 @@ hydra:
       policy.exploration.scale: 0.05,0.15,0.5
       policy.rate: 10,100
       policy.epsilon: 0.003,0.03
-      policy.share: true,false
+      policy.share: true
+      policy.confidence: 0.1,1.0

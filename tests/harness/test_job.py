@@ -201,7 +201,7 @@ def test_a_study_that_is_run_only_among_the_slow_tests_has_nothing_new(shell, st
     ],
 )
 def test_each_study_runs_all_its_jobs(shell, study):
-    settings = ["scale=0.1", "exploration.scale=1", "rate=3", "epsilon=0.1", "share=true"]
+    settings = ["scale=0.1", "exploration.scale=1", "rate=3", "epsilon=0.1", "confidence=1"]
     fewer = {"scaling": ["env.degree=3,4"], "neural": [f"policy.{each}" for each in settings]}
     smaller = (fewer | {"kappa": ["env.norm=1,8"]}).get(study, [])
     finished = shell.run(f"experiment={study}", "runs=2", "horizon=3", *smaller)
