@@ -25,6 +25,8 @@ def regrets(policy: MakePolicy, environment: Environment, device: torch.device) 
 def cell(values: Tensor) -> str:
     """The mean with its standard error."""
     digits = 2 if values.mean() < 10 else 1 if values.mean() < 100 else 0
+    if len(values) == 1:
+        return f"{values.mean():,.{digits}f}"
     error = values.std() / len(values) ** 0.5
     return f"{values.mean():,.{digits}f} ± {error:,.{digits}f}"
 
