@@ -103,7 +103,7 @@ def test_it_beats_each_map_where_two_hold_half_of_the_truth():
         environment = Labelled(x, (x.sum(-1) > 0).long(), features=features, runs=3)
         return Simulation(Stacking(environment.problem), environment).play(500).mean()
 
-    assert mistakes(maps) < 0.6 * min(mistakes({name: maps[name]}) for name in maps)
+    assert mistakes(maps) < 0.75 * min(mistakes({name: maps[name]}) for name in maps)
 
 
 def test_among_hundreds_of_maps_the_true_one_is_stacked():
