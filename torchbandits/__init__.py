@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from torchbandits.bandit import Bandit, Decision, StoreError, UnknownError
 
 __all__ = ["Bandit", "Decision", "StoreError", "UnknownError"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from torchbandits.bandit.catalogue.places import Places
-from torchbandits.bandit.features import Features
 from torchbandits.bandit.inputs.arms import Arms
 from torchbandits.bandit.inputs.candidates import Candidates
 from torchbandits.bandit.inputs.tables import (
@@ -17,7 +16,8 @@ from torchbandits.bandit.inputs.tables import (
     as_names,
     features_for,
 )
-from torchbandits.bandit.live import LivePolicy
+from torchbandits.bandit.learning.features import Features
+from torchbandits.bandit.learning.live import LivePolicy
 from torchbandits.bandit.serving.server import Server
 from torchbandits.bandit.settings import Settings
 from torchbandits.editions import FIRST_EDITION

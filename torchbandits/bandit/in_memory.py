@@ -13,14 +13,14 @@ from torchbandits.bandit.inputs.arms import Arm, Names
 from torchbandits.bandit.inputs.contexts import Context, snapshot, snapshots
 from torchbandits.bandit.inputs.examples import examples_in
 from torchbandits.bandit.inputs.tables import ArmChange, as_name
-from torchbandits.bandit.live import Teach
-from torchbandits.bandit.newcomers import add_learned_map, add_maps
+from torchbandits.bandit.learning.live import Teach
+from torchbandits.bandit.learning.newcomers import add_learned_map, add_maps
 from torchbandits.bandit.pending import Ticket
-from torchbandits.bandit.reporting import Reports
+from torchbandits.bandit.reports.reporting import Reports
+from torchbandits.bandit.reports.unreported import CHECKED_AT, check_for_only_clicks
 from torchbandits.bandit.serving.every_arm import Lesson
 from torchbandits.bandit.serving.offers import Request
 from torchbandits.bandit.storage.saving import State
-from torchbandits.bandit.unreported import CHECKED_AT, check_for_only_clicks
 from torchbandits.checks import require_count
 from torchbandits.features.bank import flatten
 from torchbandits.features.encoders.surroundings import uncached

@@ -24,7 +24,7 @@ from torchbandits.bandit.catalogue.shortlists import (
 from torchbandits.bandit.inputs.contexts import Context, ContextCodec
 from torchbandits.bandit.inputs.examples import Example, Logged
 from torchbandits.bandit.inputs.tables import Arm, ArmChange, named_entries, require_features
-from torchbandits.bandit.live import LivePolicy, Teach
+from torchbandits.bandit.learning.live import LivePolicy, Teach
 from torchbandits.bandit.pending import Ticket
 from torchbandits.bandit.serving.every_arm import Lesson
 from torchbandits.bandit.serving.offers import Request, ScoredOffer

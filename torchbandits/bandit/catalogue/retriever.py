@@ -9,8 +9,8 @@ import torch
 from torchbandits import kernels
 from torchbandits.bandit.catalogue.items import Items
 from torchbandits.bandit.catalogue.offering import OfferedItems
-from torchbandits.bandit.history import REVIEW_EVERY
 from torchbandits.bandit.inputs.contexts import ContextCodec
+from torchbandits.bandit.learning.history import REVIEW_EVERY
 from torchbandits.bandit.settings import DTYPES, Settings
 from torchbandits.bandit.storage.modules import pack_module, unpack_module
 from torchbandits.estimators.processes import Covariance, Processes

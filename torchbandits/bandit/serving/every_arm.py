@@ -11,7 +11,7 @@ from torchbandits.bandit.inputs.arms import Arms
 from torchbandits.bandit.inputs.contexts import Context, ContextCodec
 from torchbandits.bandit.inputs.examples import Example, Logged
 from torchbandits.bandit.inputs.tables import Arm, ArmChange
-from torchbandits.bandit.live import LivePolicy, Teach
+from torchbandits.bandit.learning.live import LivePolicy, Teach
 from torchbandits.bandit.pending import Ticket
 from torchbandits.bandit.serving.offers import Request, ScoredOffer
 from torchbandits.bandit.serving.spending import Spending

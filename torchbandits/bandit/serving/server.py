@@ -8,7 +8,7 @@ from torchbandits.bandit.decisions import Decision
 from torchbandits.bandit.inputs.contexts import ContextCodec
 from torchbandits.bandit.inputs.examples import Logged
 from torchbandits.bandit.inputs.tables import ArmChange, as_cost
-from torchbandits.bandit.live import LivePolicy
+from torchbandits.bandit.learning.live import LivePolicy
 from torchbandits.bandit.pending import Pending, Ticket
 from torchbandits.bandit.serving.every_arm import EveryArm
 from torchbandits.bandit.serving.offers import Request, ScoredOffer

@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from torchbandits.bandit.features import Features
 from torchbandits.bandit.inputs.contexts import Context
+from torchbandits.bandit.learning.features import Features
 
 TOLERANCE = 0.01  # of the features' length, which leaves room for another device's rounding
 

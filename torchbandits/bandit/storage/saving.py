@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from torchbandits.bandit.catalogue.places import Places
-from torchbandits.bandit.features import Features
 from torchbandits.bandit.inputs.arms import Arms
 from torchbandits.bandit.inputs.candidates import Candidates
 from torchbandits.bandit.inputs.contexts import Context, ContextCodec
 from torchbandits.bandit.inputs.examples import Example
-from torchbandits.bandit.live import LivePolicy
+from torchbandits.bandit.learning.features import Features
+from torchbandits.bandit.learning.live import LivePolicy
 from torchbandits.bandit.pending import Pending
 from torchbandits.bandit.serving.server import Server
 from torchbandits.bandit.settings import Settings

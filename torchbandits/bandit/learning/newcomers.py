@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import cast
 
 from torchbandits.bandit.inputs.examples import Example
-from torchbandits.bandit.live import LivePolicy
+from torchbandits.bandit.learning.live import LivePolicy
 from torchbandits.features.maps.learned import LearnedMap, input_maps
 from torchbandits.features.pipeline import Modules
 from torchbandits.policies import Policy

@@ -2,7 +2,7 @@
 
 import warnings
 
-from torchbandits.bandit.history import History
+from torchbandits.bandit.learning.history import History
 from torchbandits.bandit.pending import Pending
 from torchbandits.bandit.settings import Settings
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from torchbandits.bandit.board import Board, Figures
-from torchbandits.bandit.decision_log import DecisionLog, Rewarded
+from torchbandits.bandit.reports.board import Board, Figures
+from torchbandits.bandit.reports.decision_log import DecisionLog, Rewarded
 
 
 class Reports:

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from torchbandits.bandit.background import InBackground
 from torchbandits.bandit.errors import unknown
-from torchbandits.bandit.features import Features
-from torchbandits.bandit.history import REVIEW_EVERY, History
 from torchbandits.bandit.inputs.arms import Arms, Names
 from torchbandits.bandit.inputs.contexts import Context
 from torchbandits.bandit.inputs.examples import Example
-from torchbandits.bandit.watching import Watch
+from torchbandits.bandit.learning.background import InBackground
+from torchbandits.bandit.learning.features import Features
+from torchbandits.bandit.learning.history import REVIEW_EVERY, History
+from torchbandits.bandit.learning.watching import Watch
 from torchbandits.editions import FIRST_EDITION
 from torchbandits.features.appended import appended_values
 from torchbandits.features.described import SUFFIX

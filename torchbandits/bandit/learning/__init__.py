@@ -1,0 +1,1 @@
+"""The policy in service, with its features and the history that they are fitted to."""

@@ -1,0 +1,1 @@
+"""What a bandit tells its user: the log, the charts and warnings."""
