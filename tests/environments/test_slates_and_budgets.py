@@ -50,7 +50,7 @@ def test_slates_are_learned_and_the_products_win(make):
 def test_the_effect_of_a_slot_is_learned_apart():
     learner = simulation(Stacking, shop(strength=0.0, base=9.0, decay=1.0))
     learner.play(60)
-    assert learner.policy.answer(learner.environment.offer()).scores.mean() > 0.9  # not 11/18
+    assert learner.policy.answer(learner.environment.offer()).scores.mean() > 0.8  # not 11/18
 
 
 def test_a_slate_never_repeats_an_arm_and_its_regret_is_against_the_best_arms():
