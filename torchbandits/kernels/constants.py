@@ -28,4 +28,4 @@ SKEW, UNVARIED_SKEW = 0.75, 3.5  # of the term for real rewards that are rare an
 MOST_RIVALS = 16.0  # where arms share their features, they count as at most this many
 DISCOVERY, DISCOVERY_AMONG_MANY = 0.15, 0.4  # for an arm with few wins, where exactly one is right
 RARE = 0.25  # the mean reward below which a click's variance starts to follow its chance
-BOUND = 1.8  # deviations, to either side of a score
+BOUND = 2.0  # deviations, to either side of a score
