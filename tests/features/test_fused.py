@@ -56,6 +56,23 @@ def test_the_fused_maps_give_what_the_bank_does(monkeypatch, maps, steps, dtype)
     np.testing.assert_allclose(pipeline.arrays(fresh[:1]), expected[:1], rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("change", ["in place", "new weights", "a hook"])
+def test_a_small_layer_is_followed_when_it_changes(change):
+    layer, x = nn.Linear(4, 3), X[:1].astype(np.float32)
+    pipeline = Pipeline({"mine": layer}, Preparation(False, False, False, False))
+    pipeline.fit(X)
+    for _ in range(2):
+        before = pipeline.arrays(x)
+    if change == "in place":
+        layer.weight.data.mul_(2)
+    elif change == "new weights":
+        layer.weight.data = 2 * layer.weight.data
+    else:
+        layer.register_forward_hook(lambda module, inputs, output: 2 * output)
+    assert not np.allclose(pipeline.arrays(x), before)
+    np.testing.assert_allclose(pipeline.arrays(x), pipeline(x).numpy(), rtol=1e-4, atol=1e-5)
+
+
 class Reciprocal(nn.Module):
     def forward(self, x):
         return 1 / x[:, :2]

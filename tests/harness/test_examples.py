@@ -80,7 +80,11 @@ def test_the_router_is_mostly_right_after_its_restart(shell, monkeypatch):
 
 def test_a_users_own_checkpoint_wins(shell, monkeypatch):
     printed = printed_by("own_checkpoint.py", shell, monkeypatch)
-    assert float(re.search(r"^trained: (.+)", printed, re.MULTILINE)[1]) > 0.9
+    weights = {
+        name: float(q) for name, q in re.findall(r"^(\w+): ([\d.]+)$", printed, re.MULTILINE)
+    }
+    assert max(weights, key=weights.get) == "trained"
+    assert weights["untrained"] < 0.1
 
 
 def test_the_recommender_finds_each_taste_again_after_its_films_change(shell, monkeypatch):

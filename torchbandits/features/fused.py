@@ -25,6 +25,8 @@ from torchbandits.features.maps.distances import keeps_length
 from torchbandits.features.maps.robust import FEWEST_TO_WAKE, RobustScale
 from torchbandits.features.maps.steps import Intercept, Step
 
+SMALL_LAYER = 4_096  # weights
+
 
 class FusedMaps:
     """Gives what `bank` does, for as long as its statistics stay as they are.
@@ -117,7 +119,11 @@ class FusedMaps:
         if isinstance(module, Step) and (quick := module.on_arrays(self.like)):
             return lambda x: quick(np.ascontiguousarray(_array(x).reshape(len(x), -1), self.dtype))
         self.calls_modules, call = True, self._call_on_tensors(module)
-        return lambda x: call(torch.from_numpy(x) if type(x) is ndarray else x)
+
+        def on_tensors(x: Any) -> Any:
+            return call(torch.from_numpy(x) if type(x) is ndarray else x)
+
+        return _small_layer(module, on_tensors) or on_tensors
 
     def _call_on_tensors(self, module: nn.Module) -> Callable[[Any], Any]:
         like, split = self.like, self.bank.split
@@ -130,6 +136,27 @@ class FusedMaps:
         if first_weight(module) is None:
             return lambda x: module(x.clone() if isinstance(x, Tensor) else x)
         return lambda x: module(cast_for(x, module) if isinstance(x, Tensor) else x)
+
+
+def _small_layer(layer: nn.Module, in_torch: Callable[[Any], Any]) -> Callable[[Any], Any] | None:
+    """A linear layer whose product takes far less time than calling it, on views of its weights."""
+    if type(layer) is not nn.Linear or layer.bias is None or layer.weight.numel() > SMALL_LAYER:
+        return None
+    parts = layer._parameters
+    if not all(kernels.applies(part.data) for part in layer.parameters()) or len(parts) != 2:
+        return None
+    weight, bias = layer.weight.detach().numpy().T, layer.bias.detach().numpy()
+    places = layer.weight.data_ptr(), layer.bias.data_ptr()
+
+    def call(x: Any) -> Any:
+        same = type(x) is ndarray and x.dtype == weight.dtype and len(x) == 1
+        if not same or layer._forward_hooks or layer._forward_pre_hooks:
+            return in_torch(x)
+        if tuple(map(Tensor.data_ptr, parts.values())) != places:  # type: ignore[arg-type]
+            return in_torch(x)
+        return x.dot(weight) + bias
+
+    return call
 
 
 def _array(values: Tensor | ndarray) -> ndarray:

@@ -14,17 +14,24 @@ ALL_ARMS = np.empty((0, 0), bool)
 
 
 class FusedRound:
-    """Holds until q is refitted or a buffer is replaced. `columns` are as in an `Offer`."""
+    """Holds until a buffer is replaced. `columns` are as in an `Offer`."""
 
     def __init__(self, blocks: Sequence[Processes], tally: Tally, stack: Weights) -> None:
         (self.tally, self.limits), self.stack = tally.views, stack.views
         self.shares, self.overall = self.stack[0], self.tally[0]
         self.blocks = kernels.stack.listed([block.views for block in blocks])
-        self.weighted = [block.views for block in blocks if self.shares[0, :, block.agents].any()]
-        self.leader = int(np.bincount(stack.owners.numpy(), self.shares[0, 0]).argmax())
+        self.agents = [(block.agents, block.views) for block in blocks]
+        self.owners = stack.owners.numpy()
+        self.follow_weights()
         self.shape = 2, len(self.overall), tally.by_arm.shape[-1]
         self.forecasts = np.empty_like(self.shares)
         self.processes, self.rule, self.rounds = kernels.processes, kernels.tally, kernels.stack
+
+    def follow_weights(self) -> None:
+        """Call this when q has changed."""
+        weighs = self.shares[0].any(0).tolist()
+        self.weighted = [views for agents, views in self.agents if any(weighs[agents])]
+        self.leader = int(np.bincount(self.owners, self.shares[0, 0]).argmax())
 
     def predict(self, columns: ndarray, shares: ndarray) -> ndarray:
         found = np.zeros(self.shape)

@@ -238,7 +238,8 @@ class Stacking(Policy, Viewed):
         self.next_refit = max(self.rounds, SHORTEST_WAIT)
 
     def _refit(self) -> None:
-        if (changed := self.tally.overall[:, c.CHANGED] > 0).any():
+        if any(self.tally.overall[:, c.CHANGED].tolist()):
+            changed = self.tally.overall[:, c.CHANGED] > 0
             self.tally.forget(changed)
             self.stack.forget(changed)
             for block in self.agents.blocks:
@@ -247,4 +248,5 @@ class Stacking(Policy, Viewed):
         self.stack.refit(self.tally.noise.tolist(), max(self.last_refit, 1) / self.rounds)
         wait = min(max(int(REFIT_GROWTH * self.rounds), SHORTEST_WAIT), LONGEST_WAIT)
         self.last_refit, self.next_refit = self.rounds, self.rounds + wait
-        self.drop_views()
+        if fused := vars(self).get("views"):
+            fused.follow_weights()
