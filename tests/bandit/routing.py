@@ -13,6 +13,11 @@ from torchbandits.policies.catalogue import POLICIES
 ARMS = ["a", "b", "c"]
 CONTEXTS = np.random.default_rng(0).normal(size=(600, 4))
 every_policy = pytest.mark.parametrize("policy", POLICIES)
+MAIN_POLICIES = ("stacking", "evidence", "alexp", "thompson", "ofu_ecolog")
+main_policies_and_slowly_the_rest = pytest.mark.parametrize(
+    "policy",
+    [pytest.param(p, marks=[] if p in MAIN_POLICIES else [pytest.mark.slow]) for p in POLICIES],
+)
 
 
 def maps():

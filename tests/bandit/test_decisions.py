@@ -11,7 +11,16 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
-from tests.bandit.routing import ARMS, CONTEXTS, accuracy, every_policy, right, router, serve
+from tests.bandit.routing import (
+    ARMS,
+    CONTEXTS,
+    accuracy,
+    every_policy,
+    main_policies_and_slowly_the_rest,
+    right,
+    router,
+    serve,
+)
 from torchbandits import Bandit, UnknownError
 from torchbandits.data.logs import read_log
 from torchbandits.features import Pixels
@@ -34,7 +43,7 @@ def test_ties_are_shared():
     assert router().choose(CONTEXTS[0]).propensity == pytest.approx(1 / 3)
 
 
-@every_policy
+@main_policies_and_slowly_the_rest
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [

@@ -38,7 +38,7 @@ def saved(tmp_path):
 
 
 @every_policy
-@pytest.mark.parametrize("stop", [0, 20, 45])
+@pytest.mark.parametrize("stop", [0, pytest.param(20, marks=pytest.mark.slow), 45])
 def test_decisions_go_on_bit_for_bit(tmp_path, policy, stop):
     first = router(policy)
     serve(first, CONTEXTS[:stop])

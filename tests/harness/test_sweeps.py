@@ -44,6 +44,7 @@ def test_joblib_gives_the_same_figures_and_outlives_a_failed_job(shell, own_work
     assert_same_sweep(shell, "basic", "joblib")
 
 
+@pytest.mark.slow
 def test_submitit_requeues_from_the_checkpoint_to_the_same_figures(shell):
     assert shell.run(*SWEEP, "policy=alexp", "hydra.sweep.dir=basic").code == 0
     Path("signals").write_text("SIGTERM SIGUSR2")  # what Slurm sends to a job that it pre-empts
