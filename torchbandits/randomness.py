@@ -77,6 +77,8 @@ def continue_streams(new: nn.Module, old: nn.Module) -> None:
 
 
 def _hand_over(draws: Tensor, like: Tensor) -> Tensor:
+    if like.is_cpu and like.dtype == draws.dtype:  # `to` takes longer to find that out
+        return draws
     if like.is_cuda:  # a copy from pinned memory does not wait for queued kernels
         draws = draws.pin_memory().to(like.device, non_blocking=True)
     return draws.to(like)

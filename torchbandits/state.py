@@ -7,7 +7,28 @@ import torch
 from torch import Tensor, nn
 
 
-class Stateful(nn.Module):
+class Composite(nn.Module):
+    """A module whose submodules are plain attributes too.
+
+    Torch finds one only after the usual look-up has failed, and a round reads dozens.
+    """
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in vars(self).get("_modules", ()):
+            vars(self)[name] = self._modules[name]
+
+    def __delattr__(self, name: str) -> None:
+        if name in self._modules:
+            vars(self).pop(name, None)
+        super().__delattr__(name)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        super().add_module(name, module)
+        vars(self)[name] = self._modules[name]
+
+
+class Stateful(Composite):
     """A module whose buffers may change shape, and whose host counters are saved too.
 
     `counters` names integer attributes. They stay on the host, so a round can branch on them

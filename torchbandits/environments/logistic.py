@@ -180,7 +180,7 @@ def _clicks(rates: Tensor, best: Tensor, arm: Tensor, uniform: Tensor) -> Outcom
     """`rates` is `[runs, arms]`, and the others are `[runs]`."""
     if kernels.applies(rates, arm) and arm.shape == best.shape == rates.shape[:1]:
         arrays = [kernels.array(part) for part in (rates, best, arm, uniform)]
-        out = np.empty((2, len(rates)), arrays[0].dtype)
+        out = np.empty((2, len(arrays[0])), arrays[0].dtype)
         if kernels.drawing.pay_clicks(*arrays, out):
             return Outcome(torch.from_numpy(out[0]), torch.from_numpy(out[1]))
     rate = rates.gather(1, arm.unsqueeze(1)).squeeze(1)

@@ -44,7 +44,7 @@ class Simulation(Stateful):
         outcome = self.environment.pay(arm)
         _check_on_cpu("the environment's reward", outcome.reward)
         self.policy.update(offer, arm, outcome.reward)
-        self.regret.add_(outcome.regret)
+        _add(self.regret, outcome.regret)
         return outcome
 
     def _round_of(self, slates: Slates) -> Outcome:
@@ -55,7 +55,7 @@ class Simulation(Stateful):
         _check_on_cpu("the environment's reward", outcome.reward)
         for slot, ((rest, arm), reward) in enumerate(zip(slots, outcome.reward.T, strict=True)):
             self.policy.update(environment.in_slot(rest, slot), arm, reward.contiguous())
-        self.regret.add_(outcome.regret)
+        _add(self.regret, outcome.regret)
         return outcome
 
     def diagnostics(self) -> dict[str, Tensor]:
@@ -72,6 +72,15 @@ class Simulation(Stateful):
         return self.regret.clone()
 
 
+def _add(total: Tensor, values: Tensor) -> None:
+    """NumPy adds across dtypes in a fraction of torch's time."""
+    if kernels.applies(total, values):
+        in_place = total.numpy()
+        in_place += values.numpy()
+    else:
+        total.add_(values)
+
+
 def _check_offer(offer: Offer) -> None:
     _check_on_cpu("the environment's offer", offer.columns)
     available = offer.available
@@ -82,5 +91,5 @@ def _check_offer(offer: Offer) -> None:
 def _check_on_cpu(name: str, values: Tensor) -> None:
     """Reading a value would stall a GPU. NumPy's test takes a fraction of the time of torch's."""
     passed = kernels.applies(values) and np.isfinite(values.numpy()).all()
-    if values.is_cpu and not passed:
+    if not passed and values.is_cpu:
         require_finite(name, values)

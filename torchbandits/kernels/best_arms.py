@@ -39,6 +39,9 @@ def best_arms(
     ties = 0
     for first in range(0, len(scores) if top > -math.inf else 0, LANES):
         found = bits(load(scores, first, LANES) >= top)
+        # The first is listed without a branch, since its group cannot be predicted.
+        best[ties] = first + lowest_bit(found)
+        ties, found = ties + (found != 0), found & (found - 1)
         while found:
             best[ties] = first + lowest_bit(found)
             ties, found = ties + 1, found & (found - 1)

@@ -52,8 +52,8 @@ from torchbandits.kernels.vectors import dot
 Certificate = tuple[ndarray, ndarray, float]
 Tally = tuple[ndarray, ndarray, ndarray, ndarray, ndarray]
 
-SQUARED_RADIUS, MIDDLE, REACH, SLOT, GROWTH, VALUE_AT_0, GRADIENT_AT_0 = range(
-    RULES_OWN, RULES_OWN + 7
+SQUARED_RADIUS, MIDDLE, LENGTH, KEY, LIKELY_SLOT, GROWTH, VALUE_AT_0, GRADIENT_AT_0 = range(
+    RULES_OWN, RULES_OWN + 8
 )
 
 
@@ -64,15 +64,15 @@ def learn(
     """Returns a fault, before anything is changed, or else 0."""
     (_, arms, dim), certified = belief[0].shape, len(certificate[0]) > 0
     fault = find_fault(samples, arms)
-    size, scratch = prepare(belief, 7)
+    size, scratch = prepare(belief, 8)
     for first in range(start, start if fault else stop, size):
         for turn in range(len(samples[0])):
             visit = first, min(stop - first, size), turn
             project_group(visit, belief, samples, scratch)
             _look_up(visit[1] * certified, samples[0], certificate, tally, scratch)
-            _step(scratch[0], dim, certified)
+            _step(scratch[0], dim, certified, certificate[2])
             absorb_group(visit, belief, samples, scratch)
-            _record(visit[1] * certified, certificate[0], tally[4], scratch)
+            _record(visit[1] * certified, samples[0], certificate[0], tally, scratch)
     return fault
 
 
@@ -80,20 +80,29 @@ def learn(
 def _look_up(
     count: int, x: ndarray, certificate: Certificate, tally: Tally, scratch: Scratch
 ) -> None:
-    """What the certified step needs besides the projection, and each sample's slot."""
-    (squared_radius, origin, bound), (lanes, places, _), dim = certificate, scratch, x.shape[2]
+    """What the certified step needs besides the projection, and each sample's likely slot."""
+    (squared_radius, origin, _), (lanes, places, _), dim = certificate, scratch, x.shape[2]
     for lane in range(count):
         row, at, arm = places[0, lane], places[1, lane], places[2, lane]
         features = x[row, at]
-        length = math.sqrt(dot(features, features, dim))
-        lanes[SQUARED_RADIUS, lane], lanes[REACH, lane] = squared_radius[at, arm], bound * length
+        lanes[LENGTH, lane] = math.sqrt(dot(features, features, dim))
+        lanes[SQUARED_RADIUS, lane] = squared_radius[at, arm]
         lanes[MIDDLE, lane] = dot(origin[at, arm], features, dim)
-        kept = len(tally[0]) > 0 and lanes[WEIGHT, lane] != 0
-        lanes[SLOT, lane] = _slot(tally, at, features, length) if kept else -1
+        if len(tally[0]):
+            lanes[KEY, lane] = dot(tally[0][0], features, dim)
+    # A slot comes into the cache while the step is found, and is only then compared with x.
+    (_, keys, _, rows, sums) = tally
+    for lane in range(count if len(keys) else 0):
+        at = places[1, lane]
+        slot = _next_near(tally, at, 0, lanes[KEY, lane], lanes[LENGTH, lane])
+        lanes[LIKELY_SLOT, lane], place = slot, at * keys.shape[1] + slot
+        for end in range(2):
+            prefetch(rows, (place + end) * dim - end)
+            prefetch(sums, (place + end) * sums.shape[2] - end)
 
 
 @subroutine
-def _step(lanes: ndarray, dim: int, certified: bool) -> None:
+def _step(lanes: ndarray, dim: int, certified: bool, bound: float) -> None:
     mean, variance = load(lanes[MEAN], 0, LANES), load(lanes[VARIANCE], 0, LANES)
     reward = load(lanes[REWARD], 0, LANES)
     forecast_loss, miss = loss_and_gradient(forecast_logit(mean, variance), reward)
@@ -101,7 +110,7 @@ def _step(lanes: ndarray, dim: int, certified: bool) -> None:
     centre = mean + step * variance
     if certified:
         squared_width = maximum(load(lanes[SQUARED_RADIUS], 0, LANES), 0) * variance
-        middle, reach = load(lanes[MIDDLE], 0, LANES), load(lanes[REACH], 0, LANES)
+        middle, reach = load(lanes[MIDDLE], 0, LANES), bound * load(lanes[LENGTH], 0, LANES)
         low = clamp(mean - sqrt(squared_width), middle - reach, middle + reach)
         high = clamp(mean + sqrt(squared_width), middle - reach, middle + reach)
         point = touching_point(centre, squared_width * (1 / dim), low, high)
@@ -124,14 +133,19 @@ def _step(lanes: ndarray, dim: int, certified: bool) -> None:
 
 
 @subroutine
-def _record(count: int, squared_radius: ndarray, tally_sums: ndarray, scratch: Scratch) -> None:
+def _record(
+    count: int, x: ndarray, squared_radius: ndarray, tally: Tally, scratch: Scratch
+) -> None:
     lanes, places, _ = scratch
     for lane in range(count):
-        squared_radius[places[1, lane], places[2, lane]] += (
-            lanes[WEIGHT, lane] * lanes[GROWTH, lane]
-        )
-        if lanes[SLOT, lane] >= 0:
-            sums = tally_sums[places[1, lane], int(lanes[SLOT, lane])]
+        row, at, weight = places[0, lane], places[1, lane], lanes[WEIGHT, lane]
+        squared_radius[at, places[2, lane]] += weight * lanes[GROWTH, lane]
+        if weight == 0 or not len(tally[0]):
+            continue
+        likely, key, length = int(lanes[LIKELY_SLOT, lane]), lanes[KEY, lane], lanes[LENGTH, lane]
+        slot = _slot(tally, at, x[row, at], likely, key, length)
+        if slot >= 0:
+            sums = tally[4][at, slot]
             sums[0] += 1
             sums[1] += lanes[REWARD, lane]
             sums[2] += lanes[VALUE_AT_0, lane]
@@ -140,29 +154,37 @@ def _record(count: int, squared_radius: ndarray, tally_sums: ndarray, scratch: S
 
 
 @helper
-def _slot(tally: Tally, at: int, x: ndarray, length: float) -> int:
-    """The slot that holds x, taking a free one if x is new; -1 if there is none left."""
-    (probe, keys, used, rows, sums), dim = tally, len(x)
-    slots, start = keys.shape[1] - 1, at * keys.shape[1]
-    taken, key = min(max(used[at], 0), slots), dot(probe[0], x, dim)
-    rounding = 1e-5 * dim * length  # torch may have found the stored keys
-    for first in range(0, taken, LANES):
+def _next_near(tally: Tally, at: int, slot: int, key: float, length: float) -> int:
+    """The first slot from `slot` on whose key is about `key`, or else the first free one."""
+    probe, keys, used, _, _ = tally
+    taken, start = min(max(used[at], 0), keys.shape[1] - 1), at * keys.shape[1]
+    rounding = 1e-5 * probe.shape[1] * length  # torch may have found the stored keys
+    for first in range(slot, taken, LANES):
         count = min(taken - first, LANES)
-        prefetch(keys, start + first + LANES * keys.shape[1])  # for the next group
+        for end in (first, first + count - 1):
+            prefetch(keys, start + end + LANES * keys.shape[1])  # for the next group
         near = bits(abs(load(keys, start + first, count) - key) <= rounding) & ((1 << count) - 1)
-        while near:
-            slot, differences = first + lowest_bit(near), 0
-            prefetch(sums, (start + slot) * sums.shape[2])
-            for axis in range(0, dim, LANES):
-                rest = min(dim - axis, LANES)
-                stored = load(rows, (start + slot) * dim + axis, rest)
-                differences |= bits(abs(stored - load(x, axis, rest)) > 0)
-            if not differences:
-                return slot
-            near &= near - 1
-    if taken == slots:
-        return -1
-    keys[at, taken], used[at] = key, taken + 1
-    for axis in range(dim):
-        rows[at, taken, axis] = x[axis]
+        if near:
+            return first + lowest_bit(near)
     return taken
+
+
+@helper
+def _slot(tally: Tally, at: int, x: ndarray, slot: int, key: float, length: float) -> int:
+    """The slot from `slot` on that holds x, taking a free one if x is new; -1 if none is left."""
+    (_, keys, used, rows, _), dim = tally, len(x)
+    while slot < min(used[at], keys.shape[1] - 1):
+        differences = 0
+        for axis in range(0, dim, LANES):
+            rest = min(dim - axis, LANES)
+            stored = load(rows, (at * keys.shape[1] + slot) * dim + axis, rest)
+            differences |= bits(abs(stored - load(x, axis, rest)) > 0)
+        if not differences:
+            return slot
+        slot = _next_near(tally, at, slot + 1, key, length)
+    if slot == keys.shape[1] - 1:
+        return -1
+    keys[at, slot], used[at] = key, slot + 1
+    for axis in range(dim):
+        rows[at, slot, axis] = x[axis]
+    return slot

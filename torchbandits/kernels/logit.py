@@ -12,8 +12,14 @@ NEWTON_STEPS = 3
 LEAST_REACH = 1 / 32
 LOG_2, ROOT_2 = math.log(2), math.sqrt(2)
 BIASED = 1.5 * 2**52 + 1023  # adding this rounds to a whole n, and leaves 1023 + n in the low bits
-EXP_SERIES = tuple(1 / math.factorial(power) for power in range(11, -1, -1))
-ATANH_SERIES = tuple(1 / power for power in range(17, 0, -2))
+EXP_SERIES = tuple(1 / math.factorial(power) for power in range(12))
+ATANH_SERIES = tuple(1 / power for power in range(1, 18, 2))
+
+
+@helper
+def _cubic(terms: Any, x: Lanes, square: Lanes) -> Lanes:
+    """Series are summed by fours (Estrin's scheme), so that few products wait for one another."""
+    return (terms[0] + terms[1] * x) + (terms[2] + terms[3] * x) * square
 
 
 @helper
@@ -22,19 +28,20 @@ def exp(z: Lanes) -> Lanes:
     z = minimum(maximum(z, -700), 700)
     rounded = z * (1 / LOG_2) + BIASED
     rest = z - (rounded - BIASED) * LOG_2
-    series = rest * 0
-    for coefficient in EXP_SERIES:
-        series = series * rest + coefficient
+    square = rest * rest
+    series = _cubic(EXP_SERIES[8:], rest, square)
+    series = _cubic(EXP_SERIES[4:8], rest, square) + series * (square * square)
+    series = _cubic(EXP_SERIES[:4], rest, square) + series * (square * square)
     return series * to_exponent(rounded)
 
 
 @helper
 def _twice_atanh(s: Lanes) -> Lanes:
     """ln((1 + s)/(1 − s)), for |s| up to 0.172."""
-    square, series = s * s, s * 0
-    for coefficient in ATANH_SERIES:
-        series = series * square + coefficient
-    return 2 * s * series
+    square = s * s
+    fourth = square * square
+    series = _cubic(ATANH_SERIES[4:8], square, fourth) + ATANH_SERIES[8] * (fourth * fourth)
+    return 2 * s * (_cubic(ATANH_SERIES[:4], square, fourth) + series * (fourth * fourth))
 
 
 @helper

@@ -237,9 +237,10 @@ def share_best(scores: Tensor, offer: Offer) -> Tensor:
 
 def draw(probabilities: Tensor, random: Randomness) -> Tensor:
     """One index from each row, `[runs, choices]` -> `[runs]`; never one of probability 0."""
-    uniform = random.uniform((len(probabilities), 1), probabilities)
+    runs = probabilities.shape[0]
+    uniform = random.uniform((runs, 1), probabilities)
     if kernels.applies(probabilities):
-        chosen = np.empty(len(probabilities), np.int64)
+        chosen = np.empty(runs, np.int64)
         if not kernels.drawing.draw(kernels.array(probabilities), uniform.numpy(), chosen):
             raise ValueError(
                 "no arm has a probability above 0: none is available, or a score is NaN"

@@ -22,9 +22,10 @@ from torchbandits.policies.exploration import Exploration
 from torchbandits.problem import Layout, Offer, Problem
 from torchbandits.randomness import Randomness
 from torchbandits.reindexing import Change, Reindex
+from torchbandits.state import Composite
 
 
-class Agents(nn.Module):
+class Agents(Composite):
     """Agents along `[runs, agents]`: for each of `kinds` in turn, one on each of its maps.
 
     `names` holds each agent's kind, by position, and the name of its map. A map that no kind

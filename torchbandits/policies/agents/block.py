@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchbandits import kernels
 from torchbandits.compiling import compiled
@@ -17,6 +17,7 @@ from torchbandits.policies.exploration import UCB, Exploration, Greedy
 from torchbandits.policies.tiles import agents_per_tile, tiles
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import Randomness
+from torchbandits.state import Composite
 
 Statistic = Callable[["Block", Offer, Where], Tensor]  # `[*agents, size]`, for those at `where`
 
@@ -35,7 +36,7 @@ class AgentKind:
     maps: Sequence[str] | None = None
 
 
-class Block(nn.Module):
+class Block(Composite):
     """Agents along `[runs, models]`. A `where` picks some: two slices, or two index vectors.
 
     `problem` has this block's maps alone, and `places` says where its agents stand among all of
