@@ -20,7 +20,7 @@ from torchbandits.kernels.lanes import (
     sqrt,
     store,
 )
-from torchbandits.kernels.scoring import TILE, means, variances
+from torchbandits.kernels.scoring import TILE, variances
 
 Agents = tuple[ndarray, ndarray, ndarray, ndarray]
 
@@ -39,9 +39,6 @@ def best_arms(
     ties = 0
     for first in range(0, len(scores) if top > -math.inf else 0, LANES):
         found = bits(load(scores, first, LANES) >= top)
-        # The first is listed without a branch, since its group cannot be predicted.
-        best[ties] = first + lowest_bit(found)
-        ties, found = ties + (found != 0), found & (found - 1)
         while found:
             best[ties] = first + lowest_bit(found)
             ties, found = ties + 1, found & (found - 1)
@@ -62,11 +59,13 @@ def _score(
     mean, factor, index, _ = agents
     dim, tile, top = index.shape[1], on_stack(TILE, scores), repeat(-math.inf, scores)
     for group in range(len(columns)):
+        score = load(barred, group * LANES, LANES)
         for axis in range(dim):
             place = (group * columns.shape[1] + entry(index, model * dim + axis)) * LANES
-            store(tile, axis * LANES, LANES, load(columns, place, LANES))
+            x = load(columns, place, LANES)
+            store(tile, axis * LANES, LANES, x)
+            score += entry(mean, agent * dim + axis) * x
             prefetch(columns, place + columns.size)  # the next run's
-        score = means(mean, agent * dim, tile, dim) + load(barred, group * LANES, LANES)
         if bonus != 0:
             score += bonus * sqrt(variances(factor, agent * dim * dim, tile, dim))
         store(scores, group * LANES, LANES, score)
