@@ -31,6 +31,7 @@ class FusedRound:
         """Call this when q has changed."""
         weighs = self.shares[0].any(0).tolist()
         self.weighted = [views for agents, views in self.agents if any(weighs[agents])]
+        self.means_only = self.shares * [[[1]], [[0]]]
         self.leader = int(np.bincount(self.owners, self.shares[0, 0]).argmax())
 
     def predict(self, columns: ndarray, shares: ndarray) -> ndarray:
@@ -43,11 +44,9 @@ class FusedRound:
         found = self.predict(columns, self.shares)
         return self.rule.choose(self.tally, found, ALL_ARMS if available is None else available)
 
-    def total(self, columns: ndarray) -> ndarray:
-        """The sum of the arms' means, `[runs]`."""
-        shares = self.shares.copy()
-        shares[1] = 0
-        return self.predict(columns, shares)[0].sum(-1)
+    def total(self, columns: ndarray) -> float:
+        """The sum of the arms' means in the first run."""
+        return sum(self.predict(columns, self.means_only)[0, 0].tolist())
 
     def teach(self, columns: ndarray, lessons: ndarray) -> None:
         """`lessons`, `[rounds, 3, runs]`, hold arms and rewards, and are completed in place."""

@@ -107,14 +107,15 @@ class Stacking(Policy, Viewed):
             shares = self.stack.shares.clone()
             shares[1] = 0
             means = self.agents.predict(columns, shares, self.tally.limits)[0]
-            self._count_total(self.tally.overall, means.sum(-1))
+            overall = self.tally.overall
+            overall[:, c.TOTAL] = self._moved_total(overall[:, c.TOTAL], means.sum(-1))
         self._review()
 
     def update_arrays(
         self, columns: ndarray, available: ndarray | None, arm: int, reward: float
     ) -> None:
         if kernels.kernels_enabled() and (fused := self.views):
-            lessons = np.array((((arm,), (reward,), (reward,)),), float)
+            lessons = np.array((arm, reward, reward), float).reshape(1, 3, 1)
             self._learn_fused(fused, columns[None, None], lessons)
         else:
             super().update_arrays(columns, available, arm, reward)
@@ -137,14 +138,16 @@ class Stacking(Policy, Viewed):
 
     def _learn_fused(self, fused: FusedRound, columns: ndarray, lessons: ndarray) -> None:
         """`learn` for one run, and no more rounds than `_until_due`."""
-        self.rounds = rounds = self.rounds + len(lessons)
-        arm, reward = int(lessons[-1, 0, 0]), lessons[-1, 1, 0]
+        vars(self)["rounds"] = rounds = self.rounds + len(lessons)  # past a module's slow checks
+        reward = lessons.item(1)
         fused.teach(columns, lessons)
         if self.samples_total and rounds % TOTAL_EVERY == 0:
-            self._count_total(fused.overall, fused.total(columns[-1]))
+            fused.overall[0, c.TOTAL] = self._moved_total(
+                fused.overall.item(c.TOTAL), fused.total(columns[-1])
+            )
         if rounds <= RESCALE_AT[-1] and rounds <= len((kept := self.opening.views)[0]):
-            kept[0][rounds - 1] = columns[0, 0, min(arm, columns.shape[2] - 1)]
-            kept[1][rounds - 1, :, 0] = *lessons[0, :, 0], reward
+            kept[0][rounds - 1] = columns[0, 0, min(int(lessons.item(0)), columns.shape[2] - 1)]
+            kept[1][rounds - 1, :3], kept[1][rounds - 1, 3, 0] = lessons[0], reward
         if rounds >= self.next_refit or rounds in RESCALE_AT or rounds in RECENTRE_AT:
             self._review()
 
@@ -206,9 +209,9 @@ class Stacking(Policy, Viewed):
         self.tally.record(lesson, square / variance, excess / variance)
         return lesson
 
-    def _count_total(self, overall: Any, total: Any) -> None:
+    def _moved_total(self, usual: Any, total: Any) -> Any:
         rate = TOTAL_EVERY / min(self.rounds + 20 * self.problem.arms, 400)
-        overall[:, c.TOTAL] += rate * (total - overall[:, c.TOTAL])
+        return usual + rate * (total - usual)
 
     def _review(self) -> None:
         """The work that is done now and then: learning again, forgetting, and refitting q."""
