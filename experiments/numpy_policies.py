@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 from lasso_peers import fit_celer
-from torchbandits.policies.selection.regression import TOLERANCE
+from torchbandits.policies.selection.lasso_model import TOLERANCE
 
 from torchbandits.estimators.ecolog.logit import LEAST_REACH, NEWTON_STEPS
 from torchbandits.policies.selection import ALEXP
