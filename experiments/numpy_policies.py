@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 from lasso_peers import fit_celer
-from torchbandits.policies.selection.lasso_model import TOLERANCE
 
 from torchbandits.estimators.ecolog.logit import LEAST_REACH, NEWTON_STEPS
 from torchbandits.policies.selection import ALEXP
+from torchbandits.policies.selection.lasso_model import TOLERANCE
 
 BONUS = 2.0
 
