@@ -199,76 +199,96 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, place: Any) -> A
     return builder.gep(context.make_array(kind)(context, builder, array).data, [place])
 
 
-def _access(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any, Any]:
-    """The address, the alignment and the mask of the first `count` numbers from `start`."""
-    kind, (array, start, count) = signature.args[0], values[:3]
+def _adjacent(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> Any:
     vector = context.get_value_type(Lanes(kind.dtype))
-    address = builder.bitcast(_address(context, builder, kind, array, start), vector.as_pointer())
-    return address, INDEX(kind.dtype.bitwidth // 8), _first(builder, count)
+    return builder.bitcast(_address(context, builder, kind, array, start), vector.as_pointer())
 
 
-def _first(builder: Any, count: Any) -> Any:
+def _strided(context: Any, builder: Any, kind: Any, array: Any, start: Any, stride: Any) -> Any:
+    """An address for each lane."""
+    size = kind.dtype.bitwidth // 8
+    first, whole = _address(context, builder, kind, array, start), ir.VectorType(stride.type, LANES)
+    offsets = builder.mul(_repeat(builder, stride), whole([lane * size for lane in range(LANES)]))
+    addresses = builder.add(_repeat(builder, builder.ptrtoint(first, stride.type)), offsets)
+    return builder.inttoptr(addresses, ir.VectorType(first.type, LANES))
+
+
+def _masked(context: Any, builder: Any, count: Any, access: Callable[[Any], Any]) -> Any:
+    """Emit `access(mask)` for the first `count` lanes, and return its value.
+
+    Masks are free only with AVX-512. Elsewhere a masked store can take twenty times as long as a
+    plain one, so whole vectors take a branch without a mask.
+    """
+    every = ir.VectorType(ir.IntType(1), LANES)([1] * LANES)
     places = ir.VectorType(INDEX, LANES)(list(range(LANES)))
-    return builder.icmp_signed("<", places, _repeat(builder, builder.trunc(count, INDEX)))
+    first = builder.icmp_signed("<", places, _repeat(builder, builder.trunc(count, INDEX)))
+    if "+avx512f" in context.codegen().magic_tuple()[2]:
+        return access(first)
+    found = []
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES))) as branches:
+        for branch, mask in zip(branches, (every, first), strict=True):
+            with branch:
+                found.append((access(mask), builder.block))
+    if found[0][0].type == ir.VoidType():
+        return None
+    joined = builder.phi(found[0][0].type)
+    for value, block in found:
+        joined.add_incoming(value, block)
+    return joined
+
+
+def _reader(name: str, locate: Callable[..., Any]) -> Callable[..., Any]:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind, (*place, count) = signature.args[0], values
+        vector = context.get_value_type(signature.return_type)
+        at = locate(context, builder, kind, *place), INDEX(kind.dtype.bitwidth // 8)
+        return _masked(
+            context,
+            builder,
+            count,
+            lambda mask: _call(builder, name, vector, *at, mask, vector(None)),
+        )
+
+    return emit
+
+
+def _writer(name: str, locate: Callable[..., Any]) -> Callable[..., Any]:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        kind, (*place, count, lanes) = signature.args[0], values
+        lanes = _cast(context, builder, lanes, signature.args[-1].dtype, kind.dtype)
+        at = locate(context, builder, kind, *place), INDEX(kind.dtype.bitwidth // 8)
+        _masked(
+            context, builder, count, lambda mask: _call(builder, name, ir.VoidType(), lanes, *at, mask)
+        )
+
+    return emit
 
 
 @intrinsic
 def load(typing: Any, array: Any, start: Any, count: Any) -> Any:
     """`count` numbers from `start` of a contiguous array, read as flat. Other lanes hold 0."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector = context.get_value_type(signature.return_type)
-        access = _access(context, builder, signature, values)
-        return _call(builder, "masked.load.{}.p0", vector, *access, ir.Constant(vector, None))
-
+    emit = _reader("masked.load.{}.p0", _adjacent)
     return Lanes(array.dtype)(array, types.intp, types.intp), emit
 
 
 @intrinsic
 def store(typing: Any, array: Any, start: Any, count: Any, lanes: Any) -> Any:
     """Write the first `count` lanes where `load` reads them."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        access = _access(context, builder, signature, values)
-        stored = _cast(context, builder, values[3], lanes.dtype, array.dtype)
-        _call(builder, "masked.store.{}.p0", ir.VoidType(), stored, *access)
-
+    emit = _writer("masked.store.{}.p0", _adjacent)
     return types.void(array, types.intp, types.intp, lanes), emit
-
-
-def _strided(context: Any, builder: Any, kind: Any, values: Any) -> tuple[Any, Any, Any]:
-    """As `_access`, with an address for each lane."""
-    (array, start, stride, count), size = values[:4], kind.dtype.bitwidth // 8
-    first, whole = _address(context, builder, kind, array, start), ir.VectorType(stride.type, LANES)
-    offsets = builder.mul(_repeat(builder, stride), whole([lane * size for lane in range(LANES)]))
-    addresses = builder.add(_repeat(builder, builder.ptrtoint(first, stride.type)), offsets)
-    return (
-        builder.inttoptr(addresses, ir.VectorType(first.type, LANES)),
-        INDEX(size),
-        _first(builder, count),
-    )
 
 
 @intrinsic
 def gather(typing: Any, array: Any, start: Any, stride: Any, count: Any) -> Any:
     """`load` of numbers that lie `stride` apart."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector = context.get_value_type(signature.return_type)
-        access = _strided(context, builder, array, values)
-        return _call(builder, "masked.gather.{}.v16p0", vector, *access, ir.Constant(vector, None))
-
+    emit = _reader("masked.gather.{}.v16p0", _strided)
     return Lanes(array.dtype)(array, *[types.intp] * 3), emit
 
 
 @intrinsic
 def scatter(typing: Any, array: Any, start: Any, stride: Any, count: Any, lanes: Any) -> Any:
     """Write the first `count` lanes where `gather` reads them."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        access = _strided(context, builder, array, values)
-        _call(builder, "masked.scatter.{}.v16p0", ir.VoidType(), values[4], *access)
-
+    emit = _writer("masked.scatter.{}.v16p0", _strided)
     return types.void(array, *[types.intp] * 3, Lanes(array.dtype)), emit
 
 

@@ -11,11 +11,13 @@ from numpy import ndarray
 
 from torchbandits.kernels.constants import FREE_SHARE, LAPLACE, LINEAR, NUGGET, SURPRISE_SHARE
 from torchbandits.kernels.jit import bare_kernel, helper, kernel
-from torchbandits.kernels.lanes import LANES, load, repeat, store, total
+from torchbandits.kernels.lanes import LANES, load, prefetch, repeat, store, total
 from torchbandits.kernels.logit import exp
 from torchbandits.kernels.vectors import combine, dot
 
 Arrays = tuple[ndarray, ...]
+
+AHEAD = 8  # rows; a triangle's are too short for the processor to fetch ahead by itself
 
 
 @kernel
@@ -183,6 +185,9 @@ def _whiten(triangle: ndarray, basis: ndarray, size: int, out: ndarray) -> float
     for a in range(0, size, 4):
         b, c, d = min(a + 1, last), min(a + 2, last), min(a + 3, last)
         first = second = third = fourth = repeat(0, basis)
+        for row in range(a + AHEAD, min(a + AHEAD + 4, size)):
+            for at in range(0, row + LANES, LANES):
+                prefetch(triangle, row * length + at)
         for at in range(0, d + 1, LANES):
             count = min(size - at, LANES)
             part = load(basis, at, count)
