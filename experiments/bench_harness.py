@@ -56,7 +56,7 @@ def seconds(overrides: str, arguments: argparse.Namespace) -> tuple[float, float
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(sys, "argv", ["torchbandits", *words(overrides, folder, arguments)]),
-        mock.patch.object(Simulation, "round", timed(Simulation.round, rounds, clock)),
+        mock.patch.object(Simulation, "advance", timed(Simulation.advance, rounds, clock)),
         mock.patch.object(Recorder, "play", timed(Recorder.play, steps, clock)),
         contextlib.redirect_stdout(io.StringIO()),
     ):

@@ -55,11 +55,20 @@ class Clicks(Environment):
             self._offer = Offer(self.arms, self.index)
         return self._offer
 
-    def pay(self, arm: Tensor) -> Outcome:
+    @property
+    def stands_still(self) -> bool:
+        """Whether all rounds have the same arms and `rates`. A user's subclass may move them."""
+        return False
+
+    def rates(self) -> tuple[Tensor, Tensor]:
+        """This round's chances of a click, `[runs, arms]`, and the best there is, `[runs]`."""
         if self._rates is None:
             rates = torch.linalg.vecdot(self.arms, self.theta.unsqueeze(1)).sigmoid_()
             self._rates = rates, self._best_rate(rates)
-        rates, best = self._rates
+        return self._rates
+
+    def pay(self, arm: Tensor) -> Outcome:
+        rates, best = self.rates()
         outcome = _clicks(rates, best, arm, self.click_random.uniform(best.shape, best))
         self._move_on(arm)
         return outcome
@@ -128,6 +137,10 @@ class Logistic(Clicks):
         self.arm_set = arm_set
         self.arms = self._on_sphere(dim) if arm_set == "ball" else self._in_ball(dim)
 
+    @property
+    def stands_still(self) -> bool:
+        return type(self) is Logistic and self.arm_set == "fixed"
+
     def _largest_logit(self) -> float:
         return super()._largest_logit() if self.arm_set == "fixed" else self.norm
 
@@ -174,6 +187,10 @@ class RareClicks(Clicks):
         horizon = 20_000 if horizon is None else horizon
         super().__init__(2**0.5 * theta, arms, runs, seed, horizon, dtype)
         self.arms = torch.nn.functional.pad(self._in_ball(dim - 1), (1, 0), value=1) / 2**0.5
+
+    @property
+    def stands_still(self) -> bool:
+        return type(self) is RareClicks
 
 
 def _clicks(rates: Tensor, best: Tensor, arm: Tensor, uniform: Tensor) -> Outcome:

@@ -40,7 +40,7 @@ class CoverageProbe(Stateful):
         self.register_buffer("held", torch.ones(runs, dtype=torch.bool, device=device))
 
     def observe(self) -> None:
-        """Call after every round."""
+        """Call after every round, or after `Simulation.advance` was given `held`."""
         estimator, environment = self._watched
         if not estimator.certified:
             return

@@ -8,6 +8,7 @@ from torchbandits import kernels
 from torchbandits.checks import require_finite
 from torchbandits.environments.base import Environment, Outcome, Terms
 from torchbandits.evaluation.slates import Slates
+from torchbandits.evaluation.stretches import play_stretch
 from torchbandits.policies.base import Policy, draw
 from torchbandits.problem import Offer
 from torchbandits.randomness import Randomness
@@ -47,6 +48,18 @@ class Simulation(Stateful):
         _add(self.regret, outcome.regret)
         return outcome
 
+    def advance(self, most: int, held: Tensor | None = None) -> Tensor:
+        """Play from 1 to `most` rounds. Returns the regret so far after each, `[rounds, runs]`.
+
+        `held`, `[runs]`, is cleared where a certified set misses θ* between those rounds.
+        """
+        if type(self) is Simulation and self.slates is None:
+            parts = self.policy, self.environment, self.random, self.regret
+            if (regrets := play_stretch(*parts, most, held)) is not None:
+                return regrets
+        self.round()
+        return self.regret[None].clone()
+
     def _round_of(self, slates: Slates) -> Outcome:
         environment = self.environment
         _check_offer(offer := environment.offer())
@@ -67,8 +80,8 @@ class Simulation(Stateful):
     @torch.no_grad()
     def play(self, rounds: int) -> Tensor:
         """Play on, and return each run's cumulative regret, `[runs]`."""
-        for _ in range(rounds):
-            self.round()
+        while rounds > 0:
+            rounds -= len(self.advance(rounds))
         return self.regret.clone()
 
 

@@ -22,12 +22,13 @@ from torchbandits.kernels.groups import (
     WEIGHT,
     Samples,
     Scratch,
+    Visit,
     absorb_group,
     find_fault,
     prepare,
     project_group,
 )
-from torchbandits.kernels.jit import helper, kernel, subroutine
+from torchbandits.kernels.jit import bare_kernel, helper, kernel, subroutine
 from torchbandits.kernels.lanes import (
     LANES,
     bits,
@@ -52,8 +53,9 @@ from torchbandits.kernels.vectors import dot
 Certificate = tuple[ndarray, ndarray, float]
 Tally = tuple[ndarray, ndarray, ndarray, ndarray, ndarray]
 
+OWN_ROWS = 8
 SQUARED_RADIUS, MIDDLE, LENGTH, KEY, LIKELY_SLOT, GROWTH, VALUE_AT_0, GRADIENT_AT_0 = range(
-    RULES_OWN, RULES_OWN + 8
+    RULES_OWN, RULES_OWN + OWN_ROWS
 )
 
 
@@ -62,18 +64,30 @@ def learn(
     start: int, stop: int, belief: Belief, samples: Samples, certificate: Certificate, tally: Tally
 ) -> int:
     """Returns a fault, before anything is changed, or else 0."""
-    (_, arms, dim), certified = belief[0].shape, len(certificate[0]) > 0
-    fault = find_fault(samples, arms)
-    size, scratch = prepare(belief, 8)
+    fault = find_fault(samples, belief[0].shape[1])
+    size, scratch = prepare(belief, OWN_ROWS)
     for first in range(start, start if fault else stop, size):
         for turn in range(len(samples[0])):
             visit = first, min(stop - first, size), turn
-            project_group(visit, belief, samples, scratch)
-            _look_up(visit[1] * certified, samples[0], certificate, tally, scratch)
-            _step(scratch[0], dim, certified, certificate[2])
-            absorb_group(visit, belief, samples, scratch)
-            _record(visit[1] * certified, samples[0], certificate[0], tally, scratch)
+            learn_group(visit, belief, samples, certificate, tally, scratch)
     return fault
+
+
+@bare_kernel
+def learn_group(
+    visit: Visit,
+    belief: Belief,
+    samples: Samples,
+    certificate: Certificate,
+    tally: Tally,
+    scratch: Scratch,
+) -> None:
+    certified = len(certificate[0]) > 0
+    project_group(visit, belief, samples, scratch)
+    _look_up(visit[1] * certified, samples[0], certificate, tally, scratch)
+    _step(scratch[0], belief[0].shape[2], certified, certificate[2])
+    absorb_group(visit, belief, samples, scratch)
+    _record(visit[1] * certified, samples[0], certificate[0], tally, scratch)
 
 
 @subroutine

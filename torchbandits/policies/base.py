@@ -18,6 +18,8 @@ from torchbandits.state import Stateful
 
 Round = tuple[Offer, Tensor, Tensor]  # an offer, the arms played and their rewards
 
+NO_CHANCE = "no arm has a probability above 0: none is available, or a score is NaN"
+
 
 class Answer(NamedTuple):
     """A policy's distribution, and the estimates behind it if it has any. All are `[runs, arms]`.
@@ -242,9 +244,7 @@ def draw(probabilities: Tensor, random: Randomness) -> Tensor:
     if kernels.applies(probabilities):
         chosen = np.empty(runs, np.int64)
         if not kernels.drawing.draw(kernels.array(probabilities), uniform.numpy(), chosen):
-            raise ValueError(
-                "no arm has a probability above 0: none is available, or a score is NaN"
-            )
+            raise ValueError(NO_CHANCE)
         return torch.from_numpy(chosen)
     cumulative = probabilities.cumsum(-1)
     return torch.searchsorted(cumulative, (1 - uniform) * cumulative[:, -1:]).squeeze(-1)

@@ -1,6 +1,7 @@
 """ECOLog: online logistic regression with no inner optimiser."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -92,6 +93,13 @@ class ECOLog(OnlineEstimator):
 
     def fuses(self, *inputs: Tensor | None) -> bool:
         return self._has_kernel(*inputs) and self._steps_as(ECOLog)
+
+    @contextmanager
+    def stepped_by_kernel(self, most: int) -> Iterator[tuple[int, tuple[Any, ...]]]:
+        """For a kernel that takes the steps itself: how many it must take, and the state."""
+        views, steps = self.belief.views(), self._stretch(most)
+        yield steps, (views.state, *self.rule.arrays(views))
+        self._count(steps)
 
     def _has_kernel(self, *inputs: Tensor | None) -> bool:
         return self.belief.fuses(*inputs) and type(self.rule) in (PlainRule, CertifiedRule)

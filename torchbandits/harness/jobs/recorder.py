@@ -1,6 +1,7 @@
 """Playing rounds and keeping their figures, which are copied off the device in batches."""
 
 import time
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -36,6 +37,7 @@ class Recorder:
         self.sampled = Series(self.horizon, chart_points, chart_spacing)
         self.played, self.seconds = 0, 0.0
         self._sample_rounds = set(self.sampled.rounds.tolist())
+        self._stops = sorted({*self._sample_rounds, self.horizon})
         self._origin: float | None = None
 
     @property
@@ -51,20 +53,20 @@ class Recorder:
         """Play one round, and more until `seconds` have passed."""
         deadline, regrets = time.perf_counter() + seconds, []
         samples: Samples = defaultdict(dict)
-        clock = {}
+        clock, held = {}, None if self.probe is None else self.probe.held
         while True:
-            self.simulation.round()
-            self.played += 1
+            stop = self._stops[bisect_right(self._stops, self.played)]
+            regrets.append(self.simulation.advance(stop - self.played, held))
+            self.played += len(regrets[-1])
             if self.probe is not None:
                 self.probe.observe()
-            regrets.append(self.simulation.regret.clone())
             if self.played in self._sample_rounds:
                 clock[self.played] = self._elapsed()
                 for name, values in self._sample().items():
                     samples[name][self.played] = values.clone()
             if self.finished or time.perf_counter() > deadline or interrupted():
                 break
-        regret = torch.stack(regrets).cpu().numpy()
+        regret = torch.cat(regrets).cpu().numpy()
         self.seconds = self._elapsed()
         self._keep_regret(regret)
         self._keep_samples(samples)

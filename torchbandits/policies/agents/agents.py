@@ -101,7 +101,7 @@ class Agents(Composite):
     def mix(self, offer: Offer, weights: Tensor) -> Tensor:
         """Σ_j weights_j·p_j, `[runs, arms]`, where p_j is the distribution of agent j."""
         if self._fuses(offer, weights):
-            laid_out = self._lay_out(offer)
+            laid_out = self.lay_out(offer)
             shares = weights.numpy()
             parts = [fused.weighted_plays(b, laid_out, shares[:, b.places]) for b in self.blocks]
             return torch.from_numpy(reduce(iadd, parts))
@@ -119,7 +119,7 @@ class Agents(Composite):
         its distribution.
         """
         if self._fuses(offer, gains):
-            return fused.softmax_plays(self.blocks, self._lay_out(offer), gains, rate, estimates)
+            return fused.softmax_plays(self.blocks, self.lay_out(offer), gains, rate, estimates)
         mixture = RunningMixture(offer.columns.new_zeros(len(gains), self.problem.arms))
         for runs, agents, plays in self.all_plays(offer):
             if estimates is not None:
@@ -175,7 +175,7 @@ class Agents(Composite):
     def _fuses(self, offer: Offer, weights: Tensor) -> bool:
         return all(fused.fuses(block, offer, weights) for block in self.blocks)
 
-    def _lay_out(self, offer: Offer) -> fused.LaidOutOffer:
+    def lay_out(self, offer: Offer) -> fused.LaidOutOffer:
         if self._laid_out is None or self._laid_out.offer is not offer:
             dtype = self.blocks[0].estimator.theta.dtype
             self._laid_out = fused.LaidOutOffer(

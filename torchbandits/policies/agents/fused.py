@@ -72,6 +72,12 @@ def softmax_plays(
     return torch.from_numpy((parts * shares[..., None]).sum(1).astype(parts.dtype))
 
 
+def agent_arrays(block: Block) -> tuple[ndarray, ...]:
+    """The agents as `kernels.mixture` takes them: views, which follow what they learn."""
+    belief = block.estimator.belief.views()
+    return belief.mean, belief.factor, block.columns_of_maps, _squared_bonus(block)
+
+
 def _parts(block: Block) -> int:
     return -(-block.shape[1] // PART)
 
@@ -92,10 +98,9 @@ def _mix(
         or paid.shape not in (NO_RUNS.shape, (runs, offer.arms))
     ):
         raise ValueError(f"weights and estimates do not fit {runs} runs of {models} agents")
-    agents = belief.mean, belief.factor, block.columns_of_maps, _squared_bonus(block)
     out = np.zeros((runs, _parts(block), offer.arms), belief.dtype)
     work = weights.size * offer.arms * (belief.dim**2 + 20)
-    arguments = agents, offer.arrays, weights, rate, paid, out, log_mass
+    arguments = agent_arrays(block), offer.arrays, weights, rate, paid, out, log_mass
     kernels.in_threads(kernels.mixture.mix, runs * out.shape[1], work, *arguments)
     return out
 
