@@ -59,10 +59,12 @@ def test_the_fused_maps_give_what_the_bank_does(monkeypatch, maps, steps, dtype)
 @pytest.mark.parametrize("change", ["in place", "new weights", "a hook"])
 def test_a_small_layer_is_followed_when_it_changes(change):
     layer, x = nn.Linear(4, 3), X[:1].astype(np.float32)
-    pipeline = Pipeline({"mine": layer}, Preparation(False, False, False, False))
+    maps = {"first": nn.Linear(4, 3), "mine": layer, "deep": Chain(layer, nn.Linear(3, 5))}
+    pipeline = Pipeline(maps, Preparation(False, False, False, False))
     pipeline.fit(X)
     for _ in range(2):
         before = pipeline.arrays(x)
+    np.testing.assert_allclose(before, pipeline(x).numpy(), rtol=1e-4, atol=1e-5)
     if change == "in place":
         layer.weight.data.mul_(2)
     elif change == "new weights":

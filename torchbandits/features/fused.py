@@ -24,8 +24,7 @@ from torchbandits.features.maps.compose import (
 from torchbandits.features.maps.distances import keeps_length
 from torchbandits.features.maps.robust import FEWEST_TO_WAKE, RobustScale
 from torchbandits.features.maps.steps import Intercept, Step
-
-SMALL_LAYER = 4_096  # weights
+from torchbandits.features.small_layers import SmallLayers, is_small_layer
 
 
 class FusedMaps:
@@ -45,6 +44,7 @@ class FusedMaps:
         self.calls_modules = False
         self.outputs: list[int] = []  # each map's slot; the contexts are slot 0
         self._slots: dict[tuple[int, int], int] = {}
+        self._layers: dict[int, tuple[SmallLayers, int]] = {}  # by their input, with their slot
         scalings, constants, self.widths = [], [], []
         for module, width in zip(bank.maps, bank.widths.tolist(), strict=True):
             links, scale, constant = _split(_unrolled(module))
@@ -69,8 +69,9 @@ class FusedMaps:
                 return None
             raw = np.concatenate([values[slot] for slot in self.outputs], 1)
         raw = np.ascontiguousarray(raw, self.dtype)
-        columns = self.finish(raw, self.scaling, self.ends, self.constants, self.unit)
-        return columns if len(columns) else None
+        columns = np.empty((len(raw), len(self.constants)), self.dtype)
+        is_finite = self.finish(raw, self.scaling, self.ends, self.constants, self.unit, columns)
+        return columns if is_finite else None
 
     def is_calm(self, numbers: ndarray) -> bool:
         """Whether a review of these contexts is sure to change nothing."""
@@ -110,20 +111,26 @@ class FusedMaps:
         slot = 0
         for link in links:
             if (id(link), slot) not in self._slots:
-                self.calls.append((self._call(link), slot))
-                self._slots[id(link), slot] = len(self.calls)
+                self._slots[id(link), slot] = self._add(link, slot)
             slot = self._slots[id(link), slot]
         return slot
+
+    def _add(self, module: nn.Module, source: int) -> int:
+        call = self._call(module)
+        if is_small_layer(module, self.like.dtype):
+            if source not in self._layers:
+                self.calls.append((layers := SmallLayers(self.dtype), source))
+                self._layers[source] = layers, len(self.calls)
+            layers, source = self._layers[source]
+            call = layers.add(module, call)
+        self.calls.append((call, source))
+        return len(self.calls)
 
     def _call(self, module: nn.Module) -> Callable[[Any], Any]:
         if isinstance(module, Step) and (quick := module.on_arrays(self.like)):
             return lambda x: quick(np.ascontiguousarray(_array(x).reshape(len(x), -1), self.dtype))
         self.calls_modules, call = True, self._call_on_tensors(module)
-
-        def on_tensors(x: Any) -> Any:
-            return call(torch.from_numpy(x) if type(x) is ndarray else x)
-
-        return _small_layer(module, on_tensors) or on_tensors
+        return lambda x: call(torch.from_numpy(x) if type(x) is ndarray else x)
 
     def _call_on_tensors(self, module: nn.Module) -> Callable[[Any], Any]:
         like, split = self.like, self.bank.split
@@ -136,27 +143,6 @@ class FusedMaps:
         if first_weight(module) is None:
             return lambda x: module(x.clone() if isinstance(x, Tensor) else x)
         return lambda x: module(cast_for(x, module) if isinstance(x, Tensor) else x)
-
-
-def _small_layer(layer: nn.Module, in_torch: Callable[[Any], Any]) -> Callable[[Any], Any] | None:
-    """A linear layer whose product takes far less time than calling it, on views of its weights."""
-    if type(layer) is not nn.Linear or layer.bias is None or layer.weight.numel() > SMALL_LAYER:
-        return None
-    parts = layer._parameters
-    if not all(kernels.applies(part.data) for part in layer.parameters()) or len(parts) != 2:
-        return None
-    weight, bias = layer.weight.detach().numpy().T, layer.bias.detach().numpy()
-    places = layer.weight.data_ptr(), layer.bias.data_ptr()
-
-    def call(x: Any) -> Any:
-        same = type(x) is ndarray and x.dtype == weight.dtype and len(x) == 1
-        if not same or layer._forward_hooks or layer._forward_pre_hooks:
-            return in_torch(x)
-        if tuple(map(Tensor.data_ptr, parts.values())) != places:  # type: ignore[arg-type]
-            return in_torch(x)
-        return x.dot(weight) + bias
-
-    return call
 
 
 def _array(values: Tensor | ndarray) -> ndarray:

@@ -1,26 +1,32 @@
 """The library's own steps, and those that end every feature map, for all maps in one pass."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from torchbandits.kernels.jit import kernel
+from torchbandits.kernels.jit import bare_kernel, kernel
 
 
-@kernel
+@bare_kernel
 def finish(
-    raw: ndarray, scaling: ndarray, ends: ndarray, constants: ndarray, unit: ndarray
-) -> ndarray:
+    raw: ndarray,
+    scaling: ndarray,
+    ends: ndarray,
+    constants: ndarray,
+    unit: ndarray,
+    columns: ndarray,
+) -> bool:
     """Shift, scale and clip, append constants, and bring the maps in `unit` to unit length.
 
     `raw` is `[rows, outputs]`, and `scaling` holds each output's shift, gain and limit. Map j ends
-    at `ends[0, j]` there, and at `ends[1, j]` in the result, `[rows, len(constants)]`, whose other
-    columns keep their `constants`. The result has no rows if a value is not finite.
+    at `ends[0, j]` there, and at `ends[1, j]` in `columns`, `[rows, len(constants)]`, whose
+    others get their `constants`. Returns whether every value is finite.
     """
-    columns = np.empty((len(raw), len(constants)), raw.dtype)
     for row in range(len(raw)):
-        columns[row] = constants
+        for at in range(len(constants)):
+            columns[row, at] = constants[at]
         source = target = 0
         for model in range(ends.shape[1]):
             x, y = raw[row, source : ends[0, model]], columns[row, target : ends[1, model]]
@@ -33,13 +39,26 @@ def finish(
             for at in range(len(y)):
                 squares += np.float64(y[at]) ** 2
             if not size + squares < np.inf:  # `isfinite` subtracts, which reordering cancels
-                return columns[:0]
+                return False
             if unit[model]:
                 factor = raw.dtype.type(1 / max(math.sqrt(squares), 1e-12))
                 for at in range(len(y)):
                     y[at] *= factor
             source, target = ends[0, model], ends[1, model]
-    return columns
+    return True
+
+
+@kernel
+def affine(layers: Any, x: ndarray, out: ndarray) -> None:
+    """Each layer's weight·x + bias, side by side. `x` and `out` have one row."""
+    at = 0
+    for weight, bias in layers:
+        for row in range(len(weight)):
+            total = bias[row]
+            for column in range(weight.shape[1]):
+                total += weight[row, column] * x[0, column]
+            out[0, at + row] = total
+        at += len(weight)
 
 
 @kernel

@@ -258,7 +258,10 @@ def _writer(name: str, locate: Callable[..., Any]) -> Callable[..., Any]:
         lanes = _cast(context, builder, lanes, signature.args[-1].dtype, kind.dtype)
         at = locate(context, builder, kind, *place), INDEX(kind.dtype.bitwidth // 8)
         _masked(
-            context, builder, count, lambda mask: _call(builder, name, ir.VoidType(), lanes, *at, mask)
+            context,
+            builder,
+            count,
+            lambda mask: _call(builder, name, ir.VoidType(), lanes, *at, mask),
         )
 
     return emit

@@ -10,7 +10,7 @@ import numpy as np
 from numpy import ndarray
 
 from torchbandits.kernels.constants import FREE_SHARE, LAPLACE, LINEAR, NUGGET, SURPRISE_SHARE
-from torchbandits.kernels.jit import bare_kernel, helper, kernel
+from torchbandits.kernels.jit import allocating, helper, kernel, subroutine
 from torchbandits.kernels.lanes import LANES, load, prefetch, repeat, store, total
 from torchbandits.kernels.logit import exp
 from torchbandits.kernels.vectors import combine, dot
@@ -34,14 +34,14 @@ def learn(state: Arrays, form: ndarray, columns: ndarray, lesson: ndarray, out: 
     _learn(state, form, columns, lesson, out, *_scratch(state))
 
 
-@kernel
+@allocating
 def _scratch(state: Arrays) -> tuple[ndarray, ndarray, ndarray]:
     width, coefficients = state[0].shape[1], state[7]
     size, dtype = coefficients.shape[-1], coefficients.dtype
     return np.empty((2, width), dtype), np.empty((5, size), dtype), np.empty(size + 1)
 
 
-@bare_kernel
+@subroutine
 def _score(
     state: Arrays,
     form: ndarray,
@@ -80,7 +80,7 @@ def _score(
                         out[1, run, arm] += lead * math.sqrt(priors[p] * (residual + left))
 
 
-@bare_kernel
+@subroutine
 def _learn(
     state: Arrays,
     form: ndarray,
@@ -131,7 +131,7 @@ def _gather(state: Arrays, columns: ndarray, run: int, model: int, arm: int, x: 
         x[1, at] = x[0, at] * scales[run, model, at]
 
 
-@bare_kernel
+@subroutine
 def _basis(
     state: Arrays,
     form: ndarray,
@@ -178,7 +178,7 @@ def _measure(dictionary: ndarray, x: ndarray, size: int, absolute: bool, out: nd
         out[row] = total(sums)
 
 
-@bare_kernel
+@subroutine
 def _whiten(triangle: ndarray, basis: ndarray, size: int, out: ndarray) -> float:
     """out = triangle·basis, four rows at a time. Returns its squared length."""
     length, last = len(triangle), size - 1
@@ -199,7 +199,7 @@ def _whiten(triangle: ndarray, basis: ndarray, size: int, out: ndarray) -> float
     return dot(out, out, size)
 
 
-@bare_kernel
+@subroutine
 def _append(root: ndarray, factors: ndarray, whitened: ndarray, size: int, residual: float) -> None:
     scale, new = 1 / math.sqrt(residual + NUGGET), root[size]
     for row in range(size):
@@ -209,7 +209,7 @@ def _append(root: ndarray, factors: ndarray, whitened: ndarray, size: int, resid
         combine(factors[p, size], new, 0.0, new, size + 1)
 
 
-@bare_kernel
+@subroutine
 def _shrink(factor: ndarray, size: int, noise: float, work: ndarray, variances: ndarray) -> float:
     """Carlson's update, which keeps the factor triangular. Returns the reward's variance.
 

@@ -1,48 +1,38 @@
-"""Rounds of stacking in one call: the tally's steps around those of every block of processes."""
+"""Stacking's choice, and its rounds of learning, in one call each.
+
+`held` is a list with one entry: a list of each block's state and form, the tally, the weights and
+the limits. Its dozens of arrays would otherwise be checked and unpacked at every call.
+"""
 
 from typing import Any
 
-from numba.typed import List
+import numpy as np
 from numpy import ndarray
 
 from torchbandits.kernels.jit import kernel
-from torchbandits.kernels.processes import Arrays, learn
-from torchbandits.kernels.tally import Tally, prepare, record
-
-Block = tuple[Arrays, ndarray]  # the first two arguments of `learn`
-
-
-def listed(blocks: list[Block]) -> Any:
-    """A list that kernels can read. Its own methods would be compiled anew in every process."""
-    found = _start(blocks[0])
-    for block in blocks[1:]:
-        _append(found, block)
-    return found
+from torchbandits.kernels.processes import learn, score
+from torchbandits.kernels.tally import choose, prepare, record
 
 
 @kernel
-def _start(block: Block) -> Any:
-    blocks = List()
-    blocks.append(block)
-    return blocks
+def decide(held: Any, columns: ndarray, available: ndarray, spreads: bool, out: ndarray) -> None:
+    """`out` is `[6, runs, arms]`, of zeros. It gets the four rows of `tally.choose`, and after them
+    the weighted means and, if asked for, `spreads`."""
+    blocks, tally, stack, limits = held[0]
+    shares = stack[0]
+    if not spreads:
+        shares = shares.copy()
+        shares[1].fill(0)
+    for state, form in blocks:
+        score(state, form, columns, shares, limits, out[4:])
+    choose(tally, out[4:], available, out[:4])
 
 
 @kernel
-def _append(blocks: Any, block: Block) -> None:
-    blocks.append(block)
-
-
-@kernel
-def teach(
-    blocks: Any,
-    tally: Tally,
-    stack: Arrays,
-    limits: ndarray,
-    columns: ndarray,
-    lessons: ndarray,
-    forecasts: ndarray,
-) -> None:
+def teach(held: Any, columns: ndarray, lessons: ndarray) -> None:
     """`columns` and `lessons` are `learn`'s, with the rounds as a first dimension."""
+    blocks, tally, stack, limits = held[0]
+    forecasts = np.empty(stack[0].shape)
     for turn in range(len(lessons)):
         prepare(tally, lessons[turn])
         for state, form in blocks:

@@ -10,15 +10,14 @@ from numpy import ndarray
 
 from torchbandits.kernels import constants as c
 from torchbandits.kernels.constants import MEMORIES  # in this form the cache follows the file
-from torchbandits.kernels.jit import bare_kernel, helper, kernel
+from torchbandits.kernels.jit import bare_kernel, helper
 
 Tally = tuple[ndarray, ndarray, ndarray]
 
 
-@kernel
-def choose(tally: Tally, found: ndarray, available: ndarray) -> ndarray:
-    """Probabilities, scores, lows and highs, `[4, runs, arms]`. `available` may have no runs."""
-    out = np.empty((4, found.shape[1], found.shape[2]))
+@bare_kernel
+def choose(tally: Tally, found: ndarray, available: ndarray, out: ndarray) -> None:
+    """`out` gets probabilities, scores, lows and highs. `available` may have no runs."""
     for run in range(found.shape[1]):
         _score_arms(tally, run, found[0, run], found[1, run], out)
         chances = out[0, run]
@@ -26,7 +25,6 @@ def choose(tally: Tally, found: ndarray, available: ndarray) -> ndarray:
             if not available[min(run, len(available) - 1), arm]:
                 chances[arm] = -np.inf
         _share_best(chances)
-    return out
 
 
 @helper
@@ -50,7 +48,7 @@ def _noise(overall: ndarray, facts: ndarray) -> float:
     return facts[c.KNOWN_NOISE] or math.sqrt(overall[c.SQUARES] / max(overall[c.COUNT], 1.0))
 
 
-@bare_kernel
+@helper
 def _score_arms(tally: Tally, run: int, means: ndarray, spreads: ndarray, out: ndarray) -> None:
     overall, by_arm, facts = tally[0][run], tally[1][run], tally[2]
     arms, noise, binary, many = (

@@ -53,7 +53,9 @@ class ItemComparison:
         tally = self.tally
         if kernels.applies(tally.overall):
             overall, _, facts = tally.views[0]
-            return kernels.tally.choose((overall, self.by_arm, facts), self.found, available[None])
+            out = np.empty((4, *self.found.shape[1:]))
+            kernels.tally.choose((overall, self.by_arm, facts), self.found, available[None], out)
+            return out
         by_arm, found, mask = (
             torch.from_numpy(part).to(tally.overall.device)
             for part in (self.by_arm, self.found, available[None])

@@ -115,7 +115,8 @@ class Stacking(Policy, Viewed):
         self, columns: ndarray, available: ndarray | None, arm: int, reward: float
     ) -> None:
         if kernels.kernels_enabled() and (fused := self.views):
-            lessons = np.array((arm, reward, reward), float).reshape(1, 3, 1)
+            lessons = np.empty((1, 3, 1))
+            lessons[0, 0, 0], lessons[0, 1, 0] = arm, reward
             self._learn_fused(fused, columns[None, None], lessons)
         else:
             super().update_arrays(columns, available, arm, reward)
