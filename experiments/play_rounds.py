@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from functools import partial
 
 import timing
@@ -52,6 +53,7 @@ def main() -> None:
         input()
         turn = timing.measure(work, 1, warmups=0, clock=arguments.clock)
         print(json.dumps([turn.seconds, turn.result.mean().item()]), flush=True)
+    sys.stdin.read()  # exiting now would take a core from another player's last turn
 
 
 if __name__ == "__main__":
