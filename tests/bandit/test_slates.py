@@ -72,9 +72,8 @@ def test_a_slots_effect_is_not_blamed_on_the_item(features):
     """The better item is mostly seen in the lower slot, where it earns less than the other does."""
     bandit = Bandit(range(2), reward="real", arm_features=features, floor=1.0)
     for turn in range(120):
-        while (slate := bandit.choose_slate(None, 2))[0].arm != (turn % 8 == 0):
-            pass
-        for each in slate:
+        tries = (bandit.choose_slate(None, 2) for _ in range(50))
+        for each in next(slate for slate in tries if slate[0].arm == (turn % 8 == 0)):
             bandit.learn(each.id, 1 + 0.2 * each.arm - 0.6 * each.slot + 0.05 * (-1) ** (turn // 8))
     assert bandit.choose().scores == pytest.approx({0: 1, 1: 1.2}, abs=0.05)
 
