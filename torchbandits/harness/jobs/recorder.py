@@ -1,7 +1,6 @@
 """Playing rounds and keeping their figures, which are copied off the device in batches."""
 
 import time
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -36,8 +35,6 @@ class Recorder:
         self.by_run = Series(self.horizon, min(EXACT_ROUNDS, REGRET_NUMBERS // problem.runs + 1))
         self.sampled = Series(self.horizon, chart_points, chart_spacing)
         self.played, self.seconds = 0, 0.0
-        self._sample_rounds = set(self.sampled.rounds.tolist())
-        self._stops = sorted({*self._sample_rounds, self.horizon})
         self._origin: float | None = None
 
     @property
@@ -50,17 +47,17 @@ class Recorder:
 
     @torch.no_grad()
     def play(self, seconds: float, interrupted: Callable[[], bool] = lambda: False) -> None:
-        """Play one round, and more until `seconds` have passed."""
+        """Play at least one round, and more until `seconds` have passed."""
         deadline, regrets = time.perf_counter() + seconds, []
         samples: Samples = defaultdict(dict)
         clock, held = {}, None if self.probe is None else self.probe.held
         while True:
-            stop = self._stops[bisect_right(self._stops, self.played)]
-            regrets.append(self.simulation.advance(stop - self.played, held))
+            next_sample = self.sampled.rounds.item(self.sampled.count(self.played))
+            regrets.append(self.simulation.advance(next_sample - self.played, held))
             self.played += len(regrets[-1])
             if self.probe is not None:
                 self.probe.observe()
-            if self.played in self._sample_rounds:
+            if self.played == next_sample:
                 clock[self.played] = self._elapsed()
                 for name, values in self._sample().items():
                     samples[name][self.played] = values.clone()
