@@ -15,17 +15,18 @@ from torchbandits.kernels.tally import choose, prepare, record
 
 
 @kernel
-def decide(held: Any, columns: ndarray, available: ndarray, spreads: bool, out: ndarray) -> None:
+def decide(held: Any, columns: ndarray, available: ndarray, means_only: bool, out: ndarray) -> None:
     """`out` is `[6, runs, arms]`, of zeros. It gets the four rows of `tally.choose`, and after them
-    the weighted means and, if asked for, `spreads`."""
+    the weighted means and spreads. With `means_only`, the other rows stay 0."""
     blocks, tally, stack, limits = held[0]
     shares = stack[0]
-    if not spreads:
+    if means_only:
         shares = shares.copy()
         shares[1].fill(0)
     for state, form in blocks:
         score(state, form, columns, shares, limits, out[4:])
-    choose(tally, out[4:], available, out[:4])
+    if not means_only:
+        choose(tally, out[4:], available, out[:4])
 
 
 @kernel

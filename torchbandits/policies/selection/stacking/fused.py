@@ -33,12 +33,12 @@ class FusedRound:
     def choose(self, columns: ndarray, available: ndarray | None) -> ndarray:
         """Probabilities, scores, lows and highs, `[4, runs, arms]`."""
         out = np.zeros(self.shape)
-        self._decide(self.held, columns, ALL_ARMS if available is None else available, True, out)
+        self._decide(self.held, columns, ALL_ARMS if available is None else available, False, out)
         return out[:4]
 
     def total(self, columns: ndarray) -> float:
         """The sum of the arms' means in the first run."""
-        self._decide(self.held, columns, ALL_ARMS, False, out := np.zeros(self.shape))
+        self._decide(self.held, columns, ALL_ARMS, True, out := np.zeros(self.shape))
         return sum(out[4, 0].tolist())
 
     def teach(self, columns: ndarray, lessons: ndarray) -> None:
