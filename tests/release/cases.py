@@ -1,7 +1,7 @@
-"""What was done with version 0.1.0, and what is then done with the files that it stored.
+"""What was done with each release to make the files in `fixtures`.
 
-`make_fixtures.py` runs this under that version and the tests under today's, so it keeps to the
-public interface of both.
+`make_fixtures.py` runs this under a release and the tests under today's code, so it keeps to the
+public interface of all of them.
 """
 
 import random
@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from torchbandits import Bandit
-from torchbandits.features import random_maps
+from torchbandits.features import LearnedMap, random_maps
 
 FIXTURES = Path(__file__).resolve().with_name("fixtures")
 ARMS = ["a", "b", "c"]
@@ -84,100 +84,85 @@ def reward(step, arm, kind):
 
 @dataclass(frozen=True)
 class Case:
-    """A bandit that is saved after `saved_at` contexts, and goes on for `more`.
+    """A bandit that is saved after `saved_at` choices, of which the last `waiting` are pending.
 
-    Before the save only one decision in `reward_every` is rewarded, which keeps files small.
-    Version 0.1.0 learned its rewards again at 32 contexts and at 256, so some cases cross those.
+    Only one choice in `reward_every` is rewarded, which keeps files small.
     """
 
     saved_at: int
-    more: int
     arguments: dict = field(default_factory=dict)
     maps: Callable = unequal_maps
     context: Callable = vector
     arms: int = 3
     reward_every: int = 1
-    changes: bool = False  # whether arms and maps come and go after the load
+    waiting: int = 1
+    slate: int = 0
 
-    def play(self, bandit, step, rewarded=True):
-        decision = bandit.choose(self.context(step))
-        if rewarded:
-            self.pay(bandit, step, decision.id, decision.arm)
-        return decision
+    def make(self, **more):
+        return Bandit(ARMS[: self.arms], self.maps(), seed=3, **self.arguments | more)
+
+    def choose(self, bandit, step):
+        context = self.context(step)
+        return bandit.choose_slate(context, self.slate) if self.slate else [bandit.choose(context)]
 
     def pay(self, bandit, step, id, arm):
         bandit.learn(id, reward(step, arm, self.arguments.get("reward", "binary")))
 
-    def begin(self, **more_arguments):
-        """The bandit to save, and its last decision, which still waits for its reward."""
-        arguments = self.arguments | more_arguments
-        bandit = Bandit(ARMS[: self.arms], self.maps(), seed=3, max_pending=2, **arguments)
-        for step in range(self.saved_at - 1):
-            self.play(bandit, step, rewarded=step % self.reward_every == 0)
-        return bandit, self.play(bandit, self.saved_at - 1, rewarded=False)
+    def play(self, bandit, step):
+        for decision in self.choose(bandit, step):
+            self.pay(bandit, step, decision.id, decision.arm)
 
-    def go_on(self, bandit, pending):
-        """Reward the `pending` id and arm, and return what each of the next rounds shows."""
-        self.pay(bandit, self.saved_at - 1, *pending)
-        rounds = []
-        for turn in range(self.more):
-            if self.changes and turn in CHANGES:
-                CHANGES[turn](bandit)
-            rounds.append(shown(self.play(bandit, self.saved_at + turn), bandit))
-        return rounds
+    def begin(self, bandit):
+        """Returns the step, id and arm of each of the last decisions, which still wait."""
+        for step in range(self.saved_at - self.waiting):
+            (self.choose if step % self.reward_every else self.play)(bandit, step)
+        last = range(self.saved_at - self.waiting, self.saved_at)
+        return [(step, each.id, each.arm) for step in last for each in self.choose(bandit, step)]
+
+    def shown(self, bandit):
+        """What a bandit holds, and its scores of some new contexts."""
+        held = {"arms": bandit.arms, "waiting": bandit.pending, "weights": bandit.weights()}
+        return held | {"scores": [bandit.choose(self.context(5000 + n)).scores for n in range(12)]}
 
 
-def shown(decision, bandit):
-    return {
-        "arm": decision.arm,
-        "certified": decision.certified,
-        "probabilities": decision.probabilities,
-        "scores": decision.scores,
-        "widths": {arm: high - low for arm, (low, high) in decision.bounds.items()},
-        "weights": bandit.weights(),
-    }
+def learned_map():
+    return {"plain": nn.Identity(), "mine": LearnedMap(first_refresh=16)}
 
 
-CHANGES = {
-    3: lambda bandit: bandit.add_arm("d"),
-    6: lambda bandit: bandit.add_map("squares", Powers(2)),
-    9: lambda bandit: bandit.remove_arm("b"),
-    12: lambda bandit: bandit.remove_map("plain"),
-}
 DEFAULT_MAPS = {"maps": lambda: None, "context": row, "arms": 2}
 REAL = {"reward": "real"}
 
-BANDITS = {
-    "default_maps_early": Case(10, 30, **DEFAULT_MAPS),
-    "default_maps_middle": Case(245, 20, reward_every=24, **DEFAULT_MAPS),
-    "default_maps_late": Case(270, 12, reward_every=27, **DEFAULT_MAPS),
-    "rows": Case(245, 20, {"floor": 0.1}, narrow_random_maps, row),
-    "no_context": Case(25, 12, maps=lambda: None, context=nothing),
-    "real_early": Case(20, 20, REAL),
-    "real_late": Case(270, 12, REAL),
-    "known_noise": Case(25, 15, REAL | {"noise": 0.3}),
-    "exclusive": Case(25, 15, {"exclusive": True}),
-    "changes": Case(60, 18, changes=True),
-    "alexp_early": Case(24, 16, {"policy": "alexp"}),
-    "alexp_middle": Case(250, 12, REAL | {"policy": "alexp"}, context=row),
-    "alexp_changes": Case(50, 18, {"policy": "alexp"}, changes=True),
-    "corral_early": Case(24, 16, {"policy": "corral", "horizon": 400}),
-    "corral_late": Case(270, 12, {"policy": "corral", "horizon": 400}),
-    "thompson": Case(24, 16, {"policy": "thompson", "options": {"map": "cubes"}}),
-    "ucb_on_joined_maps": Case(40, 12, {"policy": "ucb", "dtype": torch.float64}),
-    "ofu_ecolog": Case(40, 12, {"policy": "ofu_ecolog", "norm_bound": 3}, plain_map),
-    "arm_features_early": Case(20, 20, {"arm_features": ITEMS}),
-    "arm_features_middle": Case(250, 12, {"arm_features": ITEMS}),
+FIRST_BANDITS = {
+    "default_maps_early": Case(10, **DEFAULT_MAPS),
+    "default_maps_middle": Case(245, reward_every=24, **DEFAULT_MAPS),
+    "default_maps_late": Case(270, reward_every=27, **DEFAULT_MAPS),
+    "rows": Case(245, {"floor": 0.1}, narrow_random_maps, row),
+    "no_context": Case(25, maps=lambda: None, context=nothing),
+    "real_early": Case(20, REAL),
+    "real_late": Case(270, REAL),
+    "known_noise": Case(25, REAL | {"noise": 0.3}),
+    "exclusive": Case(25, {"exclusive": True}),
+    "changes": Case(60),
+    "alexp_early": Case(24, {"policy": "alexp"}),
+    "alexp_middle": Case(250, REAL | {"policy": "alexp"}, context=row),
+    "alexp_changes": Case(50, {"policy": "alexp"}),
+    "corral_early": Case(24, {"policy": "corral", "horizon": 400}),
+    "corral_late": Case(270, {"policy": "corral", "horizon": 400}),
+    "thompson": Case(24, {"policy": "thompson", "options": {"map": "cubes"}}),
+    "ucb_on_joined_maps": Case(40, {"policy": "ucb", "dtype": torch.float64}),
+    "ofu_ecolog": Case(40, {"policy": "ofu_ecolog", "norm_bound": 3}, plain_map),
+    "arm_features_early": Case(20, {"arm_features": ITEMS}),
+    "arm_features_middle": Case(250, {"arm_features": ITEMS}),
 }
 
-LOGS = {
-    "log": Case(320, 0, {"floor": 0.7}, context=row),
-    "log_of_matrices": Case(6, 0, {"policy": "uniform"}, flat_map, matrix),
+FIRST_LOGS = {
+    "log": Case(320, {"floor": 0.7}, context=row),
+    "log_of_matrices": Case(6, {"policy": "uniform"}, flat_map, matrix),
 }
 
 TABLE = ["env=table", "env.path=rows.csv", "env.label=side", "features=mine"]
 SAVED_HORIZON, HORIZON = 14, 30
-JOBS = {
+FIRST_JOBS = {
     "table_evidence": [*TABLE, "policy=evidence"],
     "table_alexp": [*TABLE, "policy=alexp"],
     "table_random_maps": [
@@ -207,3 +192,56 @@ JOBS = {
         "policy=evidence",
     ],
 }
+
+
+FILMS = {
+    "a": {"genre": "drama", "year": 1994},
+    "b": {"genre": "comedy", "year": 2011},
+    "c": {"genre": "drama", "year": 2020},
+}
+BUDGET = {"costs": {"a": 0.2, "b": 3.0, "c": 1.0}, "budget": 1.0}
+DEFAULT = {"maps": lambda: None, "waiting": 3}
+SECOND_BANDITS = {
+    "rows_early": Case(14, context=row, **DEFAULT),
+    "rows_late": Case(330, {"floor": 0.1}, context=row, **DEFAULT),
+    "no_context": Case(200, context=nothing, **DEFAULT),
+    "real": Case(280, REAL, waiting=3),
+    "exclusive": Case(90, {"exclusive": True}, waiting=3),
+    "slates": Case(60, maps=plain_map, waiting=2, slate=2),
+    "catalogue": Case(150, {"arm_features": ITEMS}, slate=2, **DEFAULT),
+    "catalogue_of_rows": Case(
+        120, {"arm_features": FILMS, "shortlist": 32}, plain_map, row, waiting=3
+    ),
+    "every_item": Case(70, {"arm_features": ITEMS, "shortlist": 0}, **DEFAULT),
+    "budget": Case(100, BUDGET, plain_map, waiting=3),
+    "learned": Case(110, maps=learned_map, waiting=3),
+    "evidence": Case(280, {"policy": "evidence"}, narrow_random_maps, row, waiting=3),
+    "alexp": Case(280, {"policy": "alexp"}, waiting=3),
+    "ofu_ecolog": Case(80, {"policy": "ofu_ecolog", "norm_bound": 3}, plain_map, waiting=3),
+    "ts_ecolog": Case(80, {"policy": "ts_ecolog"}, plain_map, waiting=3),
+    "neural_ucb": Case(40, {"policy": "neural_ucb"}, plain_map, waiting=3),
+}
+SECOND_LOGS = {"log": Case(120, {"floor": 0.7}, plain_map, row)}
+STORES = {
+    "store": Case(120, {"floor": 0.3}, plain_map, row, waiting=3),
+    "store_of_a_budget": Case(60, BUDGET | {"policy": "evidence"}, plain_map, waiting=3),
+}
+SECOND_JOBS = {
+    "table_stacking": [*TABLE[:3], "policy=stacking"],
+    "table_alexp": [*TABLE, "policy=alexp"],
+    "learned": [*FIRST_JOBS["learned"][:-2], "policy=stacking"],
+    "legendre": ["env.degree=4", "env.grid=20", "policy=alexp"],
+    "logistic": ["env=logistic", "policy=ofu_ecolog"],
+    "catalogue": ["env=catalogue", "env.items=8", "env.slate=2", "policy=stacking"],
+}
+
+BANDITS = {"0.1.0": FIRST_BANDITS, "0.2.0": SECOND_BANDITS}
+LOGS = {"0.1.0": FIRST_LOGS, "0.2.0": SECOND_LOGS}
+JOBS = {"0.1.0": FIRST_JOBS, "0.2.0": SECOND_JOBS}
+
+
+def each_of(table):
+    """Such as "0.2.0/real"."""
+    return {
+        f"{version}/{name}": table[version][name] for version in table for name in table[version]
+    }

@@ -10,7 +10,7 @@ from tests.release.cases import FIXTURES
 
 @pytest.fixture
 def unpack(tmp_path, monkeypatch):
-    """Put a fixture's files in the working folder, and return what version 0.1.0 did next."""
+    """Put a fixture's files in the working folder, and return what its release showed of them."""
     monkeypatch.chdir(tmp_path)
 
     def unpack(name):

@@ -7,10 +7,10 @@ from tests.release import cases
 pytestmark = pytest.mark.usefixtures("without_pictures")
 
 
-@pytest.mark.parametrize("name", cases.JOBS)
+@pytest.mark.parametrize("name", cases.FIRST_JOBS)
 def test_a_job_resumes(shell, unpack, name):
-    unpack("log")
-    expected = unpack(name)
+    unpack("0.1.0/log")
+    expected = unpack(f"0.1.0/{name}")
     finished = shell.run("resume=job", f"horizon={cases.HORIZON}")
     assert finished.code == 0, finished.err
     summary = shell.summary("job")
@@ -21,8 +21,8 @@ def test_a_job_resumes(shell, unpack, name):
 
 @pytest.mark.parametrize("name", ["table_evidence", "learned"])
 def test_a_job_resumes_by_the_command_that_began_it_and_again_after_that(shell, unpack, name):
-    expected = unpack(name)
-    command = [*cases.JOBS[name], "runs=2", "resume=job"]
+    expected = unpack(f"0.1.0/{name}")
+    command = [*cases.FIRST_JOBS[name], "runs=2", "resume=job"]
     for horizon in (cases.SAVED_HORIZON + 5, cases.HORIZON):
         finished = shell.run(*command, f"horizon={horizon}")
         assert finished.code == 0, finished.err
@@ -30,7 +30,7 @@ def test_a_job_resumes_by_the_command_that_began_it_and_again_after_that(shell, 
 
 
 def test_a_finished_job_is_reported(shell, unpack):
-    unpack("legendre")
+    unpack("0.1.0/legendre")
     finished = shell.report("job")
     assert finished.code == 0, finished.err
     assert "alexp" in finished.out
