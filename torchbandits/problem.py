@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchbandits.editions import CURRENT_EDITION
+from torchbandits.recipe import Recipe
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +90,7 @@ class Problem:
     seed: int = 0
     dtype: torch.dtype = torch.float32
     edition: int = CURRENT_EDITION  # of the defaults
+    recipe: Recipe = field(default_factory=Recipe)  # the defaults, once they have been read
 
 
 @dataclass(frozen=True, eq=False)

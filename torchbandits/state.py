@@ -94,3 +94,50 @@ class Viewed(Stateful):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.drop_views()
         return super()._apply(fn, recurse)
+
+
+Tensors = dict[str, Tensor]
+
+
+def stored(module: nn.Module) -> Tensors:
+    """The tensors that a file holds of a module: its own `stored()`, or else `stored_by_name`."""
+    own: Any = getattr(type(module), "stored", None)
+    return stored_by_name(module) if own is None else own(module)
+
+
+def restore(module: nn.Module, tensors: Tensors) -> None:
+    """Put what `stored` gave into a fresh module, or raise `ValueError` if it does not fit."""
+    own: Any = getattr(type(module), "restore", None)
+    if own is None:
+        restore_by_name(module, tensors)
+    else:
+        own(module, tensors)
+
+
+def stored_by_name(module: nn.Module) -> Tensors:
+    """Counters, buffers and parameters by their names, and each submodule's under its name."""
+    tensors: Tensors = {}
+    module._save_to_state_dict(tensors, "", False)
+    for name, child in module.named_children():
+        tensors |= prefixed(f"{name}/", stored(child))
+    return tensors
+
+
+def restore_by_name(module: nn.Module, tensors: Tensors) -> None:
+    children = dict(module.named_children())
+    own = {key: value for key, value in tensors.items() if key.partition("/")[0] not in children}
+    missing, unknown, errors = list[str](), list[str](), list[str]()
+    module._load_from_state_dict(own, "", {}, True, missing, unknown, errors)
+    if faults := [*errors, *(f"no {k}" for k in missing), *(f"an unknown {k}" for k in unknown)]:
+        raise ValueError(f"the state of {type(module).__name__} has {', '.join(faults):.300}")
+    for name, child in children.items():
+        restore(child, under(f"{name}/", tensors))
+
+
+def prefixed(prefix: str, tensors: Tensors) -> Tensors:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    """The inverse of `prefixed`, which leaves the other tensors out."""
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}

@@ -20,7 +20,6 @@ from torchbandits.bandit.learning.features import Features
 from torchbandits.bandit.learning.live import LivePolicy
 from torchbandits.bandit.serving.server import Server
 from torchbandits.bandit.settings import Settings
-from torchbandits.editions import FIRST_EDITION
 from torchbandits.limits import MAX_ARMS
 from torchbandits.policies.catalogue import PolicyFactory
 
@@ -79,8 +78,6 @@ def _usual_shortlist(settings: Settings, entries: Entries | None, own_maps: bool
     if not 0 < len(entries) <= MAX_ARMS:
         return length
     first = entries[0]
-    if settings.edition == FIRST_EDITION:
-        return 0
     if not isinstance(first, np.ndarray | dict):
         return length
     reads_as_given = own_maps and (isinstance(first, dict) or first.dtype.kind != "f")

@@ -18,9 +18,8 @@ from torchbandits.bandit.pending import Pending
 from torchbandits.bandit.settings import Settings
 from torchbandits.bandit.storage.saving import State, load_state, save_state
 from torchbandits.devices import pick_device
-from torchbandits.editions import CURRENT_EDITION, FIRST_EDITION
 from torchbandits.policies import Policy
-from torchbandits.policies.catalogue import PolicyFactory, default_policy, policy_factory
+from torchbandits.policies.catalogue import PolicyFactory, policy_factory
 from torchbandits.policies.regimes import regime_for
 from torchbandits.randomness import UniformNumbers
 
@@ -98,15 +97,13 @@ class Bandit:
         dtype: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
         preparation: Mapping[str, bool | None] | None = None,
-        edition: int = CURRENT_EDITION,
         store: str | Path | None = None,
         spare_features: Mapping[str, Any] | None = None,
     ) -> None:
         if standardise is None:
             standardise = regime_for(reward, noise, norm_bound).prepares_features
         if policy is None:
-            knows_the_model = noise is not None or norm_bound is not None
-            policy = default_policy(dict(options or {}), edition, knows_the_model)
+            policy = "stacking" if noise is None and norm_bound is None else "evidence"
         if callable(policy) and options:
             raise ValueError("options are for a policy given by name; a factory sets its own")
         settings = Settings(
@@ -127,7 +124,6 @@ class Bandit:
             seed=seed,
             dtype=str(dtype).removeprefix("torch."),
             preparation=dict(preparation) if isinstance(preparation, Mapping) else preparation,
-            edition=edition,
             budget=budget,
         )
         make = policy if callable(policy) else policy_factory(policy, settings.options)
@@ -140,7 +136,7 @@ class Bandit:
                 server.source.fit(contexts)
             elif not callable(policy):  # bad options must fail now, and not at the first context
                 server.live.try_options()
-        if log is not None and not floor and edition != FIRST_EDITION:
+        if log is not None and not floor:
             warnings.warn(NO_FLOOR, stacklevel=2)
         state = State(server, Pending(settings), UniformNumbers(seed, "arms"), 0)
         self._begin(state, log, tensorboard, store, features, spare_features)

@@ -35,7 +35,7 @@ class InMemory:
         self.server, self.pending, self.random, rewards = state
         self.live, self.source = state.live, self.server.source
         self.settings = self.live.settings
-        self.reports = Reports(rewards, log, board, self.settings.edition)
+        self.reports = Reports(rewards, log, board)
         if self.reports.log is not None:
             self.reports.log.recall(self.pending.tickets)
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
-from torchbandits.editions import FIRST_EDITION
 from torchbandits.features.preparation import OUTPUT_STEPS, Preparation
 from torchbandits.limits import LARGEST_REWARD, MAX_ARMS
 
@@ -39,7 +38,6 @@ class Settings:
     seed: int
     dtype: str
     preparation: dict[str, bool | None] | None = None
-    edition: int = FIRST_EDITION  # a file of format 1 names none
     shortlist: int = 0  # items that the policy scores; 0 gives every arm a place in it
     budget: float | None = None
 
@@ -64,14 +62,14 @@ class Settings:
             raise ValueError('exclusive=True needs reward="binary"')
         if self.noise is not None and self.reward != "real":
             raise ValueError('noise is the spread of real rewards, and needs reward="real"')
-        Preparation.of(self.preparation, self.edition)
+        Preparation.of(self.preparation)
         self.record()
 
     @cached_property
     def steps(self) -> Preparation:
         """`standardise` is the default of the steps that follow a map."""
         defaults = dict.fromkeys(OUTPUT_STEPS, self.standardise)
-        return Preparation.of(self.preparation, self.edition, **defaults)
+        return Preparation.of(self.preparation, **defaults)
 
     @property
     def prepares_outputs(self) -> bool:

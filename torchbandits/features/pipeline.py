@@ -31,6 +31,8 @@ from torchbandits.limits import MAX_CELLS, require_within
 from torchbandits.memory import require_memory
 from torchbandits.problem import Layout
 from torchbandits.randomness import seeded_generator
+from torchbandits.recipe import Recipe
+from torchbandits.state import Tensors, prefixed, under
 
 Modules = dict[str, nn.Module]
 
@@ -56,7 +58,9 @@ class Pipeline:
         dtype: torch.dtype = torch.float32,
         device: torch.device | str | None = None,
         actions: ActionColumns | None = None,
+        recipe: Recipe | None = None,
     ) -> None:
+        self.recipe = recipe or Recipe()
         self.preparation, self.dtype, self.device = preparation, dtype, device or "cpu"
         self.places_encoders = device is not None
         self.rows, self.actions = RowEncoder(text, preparation), actions
@@ -204,6 +208,31 @@ class Pipeline:
         other.bank, other._fused = self._bank(modules), None
         other.bank.seen = self.bank.seen
         return other
+
+    def stored(self) -> Tensors:
+        """What the maps have taken from the contexts. Their own weights are the user's to keep."""
+        state = prefixed("rows/", self.rows.state_dict())
+        for name, step in self._fitted_steps().items():
+            state |= prefixed(name, step.state_dict())
+        state["seen"] = torch.tensor(self.bank.seen, device="cpu")
+        return {name: tensor.clone() for name, tensor in state.items()}  # maps share steps
+
+    def restore(self, state: Tensors) -> None:
+        self.rows.load_state_dict(under("rows/", state), assign=True)
+        self.bank.seen = int(state["seen"])
+        for name, step in self._fitted_steps().items():
+            saved = under(name, state)
+            if saved.keys() == step.state_dict().keys():  # or it is another map
+                step.load_state_dict(saved, assign=True)
+                step.to(self.device)
+
+    def _fitted_steps(self) -> dict[str, Fitted]:
+        return {
+            f"{number}/{path}/": step
+            for number, module in enumerate(self.bank.maps)
+            for path, step in module.named_modules()
+            if isinstance(step, Fitted)
+        }
 
     def _bank(self, modules: Modules) -> FeatureBank:
         bank = FeatureBank(modules, self.preparation.unit_length, dtype=self.dtype)

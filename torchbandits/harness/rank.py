@@ -35,7 +35,7 @@ def task(config: DictConfig) -> None:
     log = read_log(**settings["log"])
     seed_modules(seed)
     features = build_features(settings["features"])
-    pipeline = {k: settings[k] for k in ("preparation", "edition") if settings.get(k) is not None}
+    pipeline = {k: settings[k] for k in ("preparation",) if settings.get(k) is not None}
     ranking = rank_maps(log, features, confidence=confidence, seed=seed, device=device, **pipeline)
     report, folder = RankReport(log, ranking, settings), Path(HydraConfig.get().runtime.output_dir)
     print(report.text(), flush=True)

@@ -1,12 +1,10 @@
 """Policies by name, with options that JSON can hold."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from torchbandits.checks import require_choice
-from torchbandits.editions import FIRST_EDITION
 from torchbandits.policies import (
     UCB,
     AgentKind,
@@ -60,12 +58,6 @@ ESTIMATORS: Table = {"auto": default_estimator, "ridge": ridge, "ecolog": ecolog
 EXPLORATIONS: Table = {"ucb": UCB, "thompson": partial(Thompson, draws=POOL), "greedy": Greedy}
 NEURAL = ("neural_ucb", "neural_ts", "squarecb", "epsilon_greedy")
 SCHEDULES = ("uniform_rate", "learning_rate", "penalty")
-
-
-def default_policy(options: Mapping[str, Any], edition: int, knows_the_model: bool) -> str:
-    """`evidence` goes on serving calls that have its options, and models that it can trust."""
-    for_evidence = options.keys() & inspect.signature(Evidence).parameters.keys()
-    return "evidence" if for_evidence or knows_the_model or edition == FIRST_EDITION else "stacking"
 
 
 def policy_factory(name: str, options: Mapping[str, Any]) -> PolicyFactory:

@@ -26,6 +26,7 @@ from torchbandits.features.maps.pairs import with_pair_defaults
 from torchbandits.features.maps.steps import Constant
 from torchbandits.features.pipeline import Modules
 from torchbandits.policies.learned.columns import source_names
+from torchbandits.recipe import Recipe
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,19 +86,21 @@ class Candidates:
         modules = (self.default_maps or {}) | self.own
         return {name: module for name, module in modules.items() if name not in self.removed}
 
-    def for_context(self, first: Context, arms: Arms, settings: Settings) -> Self:
+    def for_context(self, first: Context, arms: Arms, settings: Settings, recipe: Recipe) -> Self:
         """With the default maps, and the inputs of learned ones, for contexts like `first`."""
-        candidates = self._with_defaults(first, arms, settings)
+        candidates = self._with_defaults(first, arms, settings, recipe)
         if not any(isinstance(module, DefaultInputs) for module in self.own.values()):
             return candidates
         kind = kind_of(arms.one_input(first, 0), settings.text)
         names = list(with_inputs_for(kind, candidates.modules))
-        unset = {name: recipe for name, recipe in self.learned.items() if recipe.inputs is None}
+        unset = {name: each for name, each in self.learned.items() if each.inputs is None}
         candidates = candidates.reading({n: source_names(names, n, r)[0] for n, r in unset.items()})
         feeding = {name: entry for name, entry in candidates.own.items() if feeds_a_network(name)}
         return replace(candidates, own=candidates.own | with_inputs_for(kind, feeding))
 
-    def _with_defaults(self, first: Context, arms: Arms, settings: Settings) -> Self:
+    def _with_defaults(
+        self, first: Context, arms: Arms, settings: Settings, recipe: Recipe
+    ) -> Self:
         if arms.descriptions is not None and kind_of(first, settings.text) != "texts":
             raise ValueError("descriptions need contexts that are strings, or rows with text=…")
         if not self.defaults or self.default_maps is not None:
@@ -115,7 +118,7 @@ class Candidates:
         kind = kind_of(arms.one_input(first, 0), settings.text)
         wanted = {AUTO: AUTO_KERNELS if settings.policy == "stacking" else AUTO}
         if kind == "numbers" and first is not None and arms.features is not None:
-            maps = with_pair_defaults(wanted, settings.seed, settings.edition)
+            maps = with_pair_defaults(wanted, settings.seed, recipe=recipe)
         else:
-            maps = with_defaults(wanted, kind, settings.seed, settings.edition)
+            maps = with_defaults(wanted, kind, settings.seed, recipe=recipe)
         return replace(self, default_maps=flatten(maps))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -15,13 +15,13 @@ from torchbandits.bandit.inputs.arms import Arms
 from torchbandits.bandit.inputs.candidates import Candidates
 from torchbandits.bandit.inputs.contexts import Context, form_of
 from torchbandits.bandit.settings import DTYPES, Settings
-from torchbandits.editions import FIRST_EDITION
 from torchbandits.features.appended import APPENDED
 from torchbandits.features.inputs.actions import ActionColumns
 from torchbandits.features.maps.learned import feeds_a_network
 from torchbandits.features.maps.steps import WARM_UP
 from torchbandits.features.pipeline import FIT_ROWS, Modules, Pipeline
 from torchbandits.problem import Layout, Problem
+from torchbandits.recipe import Recipe
 
 LARGEST_FEATURE = 1e12  # without unit length; sums of their squares must fit in float32
 
@@ -41,6 +41,7 @@ class Features:
     first: Context = None
     pipeline: Pipeline = None  # type: ignore[assignment]
     appended_at: int | None = None
+    recipe: Recipe = field(default_factory=Recipe)
 
     @property
     def started(self) -> bool:
@@ -60,7 +61,7 @@ class Features:
 
     def start(self, first: Context) -> Self:
         """With a pipeline for contexts like `first`, which has no statistics yet."""
-        candidates = self.candidates.for_context(first, self.arms, self.settings)
+        candidates = self.candidates.for_context(first, self.arms, self.settings, self.recipe)
         features = replace(
             self, first=first, candidates=candidates, appended_at=self.appended_at and 0
         )
@@ -68,22 +69,24 @@ class Features:
 
     def unstarted(self) -> Self:
         return type(self)(
-            self.settings, self.device, self.arms, replace(self.candidates, default_maps=None)
+            self.settings,
+            self.device,
+            self.arms,
+            replace(self.candidates, default_maps=None),
+            recipe=self.recipe,
         )
 
     def new_pipeline(self, modules: Modules, actions: ActionColumns | None = None) -> Pipeline:
         settings, actions = self.settings, actions or self.arms.action_columns
         dtype = DTYPES[settings.dtype]
-        return Pipeline(modules, settings.steps, settings.text, dtype, self.device, actions)
+        return Pipeline(
+            modules, settings.steps, settings.text, dtype, self.device, actions, self.recipe
+        )
 
     def fitted(self, sample: Sequence[Context]) -> Self:
         """With the statistics of a sample."""
         features = self.unstarted().start(sample[0])
-        if self.settings.edition == FIRST_EDITION:
-            inputs = features._spread_inputs(sample, FIT_ROWS)
-            features.pipeline.fit(inputs, fit_rows=torch.arange(len(inputs), device="cpu"))
-        else:
-            features.pipeline.fit(features._spread_inputs(sample), self.settings.seed)
+        features.pipeline.fit(features._spread_inputs(sample), self.settings.seed)
         return features
 
     def refitted(self, contexts: Sequence[Context]) -> Self:
@@ -172,7 +175,7 @@ class Features:
             exclusive=settings.exclusive,
             seed=settings.seed,
             dtype=DTYPES[settings.dtype],
-            edition=settings.edition,
+            recipe=self.recipe,
         )
 
     def _layout(self) -> tuple[Layout, Tensor | None]:

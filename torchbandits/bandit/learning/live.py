@@ -15,7 +15,6 @@ from torchbandits.bandit.learning.background import InBackground
 from torchbandits.bandit.learning.features import Features
 from torchbandits.bandit.learning.history import REVIEW_EVERY, History
 from torchbandits.bandit.learning.watching import Watch
-from torchbandits.editions import FIRST_EDITION
 from torchbandits.features.appended import appended_values
 from torchbandits.features.described import SUFFIX
 from torchbandits.features.maps.steps import WARM_UP
@@ -46,7 +45,7 @@ class LivePolicy:
         self.features, self.make, self.settings = features, make, features.settings
         self.history = History(self.settings.memory)
         self.version, self.watch = 0, Watch()
-        self.adapts_on_choice = self.settings.edition == FIRST_EDITION
+        self.adapts_on_choice = False
 
     @property
     def arms(self) -> Arms:

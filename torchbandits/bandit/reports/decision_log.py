@@ -7,7 +7,6 @@ from pathlib import Path
 from torchbandits.bandit.pending import Ticket
 from torchbandits.data.own_log.format import LogRow
 from torchbandits.data.own_log.writer import LogWriter
-from torchbandits.editions import FIRST_EDITION
 
 MOST_LISTED = 100  # arms on offer; more are only counted, so rows do not grow with a catalogue
 
@@ -15,8 +14,8 @@ Rewarded = tuple[str, Ticket, float]  # an id, its decision and its reward
 
 
 class DecisionLog:
-    def __init__(self, path: str | Path, edition: int) -> None:
-        self.writer, self.edition = LogWriter(path), edition
+    def __init__(self, path: str | Path) -> None:
+        self.writer = LogWriter(path)
         self.earlier: dict[str, float] = {}
 
     def recall(self, pending: Collection[str]) -> None:
@@ -27,11 +26,11 @@ class DecisionLog:
         """All of them, or none if it raises."""
         now = time.time()
         rewarded = (each for each in rewarded if each[0] not in self.earlier)
-        self.writer.write([log_row(*each, now, self.edition) for each in rewarded])
+        self.writer.write([log_row(*each, now) for each in rewarded])
 
 
-def log_row(id: str, ticket: Ticket, reward: float, rewarded: float, edition: int) -> LogRow:
-    is_listed = len(ticket.offered) <= MOST_LISTED or edition == FIRST_EDITION
+def log_row(id: str, ticket: Ticket, reward: float, rewarded: float) -> LogRow:
+    is_listed = len(ticket.offered) <= MOST_LISTED
     is_image = hasattr(ticket.features, "getbands")
     return LogRow(
         id=id,

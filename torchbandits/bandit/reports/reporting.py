@@ -10,11 +10,9 @@ from torchbandits.bandit.reports.decision_log import DecisionLog, Rewarded
 class Reports:
     """`step` counts the rewards so far."""
 
-    def __init__(
-        self, step: int, log: str | Path | None, tensorboard: str | Path | None, edition: int
-    ) -> None:
+    def __init__(self, step: int, log: str | Path | None, tensorboard: str | Path | None) -> None:
         self.step = step
-        self.log = None if log is None else DecisionLog(log, edition)
+        self.log = None if log is None else DecisionLog(log)
         self.board = None if tensorboard is None else Board(tensorboard, step)
 
     def write(self, rewarded: Iterable[Rewarded]) -> None:

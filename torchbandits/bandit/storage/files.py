@@ -15,9 +15,10 @@ from torch import Tensor
 
 from torchbandits.bandit.inputs.contexts import ContextCodec
 from torchbandits.files import replacing
+from torchbandits.migrate.bandit import saved_bandit
 
-FORMAT = 2
-READABLE = ("1", "2")  # format 1 has no checksum, and lacks what only later editions keep
+FORMAT = 3
+READABLE = ("1", "2", "3")
 MARKER = "torchbandits_bandit"
 CHECKSUM = "checksum"
 
@@ -49,7 +50,7 @@ def read(path: str | Path) -> Contents:
         _check_format(path, version := (file.metadata() or {}).get(MARKER))
         # Copied, since they are views of the file.
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        return _opened(tensors, has_checksum=version != "1")
+        return _opened(tensors, int(version))
 
 
 def to_bytes(contents: Contents) -> bytes:
@@ -60,8 +61,8 @@ def to_bytes(contents: Contents) -> bytes:
 def from_bytes(data: bytes, name: str) -> Contents:
     with _naming_damage(name):
         tensors, header = load(data), json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-        _check_format(name, header["__metadata__"][MARKER])
-        return _opened(tensors, has_checksum=True)
+        _check_format(name, version := header["__metadata__"][MARKER])
+        return _opened(tensors, int(version))
 
 
 def _sealed(contents: Contents) -> Tensors:
@@ -73,10 +74,12 @@ def _sealed(contents: Contents) -> Tensors:
     return tensors | {CHECKSUM: torch.tensor(_checksum(tensors), device="cpu")}
 
 
-def _opened(tensors: Tensors, has_checksum: bool) -> Contents:
-    if has_checksum and tensors.pop(CHECKSUM).tolist() != _checksum(tensors):
+def _opened(tensors: Tensors, version: int) -> Contents:
+    if version > 1 and tensors.pop(CHECKSUM).tolist() != _checksum(tensors):
         raise SafetensorError("its checksum does not match")
     record = json.loads(tensors.pop("record").numpy().tobytes())
+    if version < FORMAT:
+        record, tensors = saved_bandit(version, record, tensors)
     return Contents(record, ContextCodec(tensors.pop("contexts").numpy().tobytes()), tensors)
 
 
@@ -106,12 +109,3 @@ def _check_format(path: object, version: str | None) -> None:
             f"{path} has format {version:.20}, and this version of torchbandits reads "
             f"formats up to {FORMAT}: upgrade torchbandits"
         )
-
-
-def prefixed(prefix: str, tensors: Tensors) -> Tensors:
-    return {prefix + name: tensor for name, tensor in tensors.items()}
-
-
-def under(prefix: str, tensors: Tensors) -> Tensors:
-    """The inverse of `prefixed`, which leaves the other tensors out."""
-    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}

@@ -18,13 +18,13 @@ from torchbandits.bandit.pending import Pending
 from torchbandits.bandit.serving.server import Server
 from torchbandits.bandit.settings import Settings
 from torchbandits.bandit.storage import files
-from torchbandits.bandit.storage.files import Contents, Tensors, prefixed, under
+from torchbandits.bandit.storage.files import Contents
 from torchbandits.bandit.storage.probes import check_names, check_probes, take_probes
-from torchbandits.features.maps.steps import Fitted
-from torchbandits.features.pipeline import Pipeline
 from torchbandits.policies import Policy
 from torchbandits.policies.catalogue import PolicyFactory, policy_factory
 from torchbandits.randomness import UniformNumbers
+from torchbandits.recipe import Recipe
+from torchbandits.state import Tensors, prefixed, restore, stored, under
 
 RANDOM = "random/_extra_state"
 LATE_PROBES = 2  # remembered contexts that join the first one as probes
@@ -57,6 +57,7 @@ def pack_state(state: State) -> Contents:
     learned, tensors = _pack_learned(state, codec) if live.features.started else (None, {})
     record = {
         "settings": live.settings.record(),
+        "recipe": live.features.recipe.sections,
         "arms": live.arms.record(codec),
         "server": state.server.record(codec),
         "own_maps": candidates.names,
@@ -85,7 +86,9 @@ def unpack_state(
         )
     shortlist = settings.shortlist
     arms = Places.for_shortlist(shortlist) if shortlist else Arms.restore(record["arms"], codec)
-    features = Features(settings, device, arms, _candidates(record, maps))
+    features = Features(
+        settings, device, arms, _candidates(record, maps), recipe=Recipe(record["recipe"])
+    )
     live = LivePolicy(features, factory or policy_factory(str(settings.policy), settings.options))
     server = Server.restore(live, record.get("server"), codec)
     state = State(
@@ -129,8 +132,8 @@ def _pack_learned(state: State, codec: ContextCodec) -> tuple[dict[str, Any], Te
         "settled": history.settled,
         "recent": list(kept),
     }
-    tensors = prefixed("policy/", live.policy.state_dict())
-    tensors |= prefixed("maps/", _statistics(pipeline))
+    tensors = prefixed("policy/", stored(live.policy))
+    tensors |= prefixed("maps/", pipeline.stored())
     tensors["probes"] = take_probes(live.features, _probed(live.features.first, live))
     if kept:
         tensors["recent"] = torch.from_numpy(np.array(list(kept.values())))
@@ -152,7 +155,7 @@ def _unpack_learned(
     check_names(record["maps"], modules)
     modules = {name: modules[name] for name in record["maps"]}
     pipeline = features.new_pipeline(modules, record.get("actions"))
-    _restore_statistics(pipeline, under("maps/", tensors))
+    pipeline.restore(under("maps/", tensors))
     features = replace(features, pipeline=pipeline, appended_at=record.get("appended_at"))
     check_probes(features, _probed(features.first, live), tensors["probes"], record["widths"])
     live.adopt(features)
@@ -165,39 +168,11 @@ def _probed(first: Context, live: LivePolicy) -> list[Context]:
     return [first, *(example.context for example in list(live.history.memory)[-LATE_PROBES:])]
 
 
-def _statistics(pipeline: Pipeline) -> Tensors:
-    """What the maps have taken from the contexts. Their own weights are the user's to keep."""
-    state = prefixed("rows/", pipeline.rows.state_dict())
-    for name, step in _fitted_steps(pipeline).items():
-        state |= prefixed(name, step.state_dict())
-    state["seen"] = torch.tensor(pipeline.bank.seen, device="cpu")
-    return {name: tensor.clone() for name, tensor in state.items()}  # maps share steps
-
-
-def _restore_statistics(pipeline: Pipeline, state: Tensors) -> None:
-    pipeline.rows.load_state_dict(under("rows/", state), assign=True)
-    pipeline.bank.seen = int(state["seen"])
-    for name, step in _fitted_steps(pipeline).items():
-        saved = under(name, state)
-        if saved.keys() == step.state_dict().keys():  # or it is another map, as probes will show
-            step.load_state_dict(saved, assign=True)
-            step.to(pipeline.device)
-
-
-def _fitted_steps(pipeline: Pipeline) -> dict[str, Fitted]:
-    return {
-        f"{number}/{path}/": step
-        for number, module in enumerate(pipeline.bank.maps)
-        for path, step in module.named_modules()
-        if isinstance(step, Fitted)
-    }
-
-
 def _load_policy(policy: Policy, kind: str, state: Tensors) -> None:
     if (made := type(policy).__name__) != kind:
         raise ValueError(f"the bandit was saved with a policy of class {kind}, not {made}")
     try:
-        policy.load_state_dict(state)
-    except RuntimeError as error:
+        restore(policy, state)
+    except ValueError as error:
         cause = " ".join(str(error).split())
         raise ValueError(f"the saved state does not fit the policy: {cause:.300}") from None

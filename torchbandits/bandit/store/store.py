@@ -21,7 +21,6 @@ from torchbandits.bandit.store.worker import Worker
 from torchbandits.checks import require_between
 from torchbandits.data.journal.entries import CORRECTION, EXPIRY, REWARD, STATE, Entry
 from torchbandits.data.journal.journal import Journal
-from torchbandits.editions import FIRST_EDITION
 
 Tickets = list[tuple[str, Ticket]]
 
@@ -41,10 +40,6 @@ class Store:
         tensorboard: str | Path | None,
     ) -> None:
         worker = Worker(state, maps, spares)
-        if worker.settings.edition == FIRST_EDITION:
-            raise ValueError(
-                "a store needs edition=2: in the first edition, choosing changes what is learned"
-            )
         journal, arms = Journal(address, create=True), _digest(state.server.source.arms.names)
         self.replica, self.worker = Replica(journal, worker, tensorboard), worker
         self.choices, self.deadlines = OwnChoices(), Pending(worker.settings)

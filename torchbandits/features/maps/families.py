@@ -16,6 +16,7 @@ from torchbandits.features.maps.distances import FoldUnused, KernelMap, Ranks
 from torchbandits.features.maps.learned import DefaultInputs, NetworkInputs, feeds_a_network
 from torchbandits.features.maps.random import Noise, Project, RandomFourier, RandomReLU
 from torchbandits.features.maps.steps import Centre, Intercept, Rescale, UnitLength
+from torchbandits.recipe import Recipe
 
 Family = dict[str, nn.Module]
 
@@ -85,7 +86,11 @@ def image_maps(models: str | Sequence[str] = DINOV2, **options: Any) -> Family:
 
 
 def with_defaults(
-    features: Mapping[str, Any] | None, kind: Kind, seed: int = 0, edition: int = CURRENT_EDITION
+    features: Mapping[str, Any] | None,
+    kind: Kind,
+    seed: int = 0,
+    edition: int = CURRENT_EDITION,
+    recipe: Recipe | None = None,
 ) -> dict[str, Any]:
     """`features`, with the default maps for this kind of context in place of None or "auto"."""
     features = {AUTO: AUTO} if features is None else features

@@ -12,6 +12,7 @@ from torchbandits.features.maps.compose import Chain, Concatenate
 from torchbandits.features.maps.families import AUTO, AUTO_KERNELS, Family, with_defaults
 from torchbandits.features.maps.random import Project
 from torchbandits.features.maps.steps import Intercept, Rescale
+from torchbandits.recipe import Recipe
 
 
 class Outer(Concatenate):
@@ -38,7 +39,10 @@ def pair_maps(side: int = 31, joined: int = 15, seed: int = 0) -> Family:
 
 
 def with_pair_defaults(
-    features: Mapping[str, Any] | None, seed: int = 0, edition: int = CURRENT_EDITION
+    features: Mapping[str, Any] | None,
+    seed: int = 0,
+    edition: int = CURRENT_EDITION,
+    recipe: Recipe | None = None,
 ) -> dict[str, Any]:
     """As `with_defaults` for numbers. After the first edition, the defaults have `pair_maps`."""
     maps = with_defaults(features, "numbers", seed, edition)

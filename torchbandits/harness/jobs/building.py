@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,6 @@ import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
-from torchbandits.editions import CURRENT_EDITION
 from torchbandits.environments import Catalogue, Environment, Function
 from torchbandits.evaluation import Hindsight, Simulation, build_policy
 from torchbandits.features.encoders.surroundings import encoders_on
@@ -65,7 +63,7 @@ def build_environment(config: dict[str, Any]) -> tuple[Environment, dict[str, Le
     maps = build_features(config.get("features")) if on_data else None
     if on_data and _factory("policy", config.get("policy")).func is Stacking:
         maps = {n: AUTO_KERNELS if m == AUTO else m for n, m in (maps or DEFAULT_FEATURES).items()}
-    fixed, learned = split_learned(maps, settings.edition)
+    fixed, learned = split_learned(maps)
     extra = {"features": fixed} if on_data else {}
     extra |= _pipeline_options(settings, make, on_data)
     environment = make(
@@ -77,7 +75,6 @@ def build_environment(config: dict[str, Any]) -> tuple[Environment, dict[str, Le
     )
     if not isinstance(environment, Environment):
         raise ValueError(f"env._target_ gives a {type(environment).__name__}, not an Environment")
-    environment.problem = replace(environment.problem, edition=settings.edition)
     return environment, learned
 
 
@@ -88,8 +85,6 @@ def _pipeline_options(settings: Settings, make: partial[Any], on_data: bool) -> 
         options["preparation"] = settings.preparation
         if not (on_data and _takes(make, "preparation")):
             raise ValueError("this environment prepares its own features; leave `preparation` out")
-    if settings.edition != CURRENT_EDITION and on_data and _takes(make, "edition"):
-        options["edition"] = settings.edition
     return options
 
 

@@ -56,5 +56,5 @@ class Settings:
         require_count("chart_points", self.chart_points, most=100_000)
         require_count("chart_spacing", self.chart_spacing, most=MAX_HORIZON)
         require_between("checkpoint_seconds", self.checkpoint_seconds, 0)
-        Preparation.of(self.preparation, self.edition)
+        Preparation.of(self.preparation)
         pick_device(self.device)
