@@ -1,10 +1,17 @@
 """Checks of users' values, each raising a `ValueError` that names the value."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextvars import ContextVar, Token
 from numbers import Integral, Real
 
+import torch
+from numpy import ndarray
 from torch import Tensor
+
+Test = Callable[[ndarray], object]  # true if all the values are good
+
+MOST_QUEUED = 1_024  # tensors for one check, which bounds the memory that they hold
 
 
 def require_positive(name: str, value: object) -> None:
@@ -41,3 +48,44 @@ def require_affordable(budget: float, cheapest: float) -> None:
         raise ValueError(
             f"the budget of {budget:g} a decision is below the cheapest arm's cost of {cheapest:g}"
         )
+
+
+def require_values(values: Tensor, test: Test, message: str) -> None:
+    """Off the CPU this waits for the device, unless it is called within `DeferredChecks`."""
+    if not values.is_cpu and (deferred := _deferred.get()) is not None:
+        deferred.add(values, test, message)
+    elif not test(values.numpy(force=True)):
+        raise ValueError(message)
+
+
+class DeferredChecks:
+    """Within `with`, checks of tensors on a GPU are queued, so that no round waits for one.
+
+    `finish` makes them. Until then the caller must keep every index in range.
+    """
+
+    def __init__(self) -> None:
+        self.queued: dict[str, tuple[Test, list[Tensor]]] = {}
+        self._tokens: list[Token] = []
+
+    def __enter__(self) -> None:
+        self._tokens.append(_deferred.set(self))
+
+    def __exit__(self, *error: object) -> None:
+        _deferred.reset(self._tokens.pop())
+
+    def add(self, values: Tensor, test: Test, message: str) -> None:
+        _, tensors = self.queued.setdefault(message, (test, []))
+        tensors.append(values.detach().flatten())
+        if len(tensors) >= MOST_QUEUED:
+            self.finish()
+
+    def finish(self) -> None:
+        """Raise `ValueError` for the first kind of check that has failed since the last call."""
+        queued, self.queued = self.queued, {}
+        for message, (test, tensors) in queued.items():
+            if not test(torch.cat(tensors).cpu().numpy()):
+                raise ValueError(message)
+
+
+_deferred: ContextVar[DeferredChecks | None] = ContextVar("deferred checks", default=None)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchbandits.state import Stateful
+
 
 class Reindex(NamedTuple):
     """An axis of `before` entries gets `after`. Entry `source[i]` goes to `target[i]`."""
@@ -69,6 +71,8 @@ def inherit_state(new: nn.Module, old: nn.Module, change: Change, *axes: Reindex
         if name not in new._non_persistent_buffers_set:
             subject = f"{type(new).__name__}.{name}"
             fresh.data = _carried(getattr(old, name), fresh, change, axes, subject)
+    if isinstance(new, Stateful):
+        new.drop_views()
     for name, child in new.named_children():
         if hasattr(child, "inherit"):
             child.inherit(getattr(old, name), change)  # type: ignore[operator]

@@ -1,9 +1,13 @@
-"""The base class that puts all of a module's state in its `state_dict`."""
+"""Modules that hold all of their state, and that state as the tensors of a file."""
 
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
 import torch
+from numpy import ndarray
 from torch import Tensor, nn
 
 
@@ -33,16 +37,32 @@ class Stateful(Composite):
 
     `counters` names integer attributes. They stay on the host, so a round can branch on them
     without waiting for the device. `precise` names buffers that stay float64 under `.to(dtype)`.
+
+    A subclass keeps what its kernels read in a cached property named `views`, made with `array`.
+    That is dropped whenever one of its own buffers may have been replaced, and is never copied.
     """
 
     counters: ClassVar[tuple[str, ...]] = ()
     precise: ClassVar[tuple[str, ...]] = ()
 
+    def array(self, name: str) -> ndarray:
+        """A contiguous NumPy view of a buffer on the CPU."""
+        buffer = self._buffers[name] = self.get_buffer(name).contiguous()
+        return buffer.numpy()
+
+    def drop_views(self) -> None:
+        vars(self).pop("views", None)
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.counters:  # a module's own checks would take longer than a kernel
             object.__setattr__(self, name, value)
-        else:
-            super().__setattr__(name, value)
+            return
+        if isinstance(value, Tensor) and value is not self._buffers.get(name):
+            self.drop_views()
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "views"}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -61,39 +81,35 @@ class Stateful(Composite):
             if buffer is not None and saved is not None and saved.shape != buffer.shape:
                 self._buffers[name] = buffer.new_empty(saved.shape)
         super()._load_from_state_dict(state_dict, prefix, *args)
+        self.drop_views()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         originals = {name: getattr(self, name) for name in self.precise}
         super()._apply(fn, recurse)
+        self.drop_views()
         for name, original in originals.items():
             self._buffers[name] = original.to(getattr(self, name).device)
         return self
 
 
-class Viewed(Stateful):
-    """A module whose cached property `views` holds NumPy views of its buffers, for kernels.
+Viewed = Stateful
 
-    The views are dropped whenever a buffer may have been replaced, and are never copied.
-    """
 
-    def drop_views(self) -> None:
-        vars(self).pop("views", None)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, Tensor):
-            self.drop_views()
-        super().__setattr__(name, value)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "views"}
-
-    def _load_from_state_dict(self, *args: Any) -> None:
-        super()._load_from_state_dict(*args)
-        self.drop_views()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.drop_views()
-        return super()._apply(fn, recurse)
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C until the block has ended, so that no state is left half changed."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    heard: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: heard.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if heard:
+            handler(*heard[0])
 
 
 Tensors = dict[str, Tensor]

@@ -14,7 +14,7 @@ from omegaconf import grammar_parser
 
 from torchbandits.harness import cli, report
 from torchbandits.harness.escape import for_folder
-from torchbandits.kernels.switch import NOTICE
+from torchbandits.kernels import NOTICE
 from torchbandits.policies import tiles
 
 SMALL = ["env.degree=4", "env.grid=20", "runs=3", "horizon=12", "device=cpu"]

@@ -18,5 +18,5 @@ def dtype(request):
 @pytest.fixture
 def threads(monkeypatch):
     """Sets the number of threads of the kernels alone, however small their work is."""
-    monkeypatch.setattr(kernels.threads, "LEAST_WORK", 1)
+    monkeypatch.setattr(kernels, "LEAST_WORK", 1)
     return lambda count: monkeypatch.setattr(torch, "get_num_threads", lambda: count)

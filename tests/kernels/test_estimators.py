@@ -88,7 +88,7 @@ def test_learning_and_scoring_match_the_dense_reference(kind, shape, dtype, path
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("kind", ["ridge", "tally", "forgetting"])
-def test_a_block_on_three_threads_gives_the_bits_of_single_rows(kind, shape, dtype, threads):
+def test_three_threads_give_the_bits_of_one(kind, shape, dtype, threads):
     single, whole = make(kind, shape, dtype), make(kind, shape, dtype)
     block = samples(kind, shape, dtype, rows=24)
     expected = one_by_one(single, block)
@@ -140,9 +140,8 @@ def test_a_bad_sample_is_refused_before_anything_changes(kind, part, value, thre
     block = list(samples("ridge", shape, torch.float32))
     block[part][-1, -1] = value
     threads(2)
-    for learn, given in ((model.learn_block, block), (model.learn, [p[-1] for p in block])):
-        with pytest.raises(ValueError, match=r"NaN or infinity|arm is out of range"):
-            learn(*given)
+    with pytest.raises(ValueError, match=r"NaN or infinity|arm is out of range"):
+        model.learn(*(rows[-1] for rows in block))
     assert_same_state(model, untouched)
 
 
@@ -169,7 +168,7 @@ def test_kernels_follow_buffers_that_move(move):
     assert model.theta.item() == pytest.approx(2)
 
 
-def test_a_subclass_keeps_its_own_step_in_a_block():
+def test_a_subclass_keeps_its_own_step():
     class Doubling(Ridge):
         def step(self, x, reward, arm, active):
             return super().step(x, 2 * reward, arm, active)

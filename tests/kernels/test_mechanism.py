@@ -16,8 +16,7 @@ import torch
 import torchbandits
 from torchbandits import kernels
 from torchbandits.estimators import Ridge
-from torchbandits.kernels import cache, jit
-from torchbandits.kernels.switch import NOTICE
+from torchbandits.kernels import NOTICE, jit
 
 
 def python(code, **options):
@@ -55,7 +54,7 @@ def test_numba_stays_unloaded_on_import_and_where_the_variable_says_so():
 @pytest.fixture
 def install(tmp_path, monkeypatch):
     """A package of one kernel. Calling it says what that returns, and whether it was compiled."""
-    monkeypatch.setattr(cache, "PACKAGE", tmp_path)
+    monkeypatch.setattr(jit, "PACKAGE", tmp_path)
     monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user"))
     (tmp_path / "other.py").write_text("")
@@ -63,7 +62,7 @@ def install(tmp_path, monkeypatch):
     (tmp_path / "one.py").write_text(source)
 
     def compiles():
-        cache._sources.cache_clear()
+        jit._sources.cache_clear()
         one = jit.kernel(runpy.run_path(str(tmp_path / "one.py"))["one"])
         assert one() == 1
         return bool(one.stats.cache_misses)
@@ -74,7 +73,7 @@ def install(tmp_path, monkeypatch):
 def test_a_kernel_is_compiled_once_with_one_line_and_again_after_a_change(
     install, tmp_path, capsys
 ):
-    cache._announce.cache_clear()
+    jit._announce.cache_clear()
     assert [install(), install()] == [True, False]
     (tmp_path / "other.py").write_text("changed = True")
     assert [install(), install()] == [True, False]
@@ -104,9 +103,7 @@ def test_a_bandit_decides_in_a_read_only_copy_of_the_package(tmp_path):
     assert list((tmp_path / "user").rglob("*.kernel"))
 
 
-@pytest.mark.parametrize("openmp", [True, False])
-def test_ranges_run_at_once_cover_all_and_pass_errors_on(openmp, threads, monkeypatch):
-    monkeypatch.setattr(kernels.threads, "_forked", not openmp)
+def test_ranges_run_at_once_cover_all_and_pass_errors_on(threads):
     threads(2)
     meeting, seen = threading.Barrier(2, timeout=60), []
 

@@ -9,10 +9,12 @@ import torch
 
 from torchbandits import Bandit
 from torchbandits.estimators import Ridge
-from torchbandits.estimators.calibrated import NARROW, CalibratedRidge
+from torchbandits.estimators.ridge import CalibratedRidge, Calibration
 from torchbandits.policies import UCB, Greedy, SingleAgent, Thompson, ridge
 from torchbandits.problem import Layout, Offer, Problem
+from torchbandits.recipe import Recipe
 
+NARROW = Calibration().narrow
 LAYOUT = Layout.side_by_side(["mean"], [1])
 ON_DATA = Problem(100, 2, LAYOUT, per_arm=True, reward="binary")
 
@@ -54,7 +56,7 @@ def test_the_better_arm_is_not_given_up(per_arm, exploration):
 @pytest.mark.parametrize(
     ("facts", "parts"),
     [
-        ({"edition": 1}, {}),
+        ({"recipe": Recipe({"agents": {"calibration": None}})}, {}),
         ({"reward": "real", "noise": 0.1}, {}),
         ({"reward": "real", "norm_bound": 1.0}, {}),
         ({}, {"exploration": UCB(0.3)}),

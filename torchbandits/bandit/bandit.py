@@ -20,7 +20,7 @@ from torchbandits.bandit.storage.saving import State, load_state, save_state
 from torchbandits.devices import pick_device
 from torchbandits.policies import Policy
 from torchbandits.policies.catalogue import PolicyFactory, policy_factory
-from torchbandits.policies.regimes import regime_for
+from torchbandits.policies.defaults import regime_for
 from torchbandits.randomness import UniformNumbers
 
 if TYPE_CHECKING:

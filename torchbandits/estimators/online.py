@@ -1,18 +1,16 @@
 """What ridge and ECOLog share: a Gaussian belief, checked updates and forgetting."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
-from numpy import ndarray
 from torch import Tensor
 
 from torchbandits.checks import require_between, require_count, require_finite
 from torchbandits.compiling import compiled
-from torchbandits.estimators.fused import BeliefViews, Block
-from torchbandits.estimators.gaussian import Gaussian, Where
-from torchbandits.estimators.per_arm import PerArmGaussian
+from torchbandits.estimators.gaussian import BeliefViews, Gaussian, Kernel, PerArmGaussian, Where
+from torchbandits.randomness import Randomness
+from torchbandits.reindexing import Reindex, grid
 from torchbandits.state import Stateful
 
 
@@ -28,10 +26,19 @@ class OnlineEstimator(Stateful, ABC):
 
     With `arms`, each holds one θ for every arm, and scores contexts `[..., 1, dim]` where the
     shared form scores arms `[..., arms, dim]`. `discount` below 1 forgets old rewards.
+
+    A subclass defines its update in torch, as `step`. It may offer the same as a `_kernel`, which
+    `learn` then takes wherever `fuses` allows.
     """
 
     counters = ("updates",)
     certified = False  # whether `interval` holds at all rounds with a proven probability
+    _steps_by_kernel = False
+
+    def __init_subclass__(cls) -> None:
+        """A kernel stands for the `step` of its own class, and not for one that overrides it."""
+        if {"step", "_kernel"} & vars(cls).keys():
+            cls._steps_by_kernel = "_kernel" in vars(cls)
 
     def __init__(
         self,
@@ -73,6 +80,17 @@ class OnlineEstimator(Stateful, ABC):
         """The square of `radius()`, which rounding may leave below 0. Do not write to it."""
         return self.radius() ** 2
 
+    def bonus(self, spread: Tensor, where: Where = ()) -> Tensor:
+        """What `UCB()` adds to scores of these spreads, `[..., arms]`."""
+        return spread * self.radius(where)
+
+    def sampled_scores(
+        self, x: Tensor, scale: float, draws: int, random: Randomness, where: Where = ()
+    ) -> Tensor:
+        """x·θ′ for θ′ ~ N(θ, scale²·Σ): `[..., arms, dim]` -> `[..., draws, arms]`."""
+        deviations = self.belief.deviations(x, draws, random, where)
+        return self.belief.predict(x, where).unsqueeze(-2).add(deviations, alpha=scale)
+
     def link(self, score: Tensor) -> Tensor:
         """The expected reward at a score x·θ."""
         return score
@@ -110,75 +128,65 @@ class OnlineEstimator(Stateful, ABC):
         Estimators where the boolean `active` is False stay as they are. In the per-arm form
         with no `arm`, `reward` and `active` are `[..., arms]`, and every arm learns.
         """
-        forecast = self.step(x, reward, arm, active)
+        step = self._step_fused if self.fuses(x, reward, arm, active) else self.step
+        forecast = step(x, reward, arm, active)
         self._count(1)
         return forecast
 
     def learn_block(
         self, x: Tensor, reward: Tensor, arm: Tensor | None = None, active: Tensor | None = None
     ) -> Forecast:
-        """`learn` for each row in turn, with the same bits. All have a first axis of rows."""
-        parts = x, reward, arm, active
-        if not len(x) or any(part is not None and len(part) != len(x) for part in parts):
-            raise ValueError("x, reward, arm and active need the same number of rows, at least 1")
-        if self.fuses(*parts):
-            arrays: list[Any] = [part if part is None else part.numpy() for part in parts]
-            return Forecast(*torch.from_numpy(self.learn_arrays(Block(*arrays))))
-        rows: Any = ([part if part is None else part[at] for part in parts] for at in range(len(x)))
+        """`learn` for each row in turn. All have a first axis of rows."""
+        parts = ([None] * len(x) if part is None else part for part in (x, reward, arm, active))
+        rows: list[Any] = list(zip(*parts, strict=True))
         return Forecast(*map(torch.stack, zip(*(self.learn(*row) for row in rows), strict=True)))
 
     def fuses(self, *inputs: Tensor | None) -> bool:
-        """Whether `learn_arrays` does just what `learn` does with these tensors."""
-        return False
+        """Whether `learn` takes the kernel for these tensors."""
+        return self._steps_by_kernel and self.belief.fuses(*inputs)
 
-    def learn_row(self, x: ndarray, reward: Any, arm: Any = None, active: Any = None) -> ndarray:
-        """`learn` on arrays or numbers, where `fuses()` holds. Returns `[2, ...]`."""
-        forecasts = self._step_row(x, reward, arm, active)
-        self._count(1)
-        return forecasts
+    def take_over(self, old: Self, models: Reindex, arms: Reindex) -> None:
+        """Copy what some estimators of `old` have learned. They may differ in their last features.
 
-    def learn_arrays(self, block: Block) -> ndarray:
-        """`learn_block` on arrays, where `fuses()` holds. Returns `[2, rows, ...]`."""
-        belief, views = self.belief, self.belief.views()
-        samples = views.many_rows(block)
-        views.learn(samples, *self._kernel(views), 0)  # a bad row is refused before any is learned
-        rows, done = len(block.x), 0
-        while done < rows:
-            if views.low_rank and belief.spare_rows == 0:
-                belief.make_room()
-            views = belief.views()
-            count = self._stretch(min(rows - done, belief.spare_rows if views.low_rank else rows))
-            part = slice(done, done + count)
-            cut: list[Any] = [each if each is None else each[part] for each in block]
-            some = samples if count == rows else views.many_rows(Block(*cut))
-            views.learn(some, *self._kernel(views), some.problems)
-            samples.forecasts[:, part] = some.forecasts
-            if views.low_rank:
-                belief.spare_rows -= count
-            self._count(count)
-            done += count
-        return samples.forecasts
+        Every buffer must start with `[runs, models]`, followed by `[arms]` in the per-arm form.
+        """
+        parts = [name for name, part in self.named_children() if isinstance(part, OnlineEstimator)]
+        for name in parts:
+            getattr(self, name).take_over(getattr(old, name), models, arms)
+        if isinstance(self.belief, PerArmGaussian) and isinstance(old.belief, PerArmGaussian):
+            self.belief.match(old.belief)
+        axes = [models] if self.arms is None else [models, arms]
+        source: Where = (slice(None), *grid([axis.source for axis in axes]))
+        target: Where = (slice(None), *grid([axis.target for axis in axes]))
+        for name, buffer in self.named_buffers():
+            if name.partition(".")[0] in parts:
+                continue
+            kept = old.get_buffer(name)[source]
+            if name == "belief.factor" and kept.shape[-2] > self.dim:
+                kept = torch.linalg.qr(kept[..., : self.dim], mode="r").R  # the same FᵀF, square
+            sizes = zip(kept.shape[len(source) :], buffer.shape[len(source) :], strict=True)
+            corner: Where = tuple(slice(min(pair)) for pair in sizes)
+            if name == "belief.factor" and buffer.shape[-2] < self.dim:
+                buffer[target] = 0  # it may hold more rows than it is given
+            buffer[*target, *corner] = kept[..., *corner]
+        self.updates = max(self.updates, old.updates)
 
-    def _kernel(self, views: BeliefViews) -> tuple[Callable[..., int], tuple[Any, ...]]:
+    def _kernel(self, views: BeliefViews) -> Kernel:
         """The fused `step`, and its arguments after the belief and the samples."""
         raise NotImplementedError
 
-    def _step_row(self, x: ndarray, reward: Any, arm: Any, active: Any) -> ndarray:
-        belief = self.belief
-        views = belief.views()
-        samples = views.one_row(x, reward, arm, active)
+    def _step_fused(self, *parts: Tensor | None) -> Forecast:
+        belief, views = self.belief, self.belief.views
+        arrays: list[Any] = [part if part is None else part.numpy() for part in parts]
+        samples, kernel = views.samples(*arrays), self._kernel(views)
         if views.low_rank and belief.spare_rows == 0:
-            views.learn(samples, *self._kernel(views), 0)  # a bad row must not change the buffers
+            views.learn(kernel, samples, 0)  # a bad sample must not change the buffers
             belief.make_room()
-            views = belief.views()
-        views.learn(samples, *self._kernel(views), samples.problems)
+            views = belief.views
+        views.learn(kernel, samples, samples.problems)
         if views.low_rank:
             belief.spare_rows -= 1
-        return samples.forecasts.copy()
-
-    def _step_fused(self, *parts: Tensor | None) -> Forecast:
-        arrays: list[Any] = [part if part is None else part.numpy() for part in parts]
-        both = self._step_row(*arrays)
+        both = samples.forecasts.copy()
         return Forecast(torch.from_numpy(both[0, ...]), torch.from_numpy(both[1, ...]))
 
     def _stretch(self, rows: int) -> int:
@@ -193,9 +201,7 @@ class OnlineEstimator(Stateful, ABC):
             self.belief.forget(max(self.discount**self.dim, 1e-6))
 
     def _steps_as(self, kind: type["OnlineEstimator"]) -> bool:
-        """Whether no subclass, and no compiling, has replaced the way that `kind` learns."""
-        mine = type(self)
-        return mine.step is kind.step and mine.learn is kind.learn and "step" not in vars(self)
+        return self._steps_by_kernel
 
     @abstractmethod
     def step(
@@ -208,6 +214,7 @@ class OnlineEstimator(Stateful, ABC):
         if isinstance(self.belief, PerArmGaussian):
             self.belief.make_square()
         self.step = compiled(self.step)  # type: ignore[method-assign]
+        self._steps_by_kernel = False
 
     def _check(self, x: Tensor, reward: Tensor, arm: Tensor | None) -> None:
         batch = self.batch_shape

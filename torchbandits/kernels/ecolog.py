@@ -39,6 +39,7 @@ from torchbandits.kernels.lanes import (
     sqrt,
     store,
 )
+from torchbandits.kernels.linalg import dot
 from torchbandits.kernels.logit import (
     clamp,
     forecast_logit,
@@ -48,7 +49,6 @@ from torchbandits.kernels.logit import (
     softplus_and_sigmoid,
     touching_point,
 )
-from torchbandits.kernels.vectors import dot
 
 Certificate = tuple[ndarray, ndarray, float]
 Tally = tuple[ndarray, ndarray, ndarray, ndarray, ndarray]

@@ -1,14 +1,22 @@
-"""The two halves of one belief's rank-one update. `kernels.groups` describes a belief."""
+"""Gaussian beliefs: the two halves of a rank-one update, and means x·θ with spreads √(xᵀΣx).
+
+`mean` is `[beliefs, arms or 1, dim]` and `factor` is `[beliefs, arms or 1, rank, dim]`. In scoring,
+`pairs` is `[2, agents]`: each agent's belief, and its place along x's first axis. `out` is
+`[2, agents, arms]`, or `[1, agents, arms]` for the means alone.
+"""
 
 import math
+from typing import Any
 
 from numpy import ndarray
 
-from torchbandits.kernels.jit import helper
-from torchbandits.kernels.lanes import LANES, entry, load, repeat, store
-from torchbandits.kernels.vectors import combine, dot
+from torchbandits.kernels.jit import bare_kernel, helper
+from torchbandits.kernels.lanes import LANES, entry, load, on_stack, repeat, sqrt, store
+from torchbandits.kernels.linalg import combine, dot
 
-Belief = tuple[ndarray, ndarray, ndarray, float]
+Belief = tuple[ndarray, ndarray, ndarray, float]  # mean, factor, pulls and prior variance
+
+TILE = 64 * LANES  # room for x of the widest agents that `estimators.gaussian` sends here
 
 
 @helper
@@ -55,3 +63,81 @@ def absorb(
     elif curvature > 0 and 0 <= pulls[at, arm] < len(rows):
         combine(rows[pulls[at, arm]], along[2], math.sqrt(curvature / growth), gain, dim)
         pulls[at, arm] += 1
+
+
+@bare_kernel
+def score_per_arm(
+    start: int,
+    stop: int,
+    mean: ndarray,
+    factor: ndarray,
+    pulls: ndarray,
+    prior: float,
+    pairs: ndarray,
+    x: ndarray,
+    out: ndarray,
+) -> None:
+    """One problem is one arm of one agent. `x` is `[contexts, dim]`."""
+    _, arms, rank, dim = factor.shape
+    for problem in range(start, stop):
+        agent, arm = divmod(problem, arms)
+        belief, context = pairs[0, agent], x[pairs[1, agent]]
+        out[0, agent, arm] = dot(mean[belief, arm], context, dim)
+        if len(out) == 1:
+            continue
+        rows, variance = factor[belief, arm], 0.0
+        for row in range(min(pulls[belief, arm], rank) if rank < dim else dim):
+            along = dot(rows[row], context, dim)
+            variance += along * along
+        if rank < dim:
+            variance = max(prior * dot(context, context, dim) - variance, 0.0)
+        out[1, agent, arm] = math.sqrt(variance)
+
+
+@bare_kernel
+def score_shared(
+    start: int, stop: int, mean: ndarray, factor: ndarray, pairs: ndarray, x: ndarray, out: ndarray
+) -> None:
+    """One problem is one agent. `x` is `[offers, dim, arms]`, so that arms fill the lanes."""
+    _, dim, arms = x.shape
+    tile = on_stack(TILE, x)
+    for agent in range(start, stop):
+        belief, offer = pairs[0, agent], pairs[1, agent]
+        for arm in range(0, arms, LANES):
+            count, place = min(arms - arm, LANES), agent * arms + arm
+            for axis in range(dim):
+                store(tile, axis * LANES, LANES, load(x, (offer * dim + axis) * arms + arm, count))
+            store(out, place, count, means(mean, belief * dim, tile, dim))
+            if len(out) > 1:
+                spreads = sqrt(variances(factor, belief * dim * dim, tile, dim))
+                store(out, out.size // 2 + place, count, spreads)
+
+
+@helper
+def means(vectors: ndarray, start: int, tile: ndarray, dim: int) -> Any:
+    """v·x for the arms of `tile`, `[dim, LANES]`. v lies at `start` of `vectors`, read as flat."""
+    sums = entry(vectors, start) * load(tile, 0, LANES)
+    for axis in range(1, dim):
+        sums += entry(vectors, start + axis) * load(tile, axis * LANES, LANES)
+    return sums
+
+
+@helper
+def variances(factor: ndarray, start: int, tile: ndarray, dim: int) -> Any:
+    """‖Fx‖², with F at `start` of `factor`. Five rows at a time share each load of x."""
+    squares, row = repeat(0, tile), start
+    for _ in range(dim // 5):
+        a = b = c = d = e = repeat(0, tile)
+        for axis in range(dim):
+            x, at = load(tile, axis * LANES, LANES), row + axis
+            a += entry(factor, at) * x
+            b += entry(factor, at + dim) * x
+            c += entry(factor, at + 2 * dim) * x
+            d += entry(factor, at + 3 * dim) * x
+            e += entry(factor, at + 4 * dim) * x
+        squares += (a * a + b * b) + (c * c + d * d) + e * e
+        row += 5 * dim
+    for rest in range(dim % 5):
+        a = means(factor, row + rest * dim, tile, dim)
+        squares += a * a
+    return squares

@@ -28,7 +28,7 @@ from torchbandits.kernels.lanes import (
     sqrt,
     store,
 )
-from torchbandits.kernels.vectors import all_finite
+from torchbandits.kernels.linalg import all_finite
 
 Samples = tuple[ndarray, ndarray, ndarray]
 Scratch = tuple[ndarray, ndarray, ndarray]

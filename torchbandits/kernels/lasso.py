@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from torchbandits.kernels.cholesky import backward, factorise, forward, inner
 from torchbandits.kernels.jit import kernel, subroutine
-from torchbandits.kernels.vectors import all_finite
+from torchbandits.kernels.linalg import all_finite, backward, factorise, forward, inner
 
 FIRST_DAMPING, LEAST_DAMPING, MOST_DAMPING = 1e-3, 1e-10, 1e8
 EASE, STIFFEN = 0.1, 30.0

@@ -6,7 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from torchbandits.kernels.jit import kernel
-from torchbandits.kernels.vectors import combine, dot
+from torchbandits.kernels.linalg import combine, dot
 
 
 @kernel

@@ -12,8 +12,8 @@ from numpy import ndarray
 from torchbandits.kernels.constants import FREE_SHARE, LAPLACE, LINEAR, NUGGET, SURPRISE_SHARE
 from torchbandits.kernels.jit import allocating, helper, kernel, subroutine
 from torchbandits.kernels.lanes import LANES, load, prefetch, repeat, store, total
+from torchbandits.kernels.linalg import combine, dot
 from torchbandits.kernels.logit import exp
-from torchbandits.kernels.vectors import combine, dot
 
 Arrays = tuple[ndarray, ...]
 

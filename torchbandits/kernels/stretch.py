@@ -7,14 +7,13 @@ step is the kernel that a single round calls, which gives the same bits.
 import numpy as np
 from numpy import ndarray
 
-from torchbandits.kernels.best_arms import Agents
 from torchbandits.kernels.coverage import clear_misses
 from torchbandits.kernels.drawing import draw, gather, pay_clicks
 from torchbandits.kernels.ecolog import OWN_ROWS, Certificate, Tally, learn_group
 from torchbandits.kernels.gaussian import Belief
 from torchbandits.kernels.groups import REWARD, prepare
 from torchbandits.kernels.jit import kernel
-from torchbandits.kernels.mixture import Offer, mix
+from torchbandits.kernels.mixture import Agents, Offer, mix
 
 
 @kernel

@@ -4,15 +4,9 @@ from collections.abc import Callable
 from operator import is_
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 from torch import Tensor
 
 Views = TypeVar("Views")
-
-
-def array(tensor: Tensor) -> np.ndarray:
-    """A contiguous array to read from. Another layout would make Numba compile again."""
-    return np.asarray(tensor.numpy(), order="C")
 
 
 class KeptViews(Generic[Views]):

@@ -1,8 +1,13 @@
 """The interface of every policy, and the one place where an arm is drawn."""
 
+import copy
+import inspect
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from typing import ClassVar, NamedTuple, Self
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -10,15 +15,45 @@ from numpy import ndarray
 from torch import Tensor
 
 from torchbandits import kernels
-from torchbandits.policies.units import RunningUnits
+from torchbandits.checks import require_values
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import Randomness
+from torchbandits.recipe import Recipe
 from torchbandits.reindexing import Change, inherit_state
-from torchbandits.state import Stateful
+from torchbandits.state import Stateful, uninterrupted
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 Round = tuple[Offer, Tensor, Tensor]  # an offer, the arms played and their rewards
 
 NO_CHANCE = "no arm has a probability above 0: none is available, or a score is NaN"
+BAD_REWARD = "the reward holds NaN or infinity"
+SPREAD = 0.5  # the standard deviation of a fair click
+
+
+def defaults_of(function: Callable[..., Any], recipe: Recipe) -> dict[str, Any]:
+    """The plain default arguments of a function or a class, as `recipe` first recorded them."""
+    parameters = inspect.signature(function).parameters.values()
+    today = {
+        p.name: p.default for p in parameters if isinstance(p.default, float | int | str | None)
+    }
+    if not today:
+        return {}
+    section = function.__qualname__.removesuffix(".__init__")
+    recorded = recipe.sections[section] = today | recipe.sections.get(section, {})
+    return {name: recorded[name] for name in today}
+
+
+def saved_defaults(function: Function) -> Function:
+    """A function of a `problem` takes the arguments that it is not given from `defaults_of`."""
+    signature = inspect.signature(function)
+
+    @wraps(function)
+    def with_saved(*arguments: Any, **options: Any) -> Any:
+        given = signature.bind(*arguments, **options).arguments
+        saved = defaults_of(function, given["problem"].recipe)
+        return function(*arguments, **options, **{k: v for k, v in saved.items() if k not in given})
+
+    return cast(Function, with_saved)
 
 
 class Answer(NamedTuple):
@@ -59,8 +94,10 @@ Compare = Callable[[ndarray], HostAnswer]  # answers for any mask of available a
 class Policy(Stateful, ABC):
     """Yields a distribution over arms in each of `problem.runs` independent runs.
 
-    `Bandit` plays one run, through the three methods that end in `_arrays`. They stand for
-    `answer` and `update`, and a policy need override them only to save the time that tensors take.
+    A subclass defines `distribution` and `learn`, and keeps its state in buffers and `counters`.
+    It may add `answer` to show its estimates, `weights` if it selects among the maps, and
+    `diagnostics`. Callers teach it through `update`. The other methods serve special uses, and
+    work as they are.
     """
 
     counters: ClassVar[tuple[str, ...]] = ("rounds",)
@@ -68,21 +105,90 @@ class Policy(Stateful, ABC):
     moved_by_choice: ClassVar[tuple[str, ...]] = ()
     layout_index: Tensor
 
+    def __init_subclass__(cls) -> None:
+        """Every policy checks its offers, and those of this package record their defaults."""
+        own = vars(cls)
+        for name in {"distribution", "answer"} & own.keys():
+            setattr(cls, name, _checking_offers(own[name]))
+        in_package = cls.__module__.startswith("torchbandits.") and "__init__" in own
+        if in_package and "problem" in inspect.signature(own["__init__"]).parameters:
+            cls.__init__ = saved_defaults(own["__init__"])  # type: ignore[method-assign]
+
     def __init__(self, problem: Problem) -> None:
         super().__init__()
-        self.problem = problem
+        self.problem, self.offer_width = problem, problem.layout.columns
         self.rounds = 0  # rewards learned so far
         unknown_units = problem.reward == "real" and problem.noise is None
         self.units = RunningUnits(problem.runs) if unknown_units else None
+        self.reward_dtype = torch.float64 if unknown_units else problem.dtype
         self.register_buffer("layout_index", problem.layout.index, persistent=False)
 
     @abstractmethod
     def distribution(self, offer: Offer) -> Tensor:
         """The probability of each arm, `[runs, arms]`; 0 for an arm that is not available."""
 
+    @abstractmethod
+    def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
+        """The work of `update`, once it has checked the round and `rounds` counts it."""
+
     def answer(self, offer: Offer) -> Answer:
         """`distribution`, with the estimates behind it."""
         return Answer(self.distribution(offer))
+
+    def weights(self) -> Tensor | None:
+        """q_t, `[runs, candidates]`, if this policy selects among the feature maps."""
+        return None
+
+    def diagnostics(self) -> dict[str, Tensor]:
+        """Figures worth a chart, each `[runs]`, by TensorBoard tag. Changes no state."""
+        return {}
+
+    def update(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
+        """Learn that `arm` paid `reward`, both `[runs]`. Any policy may have chosen the arm.
+
+        A round that does not fit the problem raises `ValueError`, and changes nothing.
+        """
+        arm = self.checked_arm(offer, arm, reward)
+        self.rounds += 1
+        if self.units is not None:
+            reward = self.units.standardise(reward).to(offer.columns.dtype)
+        self.learn(offer, arm, reward)
+
+    def uniform(self, offer: Offer) -> Tensor:
+        """Equal shares of the available arms, `[runs, arms]`."""
+        return share_best(offer.columns.new_zeros(self.problem.runs, self.problem.arms), offer)
+
+    def in_reward_units(self, values: Tensor) -> Tensor:
+        """Estimates, `[..., runs, arms]`, from the units in which `learn` is given rewards."""
+        if self.units is not None:
+            return self.units.revert(values)
+        return values.clamp(0, 1) if self.problem.reward == "binary" else values
+
+    def check_offer(self, offer: Offer, played_only: bool = False) -> None:
+        """With `played_only`, the offer may hold just the columns of the arm that was played."""
+        problem, shape = self.problem, offer.columns.shape
+        runs, arms = problem.runs, 1 if problem.per_arm else problem.arms
+        fits = len(shape) == 3 and shape[0] in (1, runs) and shape[2] == self.offer_width
+        if not (fits and (shape[1] == arms or (played_only and shape[1] == 1))):
+            wanted = [runs, arms, self.offer_width]
+            raise ValueError(f"the offer's columns have shape {[*shape]}, not {wanted}")
+        if (mask := offer.available) is not None:
+            wanted = [runs, problem.arms]
+            if mask.dtype != torch.bool or [*mask.shape] not in (wanted, [1, problem.arms]):
+                raise ValueError(f"the offer's `available` must be booleans of shape {wanted}")
+
+    def checked_arm(self, offer: Offer, arm: Tensor, reward: Tensor) -> Tensor:
+        """Check a round. On a GPU its error may be deferred, so the arms are brought in range."""
+        self.check_offer(offer, played_only=True)
+        runs, arms = self.problem.runs, self.problem.arms
+        if arm.shape != (runs,) or reward.shape != (runs,) or arm.dtype != torch.long:
+            raise ValueError(f"arm and reward must have shape [{runs}], and arm the dtype int64")
+        require_values(reward, _all_finite, BAD_REWARD)
+        # Read as unsigned, a negative arm is a very large one.
+        require_values(arm, lambda values: values.view(np.uint64).max() < arms, _bad_arm(arms))
+        return arm if arm.is_cpu else arm.clamp(0, arms - 1)
+
+    # For jobs.
 
     def preferences(self, offer: Offer) -> Tensor | None:
         """The scores by which the next choice will rank arms, `[runs, scores, arms]`, if any.
@@ -92,81 +198,14 @@ class Policy(Stateful, ABC):
         """
         return None
 
-    def update(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
-        """Learn that `arm` paid `reward`, both `[runs]`. Any policy may have chosen the arm."""
-        self.rounds += 1
-        if self.units is not None:
-            reward = self.units.standardise(reward).to(offer.columns.dtype)
-        self.learn(offer, arm, reward)
-
-    @abstractmethod
-    def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
-        """The work of `update`, once `rounds` counts this reward."""
-
-    @torch.no_grad()
-    def answer_arrays(self, columns: ndarray, available: ndarray | None) -> HostAnswer:
-        """`columns` is `[arms or 1, columns]`, and `available` is `[arms]`."""
-        answer = self.answer(self.offer_of(columns, available))
-        parts = [part for part in (answer.scores, answer.lows, answer.highs) if part is not None]
-        return HostAnswer(
-            answer.probabilities[0].cpu().numpy().copy(),
-            torch.cat(parts).cpu().numpy() if parts else None,
-            answer.certified,
-            None if answer.maps is None else answer.maps[0],
-        )
-
-    @torch.no_grad()
-    def update_arrays(
-        self, columns: ndarray, available: ndarray | None, arm: int, reward: float
-    ) -> None:
-        self.update(*self.round_of(columns, available, arm, reward))
-
-    def update_block_arrays(self, columns: ndarray, arms: ndarray, rewards: ndarray) -> None:
-        """`update_arrays` for each row in turn, with all arms available."""
-        for row, arm, reward in zip(columns, arms.tolist(), rewards.tolist(), strict=True):
-            self.update_arrays(row, None, arm, reward)
-
-    def compare(self, columns: ndarray, records: Records) -> Compare:
-        """`answer_arrays` for items that have no arms of their own. `columns` has a row for each.
-
-        The items stand in for the first arms, so there must be no more of them than arms.
-        """
-        items, spare = len(columns), self.problem.arms - len(columns)
-        if spare < 0:
-            raise ValueError(f"a slate of this size needs shortlist={items} or more")
-        padded = np.pad(columns, ((0, spare), (0, 0)), "edge")
-
-        def among(available: ndarray) -> HostAnswer:
-            chances, estimates, *rest = self.answer_arrays(padded, np.pad(available, (0, spare)))
-            estimates = None if estimates is None else estimates[:, :items]
-            return HostAnswer(chances[:items], estimates, *rest)  # type: ignore[arg-type]
-
-        return among
-
-    def offer_of(self, columns: ndarray, available: ndarray | None) -> Offer:
-        index = self.layout_index
-        mask = None if available is None else torch.from_numpy(available[None]).to(index.device)
-        return Offer(torch.from_numpy(columns[None]).to(index.device), index, mask)
-
-    def round_of(
-        self, columns: ndarray, available: ndarray | None, arm: int, reward: float
-    ) -> Round:
-        offer = self.offer_of(columns, available)
-        dtype = self.problem.dtype if self.units is None else torch.float64
-        return (
-            offer,
-            offer.index.new_full((1,), arm),
-            offer.index.new_full((1,), reward, dtype=dtype),
-        )
+    def compile_rounds(self) -> None:
+        """Run the rounds' tensor work through `torch.compile`."""
+        raise ValueError("`compile_rounds` needs a policy of ridge or ECOLog agents")
 
     @property
     def candidates(self) -> tuple[str, ...]:
         """What `weights` weighs: the feature maps, and after them any of the policy's own."""
         return self.problem.layout.names
-
-    def weights(self) -> Tensor | None:
-        """q_t, `[runs, candidates]`, if this policy selects among the feature maps."""
-        return None
 
     def reliance(self) -> Tensor:
         """`weights`, or for a policy that does not select, the fixed share of each map."""
@@ -174,6 +213,16 @@ class Policy(Stateful, ABC):
             return weights
         shape = self.problem.runs, self.problem.layout.models
         return torch.full(shape, 1 / shape[1], dtype=torch.float64, device="cpu")
+
+    # For a `Bandit`, whose arms and maps change, and for learned maps.
+
+    def one_run(self) -> "OneRun":
+        """This policy on arrays. Ask again once its state has been restored or inherited."""
+        return (
+            _Forwarding(self)
+            if type(self).answer_arrays is not Policy.answer_arrays
+            else OneRun(self)
+        )
 
     def inherit(self, old: Self, change: Change) -> None:
         """Take over what `old` has learned. This policy is fresh, and has other arms or maps.
@@ -194,23 +243,205 @@ class Policy(Stateful, ABC):
         again, but must not judge the maps by them: the maps have seen those rewards.
         """
 
-    def in_reward_units(self, values: Tensor) -> Tensor:
-        """Estimates, `[..., runs, arms]`, from the units in which `learn` is given rewards."""
-        if self.units is not None:
-            return self.units.restore(values)
-        return values.clamp(0, 1) if self.problem.reward == "binary" else values
+    # Until all callers use `one_run`.
 
-    def diagnostics(self) -> dict[str, Tensor]:
-        """Figures worth a chart, each `[runs]`, by TensorBoard tag. Changes no state."""
-        return {}
+    def answer_arrays(self, columns: ndarray, available: ndarray | None) -> HostAnswer:
+        return self._native().answer(columns, available)
 
-    def compile_rounds(self) -> None:
-        """Run the rounds' tensor work through `torch.compile`."""
-        raise ValueError("`compile_rounds` needs a policy of ridge or ECOLog agents")
+    def update_arrays(
+        self, columns: ndarray, available: ndarray | None, arm: int, reward: float
+    ) -> None:
+        self._native().update(columns, available, arm, reward)
 
-    def uniform(self, offer: Offer) -> Tensor:
-        """Equal shares of the available arms, `[runs, arms]`."""
-        return share_best(offer.columns.new_zeros(self.problem.runs, self.problem.arms), offer)
+    def update_block_arrays(self, columns: ndarray, arms: ndarray, rewards: ndarray) -> None:
+        self._native().update_block(columns, arms, rewards)
+
+    def compare(self, columns: ndarray, records: Records) -> Compare:
+        return self._native().compare(columns, records)
+
+    def offer_of(self, columns: ndarray, available: ndarray | None) -> Offer:
+        return OneRun(self).offer(columns, available)
+
+    def round_of(
+        self, columns: ndarray, available: ndarray | None, arm: int, reward: float
+    ) -> Round:
+        return OneRun(self).round(columns, available, arm, reward)
+
+    def _native(self) -> "OneRun":
+        return _Plain(self) if isinstance(run := self.one_run(), _Forwarding) else run
+
+
+def _checking_offers(method: Function) -> Function:
+    @wraps(method)
+    def checked(self: Policy, offer: Offer, *arguments: Any, **options: Any) -> Any:
+        self.check_offer(offer)
+        return method(self, offer, *arguments, **options)
+
+    return cast(Function, checked)
+
+
+@contextmanager
+def _choices_undone(policy: Policy) -> Iterator[None]:
+    parts = list(policy.modules())
+    streams = [(part, part.get_extra_state()) for part in parts if isinstance(part, Randomness)]
+    moved = [(part, name) for part in parts for name in getattr(part, "moved_by_choice", ())]
+    values = [copy.deepcopy(getattr(*entry)) for entry in moved]
+    try:
+        yield
+    finally:
+        for stream, state in streams:
+            stream.set_extra_state(state)
+        for entry, value in zip(moved, values, strict=True):
+            setattr(*entry, value)
+
+
+def _all_finite(values: ndarray) -> object:
+    return np.isfinite(values).all()
+
+
+def _bad_arm(arms: int) -> str:
+    return f"an arm is out of range: arms count from 0 to {arms - 1}"
+
+
+class OneRun:
+    """A policy of one run on NumPy arrays, which is how a `Bandit` plays it.
+
+    This one wraps the policy's `answer` and `update`. A policy offers its own only to save the
+    time that tensors take. `columns` is `[arms or 1, columns]`, and `available` is `[arms]`.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+
+    @torch.no_grad()
+    def answer(self, columns: ndarray, available: ndarray | None) -> HostAnswer:
+        answer = self.policy.answer(self.offer(columns, available))
+        parts = [part for part in (answer.scores, answer.lows, answer.highs) if part is not None]
+        return HostAnswer(
+            answer.probabilities[0].cpu().numpy().copy(),
+            torch.cat(parts).cpu().numpy() if parts else None,
+            answer.certified,
+            None if answer.maps is None else answer.maps[0],
+        )
+
+    @torch.no_grad()
+    def update(self, columns: ndarray, available: ndarray | None, arm: int, reward: float) -> None:
+        """Ctrl-C waits until it is done, so `policy.rounds` counts whole updates."""
+        with uninterrupted():
+            self.policy.update(*self.round(columns, available, arm, reward))
+
+    def update_block(self, columns: ndarray, arms: ndarray, rewards: ndarray) -> None:
+        """`update` for each row in turn, with all arms available. A bad row changes nothing."""
+        rows = list(zip(columns, arms.tolist(), rewards.tolist(), strict=True))
+        for row, arm, reward in rows:
+            self.check(row, None, arm, reward)
+        for row, arm, reward in rows:
+            self.update(row, None, arm, reward)
+
+    def scores(self, columns: ndarray) -> ndarray | None:
+        """Those of `answer`, `[rows, arms or 1, columns]` -> `[rows, arms]`. No state changes."""
+        with _choices_undone(self.policy):
+            found = [self.answer(row, None).estimates for row in columns]
+        scores = [estimates[0] for estimates in found if estimates is not None]
+        return (
+            np.reshape(scores, (-1, self.policy.problem.arms))
+            if len(scores) == len(found)
+            else None
+        )
+
+    def compare(self, columns: ndarray, records: Records) -> Compare:
+        """`answer` for items that have no arms of their own. `columns` has a row for each.
+
+        The items stand in for the first arms, so there must be no more of them than arms.
+        """
+        items, spare = len(columns), self.policy.problem.arms - len(columns)
+        if spare < 0:
+            raise ValueError(f"a slate of this size needs shortlist={items} or more")
+        padded = np.pad(columns, ((0, spare), (0, 0)), "edge")
+
+        def among(available: ndarray) -> HostAnswer:
+            chances, estimates, *rest = self.answer(padded, np.pad(available, (0, spare)))
+            estimates = None if estimates is None else estimates[:, :items]
+            return HostAnswer(chances[:items], estimates, *rest)  # type: ignore[arg-type]
+
+        return among
+
+    def offer(self, columns: ndarray, available: ndarray | None) -> Offer:
+        index = self.policy.layout_index
+        mask = None if available is None else torch.from_numpy(available[None]).to(index.device)
+        return Offer(torch.from_numpy(columns[None]).to(index.device), index, mask)
+
+    def round(self, columns: ndarray, available: ndarray | None, arm: int, reward: float) -> Round:
+        offer, dtype = self.offer(columns, available), self.policy.reward_dtype
+        played = offer.index.new_full((1,), arm)
+        return offer, played, played.new_full((1,), reward, dtype=dtype)
+
+    def check(
+        self, columns: ndarray, available: ndarray | None = None, arm: int = 0, reward: float = 0.0
+    ) -> None:
+        """The checks of `Policy.update`, for a subclass whose kernels do not go through that."""
+        problem, width = self.policy.problem, self.policy.offer_width
+        wanted = 1 if problem.per_arm else problem.arms, width
+        if columns.shape not in (wanted, (1, width)):
+            raise ValueError(f"the columns have shape {[*columns.shape]}, not {[*wanted]}")
+        if available is not None and available.shape != (problem.arms,):
+            raise ValueError(f"`available` must be booleans of shape [{problem.arms}]")
+        if not 0 <= arm < problem.arms:
+            raise ValueError(_bad_arm(problem.arms))
+        if not math.isfinite(reward):
+            raise ValueError(BAD_REWARD)
+
+
+class _Plain(OneRun):
+    def round(self, *arguments: Any) -> Round:  # type: ignore[override]
+        return self.policy.round_of(*arguments)
+
+
+class _Forwarding(_Plain):
+    def __init__(self, policy: Any) -> None:
+        super().__init__(policy)
+        vars(self).update(
+            answer=policy.answer_arrays, update=policy.update_arrays, compare=policy.compare
+        )
+        if type(policy).update_block_arrays is not Policy.update_block_arrays:
+            vars(self)["update_block"] = policy.update_block_arrays
+
+
+class RunningUnits(Stateful):
+    """Centres and scales each run's rewards by the mean and deviation of those seen so far."""
+
+    counters = ("count",)
+    precise = ("mean", "squares")
+    mean: Tensor
+    squares: Tensor
+
+    def __init__(self, runs: int) -> None:
+        super().__init__()
+        self.count = 0
+        for name in self.precise:
+            self.register_buffer(name, torch.zeros(runs, dtype=torch.float64, device="cpu"))
+
+    @property
+    def unit(self) -> Tensor:
+        """One standard unit, in the rewards' own, `[runs]`; 1 until they differ."""
+        unit = (self.squares / max(self.count, 1)).sqrt() / SPREAD
+        return unit.where(unit > 0, 1)
+
+    def standardise(self, reward: Tensor) -> Tensor:
+        """Count `reward`, `[runs]`, in, and return it in standard units."""
+        self.count += 1
+        surprise = reward - self.mean
+        self.mean += surprise / self.count
+        self.squares += surprise * (reward - self.mean)
+        return self.convert(reward)
+
+    def convert(self, reward: Tensor) -> Tensor:
+        """`reward`, `[runs]`, in standard units."""
+        return ((reward - self.mean) / self.unit).to(reward.dtype)
+
+    def revert(self, values: Tensor) -> Tensor:
+        """Standardised values, `[..., runs, arms]`, in the rewards' own units."""
+        return self.mean[:, None] + self.unit[:, None] * values
 
 
 class Uniform(Policy):
@@ -247,7 +478,10 @@ def draw(probabilities: Tensor, random: Randomness) -> Tensor:
             raise ValueError(NO_CHANCE)
         return torch.from_numpy(chosen)
     cumulative = probabilities.cumsum(-1)
-    return torch.searchsorted(cumulative, (1 - uniform) * cumulative[:, -1:]).squeeze(-1)
+    mass = cumulative[:, -1:].clone()
+    require_values(mass, lambda values: (values > 0).all(), NO_CHANCE)
+    chosen = torch.searchsorted(cumulative, (1 - uniform) * mass).squeeze(-1)
+    return chosen.clamp_max_(probabilities.shape[-1] - 1)  # a NaN's error may be deferred
 
 
 def draw_one(probabilities: ndarray, uniform: float) -> int:

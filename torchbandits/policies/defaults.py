@@ -1,28 +1,90 @@
-"""The estimator and exploration rule that each kind of problem gets unless it is given others."""
+"""The table of defaults, and the estimator and exploration rule that each kind of problem gets."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torchbandits.editions import FIRST_EDITION
 from torchbandits.estimators import OnlineEstimator, Ridge
-from torchbandits.estimators.calibrated import CalibratedRidge
+from torchbandits.estimators.ridge import CalibratedRidge, Calibration
+from torchbandits.policies.base import saved_defaults
 from torchbandits.policies.ecolog import ecolog
-from torchbandits.policies.exploration import (
-    UCB,
-    CalibratedThompson,
-    CalibratedUCB,
-    Exploration,
-    Thompson,
-)
-from torchbandits.policies.regimes import DATA, regime_for, regime_of
+from torchbandits.policies.exploration import UCB, Exploration, Thompson
 from torchbandits.problem import Problem
 
 EstimatorFactory = Callable[[Problem], OnlineEstimator]  # of batch shape (runs, models)
 
-USUAL_NOISE = 0.25  # the deviation at which a regime's constants hold as they stand
+
+@dataclass(frozen=True)
+class RidgeDefaults:
+    prior_variance: float | None  # None is S²/width, so that E‖θ‖² = S²
+    bonus: float  # β of the UCB rule
+    thompson_scale: float
 
 
+@dataclass(frozen=True)
+class AgentDefaults:
+    """What is known of the rewards and of the arms selects one of the four rows for ridge."""
+
+    plain: RidgeDefaults = RidgeDefaults(10.0, 0.3, 0.1)
+    described_arms: RidgeDefaults = RidgeDefaults(1.0, 0.1, 0.1)  # they start near their answers
+    exclusive: RidgeDefaults = RidgeDefaults(10.0, 0.5, 0.1)  # a success lowers all variances
+    known_noise: RidgeDefaults = RidgeDefaults(None, 2.0, 1.0)
+    calibration: Calibration | None = field(default_factory=Calibration)  # None turns it off
+    thompson_scale: float = 1.0  # of other estimators, whose spreads need no correction
+    thompson_draws: int = 128  # for each decision of a `Bandit`; with one, every propensity is 1
+
+    def for_ridge(self, problem: Problem) -> RidgeDefaults:
+        if problem.noise is not None:
+            return self.known_noise
+        if problem.prior_mean is not None:
+            return self.described_arms
+        return self.exclusive if problem.exclusive else self.plain
+
+
+def agent_defaults(problem: Problem) -> AgentDefaults:
+    return problem.recipe.resolve("agents", AgentDefaults())
+
+
+@dataclass(frozen=True)
+class Regime:
+    """A kind of problem, by what is known of its rewards."""
+
+    name: str
+    logistic: bool = False  # agents are ECOLog and not ridge, and the lasso has the log loss
+    known_noise: bool = False
+    prepares_features: bool = True  # off where a bound on θ* refers to the features as they are
+    refit_growth: float = 1.15  # ALEXP's, as are the next three
+    learning_rate: tuple[float, float] = (3, 0.5)  # the scale and the power of η_t
+    optimism: float = 0.0  # changing contexts explore by themselves
+    optimism_rule: str = "joint"
+
+
+DATA = Regime("data")
+BOUNDED = Regime("bounded", prepares_features=False, optimism=2.5)
+LOGISTIC = replace(BOUNDED, name="logistic", logistic=True)
+KNOWN_NOISE = Regime("known noise", known_noise=True, refit_growth=1.0, learning_rate=(10, 0))
+LINEAR_GAUSSIAN = replace(
+    KNOWN_NOISE, name="linear Gaussian", prepares_features=False, optimism=2.5
+)
+
+
+def regime_for(reward: str, noise: float | None, norm_bound: float | None) -> Regime:
+    if noise is not None:
+        return KNOWN_NOISE if norm_bound is None else LINEAR_GAUSSIAN
+    if norm_bound is not None:
+        return LOGISTIC if reward == "binary" else BOUNDED
+    return DATA
+
+
+def regime_of(problem: Problem) -> Regime:
+    regime = regime_for(problem.reward, problem.noise, problem.norm_bound)
+    if regime in (LINEAR_GAUSSIAN, LOGISTIC) and not problem.per_arm:
+        # The agents' bounds then keep ALEXP from sticking, so its weights can move quickly.
+        return replace(regime, learning_rate=(30, 0), optimism=2.0, optimism_rule="shortfall")
+    return regime
+
+
+@saved_defaults
 def ridge(
     problem: Problem,
     prior_variance: float | None = None,
@@ -30,10 +92,43 @@ def ridge(
     discount: float = 1.0,
 ) -> Ridge:
     """A ridge estimator for each run and map. None takes the default for the kind of problem."""
+    width = problem.layout.width
     if prior_variance is None:
-        prior_variance = _prior_variance(problem)
+        default = agent_defaults(problem).for_ridge(problem).prior_variance
+        prior_variance = default or (problem.norm_bound or 1.0) ** 2 / width
     noise = (problem.noise or 1.0) if noise is None else noise
-    return Ridge(problem.layout.width, prior_variance, noise, **_options(problem, discount))
+    return Ridge(width, prior_variance, noise, **_options(problem, discount))
+
+
+@saved_defaults
+def default_estimator(problem: Problem, discount: float = 1.0) -> OnlineEstimator:
+    """ECOLog for logistic problems, and ridge for the rest."""
+    if regime_of(problem).logistic:
+        return ecolog(problem, discount=discount, radius="none")
+    return ridge(problem, discount=discount)
+
+
+def agent_parts(
+    problem: Problem, make: EstimatorFactory | None, rule: Exploration | None
+) -> tuple[OnlineEstimator, Exploration]:
+    """An agent's estimator, and its rule with any constant filled in that was left as None.
+
+    On data the agent calibrates itself, unless its estimator or that constant has been set.
+    """
+    estimator, defaults = (make or default_estimator)(problem), agent_defaults(problem)
+    row = defaults.for_ridge(problem) if isinstance(estimator, Ridge) else None
+    unset = getattr(make, "func", make) in (None, default_estimator) and regime_of(problem) is DATA
+    calibration = defaults.calibration if unset else None
+    if rule is None or rule == UCB():
+        rule = UCB(None if row is None or calibration else row.bonus)
+    elif isinstance(rule, Thompson) and rule.scale is None:
+        rule = replace(rule, scale=(row or defaults).thompson_scale)
+    else:
+        return estimator, rule
+    if row and calibration:
+        prior, options = estimator.belief.prior_variance, _options(problem, estimator.discount)
+        estimator = CalibratedRidge(estimator.dim, prior, row.bonus, calibration, **options)
+    return estimator, rule
 
 
 def _options(problem: Problem, discount: float) -> dict[str, Any]:
@@ -45,45 +140,3 @@ def _options(problem: Problem, discount: float) -> dict[str, Any]:
         "dtype": problem.dtype,
         "device": "cpu",
     }
-
-
-def _prior_variance(problem: Problem) -> float:
-    return regime_of(problem).prior_variance or (
-        (problem.norm_bound or 1.0) ** 2 / problem.layout.width
-    )
-
-
-def default_estimator(problem: Problem, discount: float = 1.0) -> OnlineEstimator:
-    """ECOLog for logistic problems, and ridge for the rest."""
-    if regime_of(problem).logistic:
-        return ecolog(problem, discount=discount, radius="none")
-    return ridge(problem, discount=discount)
-
-
-def agent_parts(
-    problem: Problem, make: EstimatorFactory | None, exploration: Exploration | None
-) -> tuple[OnlineEstimator, Exploration]:
-    """On data an agent calibrates itself, unless its estimator or its constant has been set."""
-    estimator = (make or default_estimator)(problem)
-    rule = with_defaults(exploration, problem, estimator)
-    on_data = regime_for(problem.reward, problem.noise, problem.norm_bound) is DATA
-    unset = getattr(make, "func", make) in (None, default_estimator) and rule is not exploration
-    if not (on_data and unset) or problem.edition == FIRST_EDITION:
-        return estimator, rule
-    regime, options = regime_of(problem), _options(problem, estimator.discount)
-    estimator = CalibratedRidge(estimator.dim, _prior_variance(problem), **options)
-    if isinstance(rule, Thompson):
-        return estimator, CalibratedThompson(regime.thompson_scale / USUAL_NOISE, rule.draws)
-    return estimator, CalibratedUCB(scale=regime.bonus / USUAL_NOISE)
-
-
-def with_defaults(
-    exploration: Exploration | None, problem: Problem, estimator: OnlineEstimator
-) -> Exploration:
-    """Only ridge needs constants: other estimators have a radius and a scale of their own."""
-    regime, is_ridge = regime_of(problem), isinstance(estimator, Ridge)
-    if exploration is None or exploration == UCB():
-        return UCB(regime.bonus if is_ridge else None)
-    if isinstance(exploration, Thompson) and exploration.scale is None:
-        return replace(exploration, scale=regime.thompson_scale if is_ridge else 1.0)
-    return exploration

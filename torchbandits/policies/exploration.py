@@ -7,7 +7,6 @@ from torch import Tensor
 
 from torchbandits.checks import require_between, require_count
 from torchbandits.estimators import OnlineEstimator
-from torchbandits.estimators.calibrated import CalibratedRidge
 from torchbandits.estimators.gaussian import Where
 from torchbandits.randomness import Randomness
 
@@ -34,7 +33,7 @@ class Greedy:
 
 @dataclass(frozen=True)
 class UCB:
-    """Plays the largest x·θ + β√(xᵀΣx). `bonus` is β; None takes the estimator's own radius."""
+    """Plays the largest x·θ + β√(xᵀΣx). `bonus` is β; None leaves it to the estimator."""
 
     bonus: float | None = None
 
@@ -52,10 +51,9 @@ class UCB:
         self, estimator: OnlineEstimator, mean: Tensor, spread: Tensor, where: Where
     ) -> Tensor:
         """Overwrite `mean`, `[..., arms]`, with the scores."""
-        bonus = estimator.radius(where) if self.bonus is None else self.bonus
-        if isinstance(bonus, Tensor):
-            return mean.addcmul_(spread, bonus)
-        return mean.add_(spread, alpha=bonus)
+        if self.bonus is None:
+            return mean.add_(estimator.bonus(spread, where))
+        return mean.add_(spread, alpha=self.bonus)
 
 
 @dataclass(frozen=True)
@@ -76,37 +74,5 @@ class Thompson:
     def __call__(
         self, estimator: OnlineEstimator, x: Tensor, where: Where, random: Randomness
     ) -> Tensor:
-        deviations = estimator.belief.deviations(x, self.draws, random, where)
-        mean = estimator.belief.predict(x, where).unsqueeze(-2)
-        return mean.add(deviations, alpha=1 if self.scale is None else self.scale)
-
-
-@dataclass(frozen=True)
-class CalibratedUCB(UCB):
-    """Adds `scale` spreads, and the bonus of neglected arms, in deviations of the noise found."""
-
-    scale: float = 1.0
-
-    def upper_bounds(
-        self, estimator: OnlineEstimator, mean: Tensor, spread: Tensor, where: Where
-    ) -> Tensor:
-        assert isinstance(estimator, CalibratedRidge)
-        noise, unit = estimator.deviations(where)
-        return mean + self.scale * unit * spread + noise * estimator.neglect(spread, where)
-
-
-@dataclass(frozen=True)
-class CalibratedThompson(Thompson):
-    """Its `scale` is in deviations of the noise found, and neglected arms get their bonus."""
-
-    def __call__(
-        self, estimator: OnlineEstimator, x: Tensor, where: Where, random: Randomness
-    ) -> Tensor:
-        assert isinstance(estimator, CalibratedRidge)
-        (noise, unit), (mean, spread) = (
-            estimator.deviations(where),
-            estimator.belief.score(x, where),
-        )
-        deviations = estimator.belief.deviations(x, self.draws, random, where)
-        mean = mean + noise * estimator.neglect(spread, where)
-        return mean.unsqueeze(-2) + (self.scale or 0) * unit.unsqueeze(-2) * deviations
+        scale = 1.0 if self.scale is None else self.scale
+        return estimator.sampled_scores(x, scale, self.draws, random, where)

@@ -16,8 +16,7 @@ from torchbandits.estimators.ecolog.logit import (
 )
 from torchbandits.estimators.ecolog.rules import PlainRule, Sample
 from torchbandits.estimators.ecolog.tally import Tally
-from torchbandits.estimators.fused import BeliefViews
-from torchbandits.estimators.gaussian import Gaussian, Where
+from torchbandits.estimators.gaussian import BeliefViews, Gaussian, Where
 from torchbandits.kernels import KeptViews
 
 REBUILD_GROWTH = 1.2  # of the number of updates, from one rebuild to the next

@@ -13,8 +13,7 @@ from torchbandits.estimators.ecolog.certified import CertifiedRule
 from torchbandits.estimators.ecolog.logit import forecast_logit, log_loss
 from torchbandits.estimators.ecolog.paper import PaperRule
 from torchbandits.estimators.ecolog.rules import PlainRule, Sample
-from torchbandits.estimators.fused import BeliefViews
-from torchbandits.estimators.gaussian import Where
+from torchbandits.estimators.gaussian import BeliefViews, Where
 from torchbandits.estimators.online import Forecast, OnlineEstimator
 
 MOST_MEMORY = 65_536

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from torchbandits.estimators.ecolog.logit import implicit_step, slope
-from torchbandits.estimators.fused import BeliefViews
-from torchbandits.estimators.gaussian import Gaussian, Projection, Where
+from torchbandits.estimators.gaussian import BeliefViews, Gaussian, Projection, Where
 from torchbandits.estimators.ridge import CREDIBLE_DEVIATIONS
 from torchbandits.state import Stateful
 

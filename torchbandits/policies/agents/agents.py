@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from torchbandits.editions import FIRST_EDITION
 from torchbandits.estimators import Forecast, OnlineEstimator
-from torchbandits.estimators.transfer import transfer
 from torchbandits.memory import require_memory
 from torchbandits.policies.agents import fused
 from torchbandits.policies.agents.block import AgentKind, Block, Statistic, bytes_needed
@@ -170,7 +169,7 @@ class Agents(Composite):
                 names = [other.names[agent] for agent in source.members]
                 shared = Reindex.between(names, [self.names[agent] for agent in block.members])
                 if shared.source:
-                    transfer(source.estimator, block.estimator, shared, arms)
+                    block.estimator.take_over(source.estimator, shared, arms)
 
     def _fuses(self, offer: Offer, weights: Tensor) -> bool:
         return all(fused.fuses(block, offer, weights) for block in self.blocks)

@@ -8,7 +8,8 @@ from numpy import ndarray
 from torch import Tensor
 
 from torchbandits import kernels
-from torchbandits.estimators.fused import MOST_SHARED_DIM
+from torchbandits.estimators import OnlineEstimator
+from torchbandits.estimators.gaussian import MOST_SHARED_DIM
 from torchbandits.policies.agents.block import Block
 from torchbandits.policies.exploration import UCB, Greedy
 from torchbandits.problem import Offer
@@ -22,6 +23,11 @@ def fuses(block: Block, offer: Offer, weights: Tensor) -> bool:
     if block.problem.per_arm or type(block.exploration) not in (UCB, Greedy):
         return False
     estimator = block.estimator
+    if (
+        getattr(block.exploration, "bonus", 0) is None
+        and type(estimator).bonus is not OnlineEstimator.bonus
+    ):
+        return False
     narrow = estimator.dim <= MOST_SHARED_DIM and estimator.batch_shape == block.shape
     return narrow and estimator.belief.fuses(offer.columns, offer.available, weights)
 
@@ -74,7 +80,7 @@ def softmax_plays(
 
 def agent_arrays(block: Block) -> tuple[ndarray, ...]:
     """The agents as `kernels.mixture` takes them: views, which follow what they learn."""
-    belief = block.estimator.belief.views()
+    belief = block.estimator.belief.views
     return belief.mean, belief.factor, block.columns_of_maps, _squared_bonus(block)
 
 
@@ -90,7 +96,7 @@ def _mix(
     estimates: Tensor | None,
     log_mass: ndarray,
 ) -> ndarray:
-    belief, (runs, models) = block.estimator.belief.views(), block.shape
+    belief, (runs, models) = block.estimator.belief.views, block.shape
     paid = np.ascontiguousarray(NO_RUNS if estimates is None else estimates.numpy(), belief.dtype)
     if (
         weights.shape != block.shape

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchbandits.policies.agents.agents import Agents
 from torchbandits.policies.base import Answer, Policy, share_best
-from torchbandits.policies.exploration import UCB, CalibratedUCB
+from torchbandits.policies.exploration import UCB
 from torchbandits.problem import Offer
 
 MOST_SEARCHED = 16  # agents; a search of continuous actions costs the square of their number
@@ -74,9 +74,8 @@ class AgentPolicy(Policy):
         mean, spread = estimator.belief.score(x, where)
         width = spread * estimator.radius(where)
         estimates = estimator.link(torch.cat([mean, mean - width, mean + width]))
-        if type(rule) not in (UCB, CalibratedUCB):
+        if type(rule) is not UCB:
             return estimates, None
-        assert isinstance(rule, UCB)
         return estimates, rule.upper_bounds(estimator, mean, spread, where).squeeze(1)
 
     def _is_certified(self) -> bool:

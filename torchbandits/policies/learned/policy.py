@@ -48,7 +48,7 @@ class WithLearnedMaps(Policy):
         trained_maps = [_built(kind, *entry, problem, train, background) for entry in maps.items()]
         joined, kept = with_learned_maps(problem, {each.name: each.width for each in trained_maps})
         super().__init__(joined)
-        self.in_parts, self.compiles = in_parts, False
+        self.in_parts, self.compiles, self.offer_width = in_parts, False, problem.layout.columns
         self.make = partial(first_edition.EvidenceInParts, make, list(maps)) if in_parts else make
         self.policy = self._policy_for(joined)
         self.trained_maps: Sequence[TrainedMap] = nn.ModuleList(trained_maps)  # type: ignore[assignment]

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from torchbandits.features.maps.learned import LearnedMap
+from torchbandits.policies.base import SPREAD
 from torchbandits.policies.learned.columns import Source
 from torchbandits.policies.learned.history import History, Rows
 from torchbandits.policies.learned.networks import RewardNetworks
 from torchbandits.policies.learned.training import Start, Train, Trained, Training
-from torchbandits.policies.units import SPREAD
 from torchbandits.problem import Problem
 from torchbandits.randomness import seeded_generator
 from torchbandits.reindexing import Change, inherit_state

@@ -111,7 +111,7 @@ class NeuralPolicy(Policy):
 
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         if self.units is not None:  # the units move on, so the history keeps the rewards' own
-            reward = self.units.restore(reward[:, None]).squeeze(1)
+            reward = self.units.revert(reward[:, None]).squeeze(1)
         self.history.append(offer.played(arm)[:, self.source], arm, reward)
         for _ in range(0 if self.rounds % self.train_every else self.steps):
             self._train()

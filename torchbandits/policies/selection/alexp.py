@@ -7,9 +7,8 @@ from torch import Tensor
 
 from torchbandits.checks import require_between, require_choice, require_positive
 from torchbandits.policies.agents import AgentKind
-from torchbandits.policies.defaults import EstimatorFactory
+from torchbandits.policies.defaults import EstimatorFactory, regime_of
 from torchbandits.policies.exploration import Exploration
-from torchbandits.policies.regimes import regime_of
 from torchbandits.policies.selection.base import Selector
 from torchbandits.policies.selection.lasso_model import LassoModel
 from torchbandits.policies.selection.optimism import RULES, JointAgent, Shortfall

@@ -10,9 +10,8 @@ from torchbandits.estimators import Ridge
 from torchbandits.estimators.gaussian import Where
 from torchbandits.policies.agents import AgentKind, Block
 from torchbandits.policies.base import share_best
-from torchbandits.policies.defaults import EstimatorFactory
+from torchbandits.policies.defaults import EstimatorFactory, regime_of
 from torchbandits.policies.exploration import UCB, Exploration
-from torchbandits.policies.regimes import regime_of
 from torchbandits.policies.selection.base import Selector
 from torchbandits.problem import Offer, Problem
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchbandits.editions import FIRST_EDITION
 from torchbandits.estimators.lasso import OnlineGroupLasso, confidence_figures, fit_on_support
 from torchbandits.policies.base import Round
-from torchbandits.policies.regimes import regime_of
+from torchbandits.policies.defaults import regime_of
 from torchbandits.policies.selection.schedules import Decay, Schedule, TheoremPenalty, filled
 from torchbandits.problem import Offer, Problem
 from torchbandits.reindexing import Change
