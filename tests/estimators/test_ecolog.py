@@ -13,7 +13,7 @@ from torch.nn.functional import normalize, softplus
 from tests.estimators.lasso.reference import normal
 from torchbandits.estimators import ECOLog
 from torchbandits.estimators.ecolog.logit import secant_curvature
-from torchbandits.estimators.ecolog.tally import Tally
+from torchbandits.estimators.ecolog.rules import Tally
 
 
 def clicks(logits, seed=0):

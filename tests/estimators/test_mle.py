@@ -5,7 +5,7 @@ from scipy.optimize import minimize
 
 from tests.estimators.lasso.reference import normal
 from torchbandits.estimators import LogisticMLE
-from torchbandits.estimators.ball import nearest_in_ball
+from torchbandits.estimators.mle import nearest_in_ball
 
 
 def filled(rounds=150):

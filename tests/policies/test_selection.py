@@ -21,7 +21,7 @@ from torchbandits.policies.selection import (
     ExploreThenCommit,
     ExploreThenSelect,
 )
-from torchbandits.policies.selection.corral import barrier_step
+from torchbandits.policies.selection.baselines import barrier_step
 from torchbandits.problem import Offer
 
 

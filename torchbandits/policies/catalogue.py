@@ -27,7 +27,7 @@ from torchbandits.policies.selection import (
     ExploreThenSelect,
     Stacking,
 )
-from torchbandits.policies.selection.schedules import Decay
+from torchbandits.policies.selection.lasso_model import Decay
 from torchbandits.problem import Problem
 
 PolicyFactory = Callable[[Problem], Policy]

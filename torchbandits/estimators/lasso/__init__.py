@@ -1,11 +1,13 @@
 """The group lasso: batched, warm-started, and stopped by its duality gap."""
 
-from torchbandits.estimators.lasso.confidence import confidence_figures, theorem_penalty
-from torchbandits.estimators.lasso.eigenvalue import RestrictedEigenvalue, restricted_eigenvalue
-from torchbandits.estimators.lasso.fit import LassoFit, group_lasso
-from torchbandits.estimators.lasso.online import OnlineGroupLasso
-from torchbandits.estimators.lasso.solve import ConvergenceWarning
-from torchbandits.estimators.lasso.support import fit_on_support
+from torchbandits.estimators.lasso.confidence import (
+    RestrictedEigenvalue,
+    confidence_figures,
+    restricted_eigenvalue,
+    theorem_penalty,
+)
+from torchbandits.estimators.lasso.fit import ConvergenceWarning, LassoFit, group_lasso
+from torchbandits.estimators.lasso.online import OnlineGroupLasso, fit_on_support
 
 __all__ = [
     "ConvergenceWarning",

@@ -2,11 +2,14 @@
 
 from torchbandits.policies.selection.alexp import ALEXP
 from torchbandits.policies.selection.base import EqualWeights, Selector
-from torchbandits.policies.selection.corral import Corral
-from torchbandits.policies.selection.ed2rb import ED2RB
+from torchbandits.policies.selection.baselines import (
+    ED2RB,
+    Corral,
+    ExploreThenCommit,
+    ExploreThenSelect,
+)
 from torchbandits.policies.selection.evidence import Evidence
-from torchbandits.policies.selection.explore_first import ExploreThenCommit, ExploreThenSelect
-from torchbandits.policies.selection.schedules import Decay, TheoremPenalty
+from torchbandits.policies.selection.lasso_model import Decay, TheoremPenalty
 from torchbandits.policies.selection.stacking import Stacking
 
 __all__ = [

@@ -1,21 +1,80 @@
-"""The group lasso as the selectors use it: over all maps, with weights and a penalty schedule."""
+"""The group lasso as the selectors use it, and the schedules of its penalty and of their rates."""
 
 from collections.abc import Iterator
-from typing import Self
+from dataclasses import dataclass
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
-from torchbandits.editions import FIRST_EDITION
-from torchbandits.estimators.lasso import OnlineGroupLasso, confidence_figures, fit_on_support
+from torchbandits.checks import require_between, require_positive
+from torchbandits.estimators.lasso import (
+    OnlineGroupLasso,
+    confidence_figures,
+    fit_on_support,
+    theorem_penalty,
+)
 from torchbandits.policies.base import Round
-from torchbandits.policies.defaults import regime_of
-from torchbandits.policies.selection.schedules import Decay, Schedule, TheoremPenalty, filled
+from torchbandits.policies.regimes import regime_of
 from torchbandits.problem import Offer, Problem
 from torchbandits.reindexing import Change
 
+CLICK_NOISE = 0.5  # a reward on [0, 1] is sub-Gaussian with this σ
 TOLERANCE = 1e-4  # of the relative duality gap; a tighter one does not lower regret
 LEAST_RATE = 1e-6  # of clicks or of misses, so that a logit is finite in float32
+
+
+class Schedule(Protocol):
+    def __call__(self, t: int, problem: Problem) -> float: ...
+
+
+@dataclass(frozen=True)
+class Decay:
+    """scale·t^(−power). A policy fills in what is None with its default for the problem."""
+
+    scale: float | None = None
+    power: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.scale is not None:
+            require_between("a schedule's scale", self.scale, 0)
+        if self.power is not None:
+            require_between("a schedule's power", self.power, -1, 2)
+
+    def __call__(self, t: int, problem: Problem) -> float:
+        if self.scale is None or self.power is None:
+            raise ValueError("a schedule on its own needs both scale and power")
+        return self.scale * t**-self.power
+
+
+@dataclass(frozen=True)
+class TheoremPenalty:
+    """`scale` times the least lasso penalty α_t at which the confidence sequence holds."""
+
+    scale: float = 1.0
+    delta: float = 0.1
+
+    def __post_init__(self) -> None:
+        require_positive("the penalty's scale", self.scale)
+        require_between("delta", self.delta, 1e-12, 0.999)
+
+    def __call__(self, t: int, problem: Problem) -> float:
+        layout, noise = problem.layout, problem.noise or CLICK_NOISE
+        return self.scale * theorem_penalty(t, noise, layout.models, layout.width, self.delta)
+
+
+def filled(schedule: Schedule | None, default: Decay) -> Schedule:
+    """`schedule`, with what it leaves open taken from `default`."""
+    if schedule is None:
+        return default
+    if isinstance(schedule, Decay):
+        return Decay(
+            default.scale if schedule.scale is None else schedule.scale,
+            default.power if schedule.power is None else schedule.power,
+        )
+    if not callable(schedule):
+        raise ValueError(f"{schedule!r} is not a schedule; set the schedule's scale and power")
+    return schedule
 
 
 class LassoModel(nn.Module):
@@ -108,6 +167,6 @@ def _penalty_scale(problem: Problem) -> float:
     if problem.per_arm:
         return 0.03
     scale = TheoremPenalty(0.036)(1, problem)
-    if regime_of(problem).logistic and problem.edition != FIRST_EDITION:
+    if regime_of(problem).logistic:
         return scale / max(problem.norm_bound or 1.0, 1.0)
     return scale
