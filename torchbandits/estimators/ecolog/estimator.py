@@ -11,8 +11,7 @@ from torchbandits import kernels
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
 from torchbandits.estimators.ecolog.logit import forecast_logit, log_loss
 from torchbandits.estimators.ecolog.rules import CertifiedRule, PaperRule, PlainRule, Sample
-from torchbandits.estimators.fused import BeliefViews
-from torchbandits.estimators.gaussian import Where
+from torchbandits.estimators.gaussian import BeliefViews, Where
 from torchbandits.estimators.online import Forecast, OnlineEstimator
 
 MOST_MEMORY = 65_536

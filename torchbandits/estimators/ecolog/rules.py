@@ -18,8 +18,7 @@ from torchbandits.estimators.ecolog.logit import (
     slope,
     touching_point,
 )
-from torchbandits.estimators.fused import BeliefViews
-from torchbandits.estimators.gaussian import Gaussian, Projection, Where
+from torchbandits.estimators.gaussian import BeliefViews, Gaussian, Projection, Where
 from torchbandits.estimators.mle import LogisticLoss, nearest_in_ball
 from torchbandits.estimators.ridge import CREDIBLE_DEVIATIONS
 from torchbandits.kernels import KeptViews

@@ -10,9 +10,8 @@ from torchbandits.checks import require_between, require_choice, require_positiv
 from torchbandits.estimators import Forecast
 from torchbandits.estimators.gaussian import Where
 from torchbandits.policies.agents import AgentKind, Agents, Block
-from torchbandits.policies.defaults import EstimatorFactory
+from torchbandits.policies.defaults import EstimatorFactory, regime_of
 from torchbandits.policies.exploration import Exploration
-from torchbandits.policies.regimes import regime_of
 from torchbandits.policies.selection.base import Selector
 from torchbandits.policies.selection.lasso_model import Decay, LassoModel, Schedule, filled
 from torchbandits.policies.single import SingleAgent

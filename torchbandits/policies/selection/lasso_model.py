@@ -15,7 +15,7 @@ from torchbandits.estimators.lasso import (
     theorem_penalty,
 )
 from torchbandits.policies.base import Round
-from torchbandits.policies.regimes import regime_of
+from torchbandits.policies.defaults import regime_of
 from torchbandits.problem import Offer, Problem
 from torchbandits.reindexing import Change
 
