@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from torchbandits import Bandit, memory
+from torchbandits import Bandit, devices
 from torchbandits.devices import pick_device
 from torchbandits.environments import Legendre, Logistic
 from torchbandits.policies.selection import Evidence
@@ -41,21 +41,21 @@ def test_state_that_the_gpu_has_no_room_for_is_refused_with_its_size(monkeypatch
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 0)
     policy = Evidence(Legendre(degree=20, terms=3, grid=2, runs=300).problem)
     with pytest.raises(ValueError, match=r"need 0\.1 GB, and 0\.0 GB is free on cuda:0"):
-        memory.moved(policy, torch.device("cuda", 0))
+        devices.moved(policy, torch.device("cuda", 0))
 
 
-@pytest.mark.parametrize(("folder", "limit", "used", "cached"), memory.CGROUP_VERSIONS)
+@pytest.mark.parametrize(("folder", "limit", "used", "cached"), devices.CGROUP_VERSIONS)
 def test_a_containers_limit_counts(monkeypatch, tmp_path, folder, limit, used, cached):
-    monkeypatch.setattr(memory, "CGROUP", tmp_path)
+    monkeypatch.setattr(devices, "CGROUP", tmp_path)
     (tmp_path / folder).mkdir(exist_ok=True)
     files = {limit: "300000000\n", used: "250000000\n", "memory.stat": f"a 1\n{cached} 50000000\n"}
     for name, text in files.items():
         (tmp_path / folder / name).write_text(text)
-    memory.require_memory("this", 0.9e8)
+    devices.require_memory("this", 0.9e8)
     with pytest.raises(ValueError, match=r"0\.1 GB is free"):
-        memory.require_memory("this", 1.1e8)
+        devices.require_memory("this", 1.1e8)
     (tmp_path / folder / limit).write_text("max\n")
-    memory.require_memory("this", 1.1e8)
+    devices.require_memory("this", 1.1e8)
 
 
 class Projection(nn.Module):

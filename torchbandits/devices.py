@@ -1,12 +1,28 @@
-"""Choosing the device to run on."""
+"""Choosing a device, refusing work that cannot fit in its memory, and compiling for it."""
 
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
 import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from torchbandits.problem import Problem
+
+Module = TypeVar("Module", bound=nn.Module)
 
 # Multiplications a round, below which launching a GPU's kernels takes longer than the CPU's work.
 # It is reckoned from about a hundred launches a round, and has not been measured on a GPU.
 SMALL_ROUND = 5e7
+CGROUP, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# Where a container states its limit, its use, and the part of that which is only cached files.
+CGROUP_VERSIONS = (
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+ALWAYS_FITS = 2**24  # bytes, for which asking takes longer than allocating
 
 
 def pick_device(name: object, problem: Problem | None = None) -> torch.device:
@@ -27,3 +43,72 @@ def pick_device(name: object, problem: Problem | None = None) -> torch.device:
 
 def _work(problem: Problem) -> int:
     return problem.runs * problem.arms * int(problem.layout.widths.square().sum())
+
+
+def require_memory(what: str, size: float, device: torch.device | str = "cpu") -> None:
+    """`size` is in bytes."""
+    if size > ALWAYS_FITS and size > (available := free_bytes(torch.device(device))):
+        raise ValueError(
+            f"{what} would need {size / 1e9:,.1f} GB, and {available / 1e9:,.1f} GB is free on "
+            f"{device}; use fewer runs, or fewer or narrower maps"
+        )
+
+
+def moved(module: Module, device: torch.device) -> Module:
+    """`module.to(device)`, if it fits. A part that will grow says so in `bytes_to_come`."""
+    if device.type != "cpu":
+        size = sum(buffer.nbytes for buffer in module.buffers())
+        size += sum(getattr(part, "bytes_to_come", 0) for part in module.modules())
+        require_memory("the state", size, device)
+    return module.to(device)
+
+
+def free_bytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = psutil.virtual_memory().available  # the host's, also in a container
+    for controller, limit, used, cached_files in CGROUP_VERSIONS:
+        for folder in _cgroups(controller):
+            with suppress(OSError, ValueError, KeyError):  # no such files, or a limit of "max"
+                most, now = (int((folder / name).read_text()) for name in (limit, used))
+                lines = (folder / "memory.stat").read_text().splitlines()
+                free = min(free, most - now + int(dict(map(str.split, lines))[cached_files]))
+    return free
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """This process's group and all above it: Slurm and systemd set their limits on any level."""
+    own = Path()
+    with suppress(OSError, ValueError):
+        for line in OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+    return [CGROUP / controller / level for level in (own, *own.parents)]
+
+
+class Compiled:
+    """A module's method as one graph of fixed shapes, which on a GPU is replayed as a CUDA graph.
+
+    It is compiled at its first call, and a copy of it again.
+    """
+
+    def __init__(self, method: Any) -> None:
+        self.method = method
+        self.graph: Any = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        if torch.compiler.is_compiling():  # it is part of a larger graph
+            return self.method(*arguments)
+        if self.graph is None:
+            self.on_gpu = next(self.method.__self__.buffers()).is_cuda
+            # Inductor's heuristics leave a loop with strided loads scalar, exponentials included.
+            options: Any = {"cpp.enable_tiling_heuristics": False, "triton.cudagraphs": self.on_gpu}
+            self.graph = torch.compile(self.method, fullgraph=True, dynamic=False, options=options)
+        found = self.graph(*arguments)
+        # The next replay overwrites what this one returned.
+        return tree_map_only(torch.Tensor, torch.clone, found) if self.on_gpu else found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, (self.method,)

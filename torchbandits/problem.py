@@ -1,15 +1,18 @@
 """What a policy is told: the problem's shape before the first round, and each round's offer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, Self
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from torchbandits.editions import CURRENT_EDITION
+from torchbandits.randomness import Randomness
 from torchbandits.recipe import Recipe
+
+Derived = TypeVar("Derived")
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,3 +120,31 @@ class Offer:
         if self.columns.shape[1] == 1:
             return self.columns[:, 0].expand(runs, -1)
         return self.columns.expand(runs, -1, -1)[torch.arange(runs, device=arm.device), arm]
+
+
+class LastOffer(Generic[Derived]):
+    """Keeps what was derived from an offer until another comes. A copy of it starts empty."""
+
+    def __init__(self) -> None:
+        self.offer: Offer | None = None
+
+    def derived(self, offer: Offer, derive: Callable[[Offer], Derived]) -> Derived:
+        if offer is not self.offer:
+            self.value, self.offer = derive(offer), offer
+        return self.value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LastOffer, ()
+
+
+class FixedClicks(NamedTuple):
+    """Arms and click rates that never change, for a policy that plays many rounds in one kernel.
+
+    Only the code that pays the clicks may read the truth in it.
+    """
+
+    offer: Offer
+    rates: Tensor  # `[runs, arms]`
+    best: Tensor  # the largest rate, `[runs]`
+    theta: Tensor  # θ*, `[runs, dim]`
+    click_random: Randomness

@@ -15,7 +15,8 @@ from torchbandits.environments import Legendre, Logistic, Outcome
 from torchbandits.estimators import OnlineGroupLasso, Ridge
 from torchbandits.evaluation import Simulation
 from torchbandits.kernels import use_kernels
-from torchbandits.policies.agents import Agents, fused
+from torchbandits.policies import blocks
+from torchbandits.policies.agents import Agents
 from torchbandits.policies.base import draw
 from torchbandits.policies.ecolog import ecolog
 from torchbandits.policies.exploration import UCB, Greedy
@@ -58,7 +59,7 @@ def dense_plays(agents, offer):
 def test_mixtures_share_ties_and_skip_masked_arms(
     runs, widths, arms, options, masked, dtype, path, monkeypatch
 ):
-    monkeypatch.setattr(fused, "PART", 3)
+    monkeypatch.setattr(blocks, "PART", 3)
     # Torch may round equal arms differently by their place, so its ties have the next test.
     period = 7 if path == "kernels" else arms
     layout = Layout.side_by_side([str(model) for model in range(len(widths))], widths)
@@ -158,7 +159,7 @@ def game(name, **options):
 
 @pytest.mark.parametrize("name", GAMES)
 def test_resuming_is_bit_for_bit_with_any_number_of_threads(name, threads, monkeypatch):
-    monkeypatch.setattr(fused, "PART", 8)
+    monkeypatch.setattr(blocks, "PART", 8)
     unbroken, state = game(name), game(name).state_dict()
     unbroken.play(24)
     for count in (2, 1, 3):

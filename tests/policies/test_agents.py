@@ -45,13 +45,12 @@ def taught(policy):
     ],
 )
 def test_a_wider_neighbour_leaves_an_agents_posterior_as_it_was(estimator, facts):
-    def posterior(widths, edition=2):
-        policy = taught(Evidence(problem_of(widths, edition=edition, **facts), estimator))
+    def posterior(widths):
+        policy = taught(Evidence(problem_of(widths, **facts), estimator))
         belief = policy.agents.blocks[0].estimator.belief
         return belief.mean[0, 0, :, :5], belief.covariance()[0, 0, :, :5, :5]
 
     torch.testing.assert_close(posterior([5, 256]), posterior([5]))
-    assert not torch.allclose(posterior([5, 256], edition=1)[0], posterior([5])[0])
 
 
 def test_agents_of_several_priors_share_a_map_and_q_sums_over_them():

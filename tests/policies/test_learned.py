@@ -14,10 +14,11 @@ from torchbandits.features import LearnedMap, linear_maps, perceptron
 from torchbandits.features.maps.learned import split_learned
 from torchbandits.policies import Policy, SingleAgent
 from torchbandits.policies.learned import WithLearnedMaps
-from torchbandits.policies.learned.training import train_in_torch
 from torchbandits.policies.neural import NeuralUCB
 from torchbandits.policies.selection import ALEXP, Evidence, Stacking
+from torchbandits.policies.training import train_in_torch
 from torchbandits.problem import Layout, Offer, Problem
+from torchbandits.recipe import Recipe
 
 SMALL = partial(perceptron, width=24)
 RECIPE = LearnedMap(network=SMALL, first_refresh=48, growth=2.0, max_steps=60)
@@ -152,7 +153,7 @@ def test_every_policy_plays_several_learned_maps_and_resumes_exactly(name):
     assert first.play(12).equal(second.play(12))
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
     assert first.policy.problem.layout.names == ("linear", "net", "other")
-    assert first.policy.trained_maps[1].history.stored == 14
+    assert first.policy.trained_maps[1].history.size == 14
 
 
 def test_a_users_module_is_copied_with_its_weights_and_gets_the_contexts_as_they_are():
@@ -172,12 +173,15 @@ def test_a_users_module_is_copied_with_its_weights_and_gets_the_contexts_as_they
 
 
 @pytest.mark.parametrize(
-    ("edition", "width", "activation", "trainings"),
-    [(1, 128, nn.ReLU, []), (2, 64, nn.SiLU, [(100, 0.02)] * 2)],
+    ("saved", "width", "activation", "trainings"),
+    [
+        ({"width": 9, "activation": "ReLU", "first_refresh": 256}, 9, nn.ReLU, []),
+        ({}, 64, nn.SiLU, [(100, 0.02)] * 2),
+    ],
 )
-def test_the_defaults_are_the_editions(edition, width, activation, trainings):
+def test_the_defaults_are_the_recipes(saved, width, activation, trainings):
     environment, calls = Labelled(POINTS, CROSSED.long(), features=linear_maps()), []
-    problem = replace(environment.problem, edition=edition)
+    problem = replace(environment.problem, recipe=Recipe({"learned map net": saved}))
     policy = WithLearnedMaps(problem, {"net": LearnedMap()}, lambda *all: calls.append(all[2:]))
     Simulation(policy, environment).play(48)
     body = policy.trained_maps[0].networks.bodies[0]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchbandits.checks import require_between, require_count
+from torchbandits.devices import require_memory
 from torchbandits.editions import CURRENT_EDITION
 from torchbandits.environments.base import Environment, Outcome, Terms
 from torchbandits.features import linear_maps
@@ -16,7 +17,6 @@ from torchbandits.features.maps.pairs import pair_maps
 from torchbandits.features.pipeline import FIT_ROWS, Pipeline
 from torchbandits.features.preparation import Preparation, Switches
 from torchbandits.limits import MAX_ARMS, MAX_COLUMNS
-from torchbandits.memory import require_memory
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import Randomness
 

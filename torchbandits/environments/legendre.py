@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from torchbandits.checks import require_choice, require_count, require_positive
+from torchbandits.devices import require_memory
 from torchbandits.environments.base import Environment, Outcome
 from torchbandits.features.maps.legendre import LegendreMap, legendre_subsets
 from torchbandits.limits import MAX_ARMS
-from torchbandits.memory import require_memory
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import Randomness
 

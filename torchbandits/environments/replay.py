@@ -10,10 +10,10 @@ from torch import Tensor
 
 from torchbandits.checks import require_between, require_count
 from torchbandits.data.logs import Log, read_log
+from torchbandits.devices import require_memory
 from torchbandits.editions import CURRENT_EDITION
 from torchbandits.environments.base import Environment, Outcome
 from torchbandits.features.preparation import Switches
-from torchbandits.memory import require_memory
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import seeded_generator
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchbandits.checks import require_between, require_count, require_finite
-from torchbandits.compiling import compiled
+from torchbandits.devices import Compiled
 from torchbandits.estimators.gaussian import BeliefViews, Gaussian, Kernel, PerArmGaussian, Where
 from torchbandits.randomness import Randomness
 from torchbandits.reindexing import Reindex, grid
@@ -213,7 +213,7 @@ class OnlineEstimator(Stateful, ABC):
         """Run `step` through `torch.compile`, as one graph of fixed shapes."""
         if isinstance(self.belief, PerArmGaussian):
             self.belief.make_square()
-        self.step = compiled(self.step)  # type: ignore[method-assign]
+        self.step = Compiled(self.step)  # type: ignore[method-assign]
         self._steps_by_kernel = False
 
     def _check(self, x: Tensor, reward: Tensor, arm: Tensor | None) -> None:

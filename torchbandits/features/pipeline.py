@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from torchbandits import kernels
+from torchbandits.devices import require_memory
 from torchbandits.editions import FIRST_EDITION
 from torchbandits.features.bank import FeatureBank, flatten
 from torchbandits.features.described import Descriptions, describe
@@ -28,7 +29,6 @@ from torchbandits.features.maps.robust import RobustRescale
 from torchbandits.features.maps.steps import Constant, Fitted, Intercept, Rescale, Step
 from torchbandits.features.preparation import Preparation
 from torchbandits.limits import MAX_CELLS, require_within
-from torchbandits.memory import require_memory
 from torchbandits.problem import Layout
 from torchbandits.randomness import seeded_generator
 from torchbandits.recipe import Recipe

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from torchbandits.harness.jobs.trainer import plain_trainer, quiet_lightning
-from torchbandits.policies.learned.training import optimiser_for
+from torchbandits.policies.training import optimiser_for
 
 
 class Refresh(LightningModule):

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from torchbandits import kernels
 from torchbandits.checks import require_values
-from torchbandits.problem import Offer, Problem
+from torchbandits.problem import FixedClicks, Offer, Problem
 from torchbandits.randomness import Randomness
 from torchbandits.recipe import Recipe
 from torchbandits.reindexing import Change, inherit_state
@@ -195,6 +195,21 @@ class Policy(Stateful, ABC):
 
         A search of continuous actions climbs them. So `offer` may have any number of arms, and
         no state changes.
+        """
+        return None
+
+    def play_rounds(
+        self,
+        clicks: FixedClicks,
+        random: Randomness,
+        regret: Tensor,
+        most: int,
+        held: Tensor | None,
+    ) -> Tensor | None:
+        """Play 1 to `most` rounds at once, as single rounds would; or return None if it cannot.
+
+        `regret`, `[runs]`, grows in place. Returns its value after each round, `[rounds, runs]`.
+        `held`, `[runs]`, is cleared where a certified set misses θ* between those rounds.
         """
         return None
 

@@ -1,5 +1,6 @@
 """Policies by name, with options that JSON can hold."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -9,84 +10,98 @@ from torchbandits.policies import (
     UCB,
     AgentKind,
     Greedy,
+    Oracle,
     Policy,
     SingleAgent,
     Thompson,
     Uniform,
     default_estimator,
+    logistic,
+    neural,
     ridge,
+    selection,
 )
-from torchbandits.policies.logistic import ecolog, ofu_ecolog, ts_ecolog
-from torchbandits.policies.neural import EpsilonGreedy, NeuralTS, NeuralUCB, SquareCB
-from torchbandits.policies.selection import (
-    ALEXP,
-    Corral,
-    EqualWeights,
-    Evidence,
-    ExploreThenCommit,
-    ExploreThenSelect,
-    Stacking,
-)
-from torchbandits.policies.selection.lasso_model import Decay
+from torchbandits.policies.defaults import agent_defaults
 from torchbandits.problem import Problem
 
 PolicyFactory = Callable[[Problem], Policy]
 Table = Mapping[str, Callable[..., Any]]
 
-POOL = 128  # Thompson draws for each decision; with one, every propensity would be 1
-
-POLICIES: Table = {
-    "stacking": Stacking,
-    "evidence": Evidence,
-    "alexp": ALEXP,
-    "corral": Corral,
-    "equal": EqualWeights,
-    "etc": ExploreThenCommit,
-    "ets": ExploreThenSelect,
+# One for each file of `conf/policy`, but for those that only set another's options.
+EVERY_POLICY: Table = {
+    "stacking": selection.Stacking,
+    "evidence": selection.Evidence,
+    "alexp": selection.ALEXP,
+    "corral": selection.Corral,
+    "ed2rb": selection.ED2RB,
+    "equal": selection.EqualWeights,
+    "etc": selection.ExploreThenCommit,
+    "ets": selection.ExploreThenSelect,
     "ucb": SingleAgent,
-    "thompson": partial(SingleAgent, exploration=Thompson(draws=POOL)),
+    "thompson": partial(SingleAgent, exploration=Thompson()),
     "greedy": partial(SingleAgent, exploration=Greedy()),
+    "naive": SingleAgent,
+    "oracle": Oracle,
     "uniform": Uniform,
-    "ofu_ecolog": ofu_ecolog,
-    "ts_ecolog": partial(ts_ecolog, draws=POOL),
-    "neural_ucb": NeuralUCB,
-    "neural_ts": partial(NeuralTS, draws=POOL),
-    "squarecb": SquareCB,
-    "epsilon_greedy": EpsilonGreedy,
+    "ofu_ecolog": logistic.ofu_ecolog,
+    "ts_ecolog": logistic.ts_ecolog,
+    "glm_ucb": logistic.GLMUCB,
+    "log_ucb": logistic.LogUCB,
+    "ofulog_r": logistic.OFULogR,
+    "gloc": logistic.GLOC,
+    "ol2m": logistic.OL2M,
+    "neural_ucb": neural.NeuralUCB,
+    "neural_ts": neural.NeuralTS,
+    "squarecb": neural.SquareCB,
+    "epsilon_greedy": neural.EpsilonGreedy,
 }
-ESTIMATORS: Table = {"auto": default_estimator, "ridge": ridge, "ecolog": ecolog}
-EXPLORATIONS: Table = {"ucb": UCB, "thompson": partial(Thompson, draws=POOL), "greedy": Greedy}
-NEURAL = ("neural_ucb", "neural_ts", "squarecb", "epsilon_greedy")
+# Baselines for studies: they need the truth, fixed features, or each reward before the next choice.
+ONLY_IN_JOBS = ("ed2rb", "naive", "oracle", "glm_ucb", "log_ucb", "ofulog_r", "gloc", "ol2m")
+POLICIES: Table = {name: make for name, make in EVERY_POLICY.items() if name not in ONLY_IN_JOBS}
+
+ESTIMATORS: Table = {"auto": default_estimator, "ridge": ridge, "ecolog": logistic.ecolog}
+EXPLORATIONS: Table = {"ucb": UCB, "thompson": Thompson, "greedy": Greedy}
 SCHEDULES = ("uniform_rate", "learning_rate", "penalty")
 
 
 def policy_factory(name: str, options: Mapping[str, Any]) -> PolicyFactory:
+    """For a `Bandit`, in which a policy that samples does so from a pool of draws."""
     require_choice("policy", name, POLICIES)
-
-    def make(problem: Problem) -> Policy:
-        try:
-            if name in NEURAL:  # their options are all plain numbers and words
-                return POLICIES[name](problem, **options)
-            return POLICIES[name](problem, **{k: _option(k, v) for k, v in options.items()})
-        except TypeError as error:
-            raise ValueError(f"options do not suit policy={name!r}: {error}") from None
-
-    return make
+    return partial(_policy, name, options)
 
 
-def _option(key: str, value: Any) -> Any:
+def _policy(name: str, options: Mapping[str, Any], problem: Problem) -> Policy:
+    make = POLICIES[name]
+    try:
+        if name in EXPLORATIONS:
+            options = {"exploration": name, **options}
+        if not (isinstance(make, type) and issubclass(make, neural.NeuralPolicy)):  # plain numbers
+            options = {key: _option(key, value, problem) for key, value in options.items()}
+        return _with_pool(make, problem)(problem, **options)
+    except TypeError as error:
+        raise ValueError(f"options do not suit policy={name!r}: {error}") from None
+
+
+def _with_pool(make: Callable[..., Any], problem: Problem) -> Callable[..., Any]:
+    if "draws" not in inspect.signature(make).parameters:
+        return make
+    return partial(make, draws=agent_defaults(problem).thompson_draws)
+
+
+def _option(key: str, value: Any, problem: Problem) -> Any:
     if key == "estimator":
-        return _part(key, value, ESTIMATORS)
+        return _part(key, value, ESTIMATORS, problem)
     if key == "exploration":
-        return _part(key, value, EXPLORATIONS)()
+        return _part(key, value, EXPLORATIONS, problem)()
     if key == "agents" and value is not None:
-        return [AgentKind(**{k: _option(k, v) for k, v in dict(kind).items()}) for kind in value]
-    return Decay(**value) if key in SCHEDULES and value is not None else value
+        kinds = map(dict, value)
+        return [AgentKind(**{k: _option(k, v, problem) for k, v in kind.items()}) for kind in kinds]
+    return selection.Decay(**value) if key in SCHEDULES and value is not None else value
 
 
-def _part(key: str, value: Any, table: Table) -> Callable[..., Any]:
+def _part(key: str, value: Any, table: Table, problem: Problem) -> Callable[..., Any]:
     """`value` is a name, or a dict of a "name" and that part's own options."""
     options = dict(value) if isinstance(value, Mapping) else {"name": value}
     name = options.pop("name", None)
     require_choice(f'the name of options["{key}"]', name, table)
-    return partial(table[name], **options)
+    return partial(_with_pool(table[name], problem), **options)

@@ -3,14 +3,21 @@
 from dataclasses import replace
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from torchbandits import kernels
+from torchbandits.estimators import ECOLog
 from torchbandits.policies.agents import AgentPolicy, Agents
+from torchbandits.policies.base import NO_CHANCE
 from torchbandits.policies.defaults import EstimatorFactory
 from torchbandits.policies.exploration import Exploration
-from torchbandits.problem import Layout, Offer, Problem
+from torchbandits.problem import FixedClicks, LastOffer, Layout, Offer, Problem
+from torchbandits.randomness import Randomness
 from torchbandits.reindexing import Change
+
+MOST_SCORES = 2**24  # of arms in one call of `play_rounds`, which bounds the wait for Ctrl-C
 
 
 class SingleAgent(AgentPolicy):
@@ -49,17 +56,16 @@ class SingleAgent(AgentPolicy):
         self.agents = Agents(
             replace(problem, layout=own, prior_mean=prior_mean), estimator, exploration
         )
-        self._last_view: tuple[Offer, Offer] | None = None
+        self._joined = LastOffer[Offer]()
 
     def view(self, offer: Offer) -> Offer:
         """The offer as the agent sees it: one map."""
-        if self.unchanged:
-            return offer
-        if self._last_view is None or self._last_view[0] is not offer:
-            columns = offer.columns.take_along_dim(self.picked.unsqueeze(1), -1)
-            columns = columns if self.gains is None else columns * self.gains
-            self._last_view = offer, Offer(columns, self.own_index, offer.available)
-        return self._last_view[1]
+        return offer if self.unchanged else self._joined.derived(offer, self._join)
+
+    def _join(self, offer: Offer) -> Offer:
+        columns = offer.columns.take_along_dim(self.picked.unsqueeze(1), -1)
+        columns = columns if self.gains is None else columns * self.gains
+        return Offer(columns, self.own_index, offer.available)
 
     def following(self) -> Tensor:
         return self.whole
@@ -76,6 +82,44 @@ class SingleAgent(AgentPolicy):
 
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         self.agents.learn(self.view(offer), arm, reward)
+
+    def play_rounds(
+        self,
+        clicks: FixedClicks,
+        random: Randomness,
+        regret: Tensor,
+        most: int,
+        held: Tensor | None,
+    ) -> Tensor | None:
+        """There is a kernel for the whole rounds of a UCB agent with ECOLog."""
+        (offer, rates, best, theta, click_random), (block,) = clicks, self.agents.blocks
+        estimator, (runs, arms, dim) = block.estimator, offer.columns.shape
+        if not (type(self) is SingleAgent and self.unchanged and type(estimator) is ECOLog):
+            return None
+        fits = block.shape == (runs, 1) and estimator.theta.dtype == rates.dtype
+        if not (fits and estimator.fuses() and block.fuses(offer, regret)):
+            return None
+        with estimator.stepped_by_kernel(min(most, -(-MOST_SCORES // (runs * arms)))) as stretch:
+            rounds, learner = stretch
+            chooser = block.kernel_arrays(), self.agents.laid_out(offer)
+            shown = tuple(map(kernels.array, (offer.columns, rates, best)))
+            uniform = (
+                random.uniform((rounds, runs, 1), rates).numpy(),
+                click_random.uniform((rounds, runs), rates).numpy(),
+            )
+            watched = (
+                held.numpy() if held is not None and estimator.certified else np.empty(0, bool)
+            )
+            totals = np.zeros((1 + rounds, runs))
+            totals[0] = regret.numpy()
+            arguments = chooser, learner, shown, uniform, (kernels.array(theta), watched)
+            work = rounds * runs * (arms * (dim**2 + 20) + 1000)
+            kernels.in_threads(kernels.stretch.play, runs, work, *arguments, totals)
+        if np.isnan(totals[-1]).any():
+            raise ValueError(NO_CHANCE)
+        self.rounds += rounds
+        regret.numpy()[:] = totals[-1]
+        return torch.from_numpy(totals[1:])
 
     def inherit(self, old: Self, change: Change) -> None:
         if change.maps.changes and self.map is None:

@@ -25,7 +25,7 @@ from torchbandits.features.maps.learned import (
 from torchbandits.features.maps.pairs import with_pair_defaults
 from torchbandits.features.maps.steps import Constant
 from torchbandits.features.pipeline import Modules
-from torchbandits.policies.learned.columns import source_names
+from torchbandits.policies.learned import source_names
 from torchbandits.recipe import Recipe
 
 

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchbandits.policies.learned.drawing import OwnGenerator
-from torchbandits.policies.learned.training import Drawing, Train, Trained, Training
+from torchbandits.policies.training import Drawing, OwnGenerator, Train, Trained, Training
 
 
 class InBackground:

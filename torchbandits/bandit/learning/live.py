@@ -15,14 +15,14 @@ from torchbandits.bandit.learning.background import InBackground
 from torchbandits.bandit.learning.features import Features
 from torchbandits.bandit.learning.history import REVIEW_EVERY, History
 from torchbandits.bandit.learning.watching import Watch
+from torchbandits.devices import moved
 from torchbandits.features.appended import appended_values
 from torchbandits.features.described import SUFFIX
 from torchbandits.features.maps.steps import WARM_UP
-from torchbandits.memory import moved
 from torchbandits.policies import Policy
 from torchbandits.policies.base import Compare, HostAnswer, Records
 from torchbandits.policies.catalogue import PolicyFactory
-from torchbandits.policies.learned.policy import WithLearnedMaps, without_learned_maps
+from torchbandits.policies.learned import WithLearnedMaps, without_learned_maps
 from torchbandits.problem import Layout
 from torchbandits.randomness import continue_streams
 from torchbandits.reindexing import Change, Reindex

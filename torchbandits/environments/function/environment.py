@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchbandits.checks import require_between, require_choice, require_count
+from torchbandits.devices import require_memory
 from torchbandits.editions import CURRENT_EDITION
 from torchbandits.environments.base import Environment, Outcome, Preferences
 from torchbandits.environments.function.rewards import NAMES, BuiltIn, Given, RewardFunction
@@ -15,7 +16,6 @@ from torchbandits.features.maps.pairs import with_pair_defaults
 from torchbandits.features.pipeline import FIT_ROWS, Pipeline
 from torchbandits.features.preparation import Preparation, Switches
 from torchbandits.limits import MAX_ARMS, MAX_COLUMNS
-from torchbandits.memory import require_memory
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import Randomness, seeded_generator
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbandits.memory import require_memory
+from torchbandits.devices import require_memory
 
 Features = Callable[[Tensor], Tensor]  # rows of the log, `[count]` -> `[count, width]`
 

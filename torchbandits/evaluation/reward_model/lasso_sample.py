@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torchbandits.data.logs import Log
+from torchbandits.devices import require_memory
 from torchbandits.estimators.lasso.online import History, OnlineGroupLasso
-from torchbandits.memory import require_memory
 from torchbandits.problem import Layout
 from torchbandits.randomness import seeded_generator
 

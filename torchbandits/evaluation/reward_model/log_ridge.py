@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from torchbandits.data.logs import Log
+from torchbandits.devices import require_memory
 from torchbandits.editions import CURRENT_EDITION, FIRST_EDITION
 from torchbandits.evaluation.reward_model.arm_ridge import NO_VARIANCE, ArmRidge, on_one_thread
 from torchbandits.evaluation.reward_model.design import Design, Features
 from torchbandits.evaluation.reward_model.map_features import with_slots
 from torchbandits.evaluation.reward_model.row_by_row import errors_before_learning
 from torchbandits.features.inputs.batches import first_bad_row
-from torchbandits.memory import require_memory
 from torchbandits.randomness import seeded_generator
 
 # Prior variances over the noise variance, from rare clicks to nearly exact rewards. At 0 the

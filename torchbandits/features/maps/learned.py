@@ -1,19 +1,19 @@
-"""The recipe of a feature map that is trained while the bandit plays, and what it reads."""
+"""A feature map that is trained while the bandit plays, and what it reads."""
 
 import copy
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
-from torchbandits.checks import require_between, require_count, require_positive
-from torchbandits.editions import CURRENT_EDITION, FIRST_EDITION
+from torchbandits.checks import require_between, require_choice, require_count, require_positive
 from torchbandits.features.inputs.actions import ActionPart, ContextPart, takes_pairs
 from torchbandits.features.maps.compose import Chain
 from torchbandits.features.maps.steps import Intercept, Numbers, Rescale
+from torchbandits.recipe import Recipe
 
 INPUTS = "'s inputs"  # follows a learned map's name in that of the map that feeds it
 ACTIONS = INPUTS + ": actions"  # the same for the second argument of a network of two
@@ -31,26 +31,33 @@ def perceptron(
     return nn.Sequential(*layers)
 
 
-class Schedule(NamedTuple):
-    """The options of a `LearnedMap` whose defaults depend on the edition."""
+@dataclass(frozen=True)
+class TrainingOptions:
+    """The defaults of the options of a `LearnedMap`, and the constants of its training."""
 
-    first_refresh: int
-    growth: float
-    min_steps: int
-    learning_rate: float
-
-
-FIRST_SCHEDULE = Schedule(first_refresh=256, growth=1.3, min_steps=0, learning_rate=0.005)
-SCHEDULE = Schedule(first_refresh=32, growth=1.5, min_steps=100, learning_rate=0.02)
-TUNING_RATE = 0.005  # for a module that brings its own weights
-SMOOTH = {"width": 64, "activation": nn.SiLU}
+    inputs: str | None = None  # the name of a fixed map; None is the context
+    width: int = 64  # of a `perceptron`, as are the next two
+    depth: int = 2
+    activation: str = "SiLU"  # a class of `torch.nn`
+    first_refresh: int = 32
+    growth: float = 1.5
+    epochs: int = 30
+    min_steps: int = 100
+    max_steps: int = 1_500
+    batch_size: int = 128
+    learning_rate: float = 0.02
+    tuning_rate: float = 0.005  # the learning rate of a module that brings its own weights
+    weight_decay: float = 0.05
+    allowed_rise: float = 0.2  # of the loss in a training, as a share of that of predicting nothing
+    memory: int = 20_000
+    delay: int = 64
 
 
 @dataclass(frozen=True)
 class LearnedMap:
     """A map whose network is trained on the rewards, while the bandit plays.
 
-    It is a recipe and not a module, since each run trains a network of its own.
+    It is a description and not a module, since each run trains a network of its own.
 
     `network` is a function from the number of inputs to a module, whose inputs are then centred
     and scaled. Or it is a module, whose weights each run starts from a copy of, and which gets
@@ -60,30 +67,29 @@ class LearnedMap:
     The network is trained after `first_refresh` rewards, and again whenever their number has
     grown by `growth`. Each time it makes `epochs` passes over the last `memory` rewards, in
     `min_steps` to `max_steps` batches. In a `Bandit` the new weights take effect `delay` rewards
-    later. None takes the edition's default, as do the options of a `perceptron` that are not set.
+    later. None takes the default in `TrainingOptions`, as do the unset options of a `perceptron`.
     """
 
     inputs: str | nn.Module | None = None
     network: Callable[..., nn.Module] | nn.Module = perceptron
     first_refresh: int | None = None
     growth: float | None = None
-    epochs: int = 30
-    max_steps: int = 1_500
-    batch_size: int = 128
+    epochs: int | None = None
+    max_steps: int | None = None
+    batch_size: int | None = None
     learning_rate: float | None = None
-    memory: int = 20_000
-    delay: int = 64
+    memory: int | None = None
+    delay: int | None = None
     min_steps: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "max_steps", "batch_size", "memory"):
-            require_count(name, getattr(self, name))
-        require_count("delay", self.delay, least=0)
-        schedule = self.schedule(CURRENT_EDITION)
-        require_count("first_refresh", schedule.first_refresh)
-        require_between("growth", schedule.growth, 1.01, 10)
-        require_count("min_steps", schedule.min_steps, least=0)
-        require_positive("learning_rate", schedule.learning_rate)
+        options = self.options("", Recipe())
+        for name in ("first_refresh", "epochs", "max_steps", "batch_size", "memory"):
+            require_count(name, getattr(options, name))
+        for name in ("delay", "min_steps"):
+            require_count(name, getattr(options, name), least=0)
+        require_between("growth", options.growth, 1.01, 10)
+        require_positive("learning_rate", options.learning_rate)
         if not callable(self.network):
             raise ValueError(
                 "a learned map's network must be a torch module, or a function from the number "
@@ -95,20 +101,24 @@ class LearnedMap:
                 f"not {self.inputs!r:.60}"
             )
 
-    def schedule(self, edition: int) -> Schedule:
-        defaults = FIRST_SCHEDULE if edition == FIRST_EDITION else SCHEDULE
+    def options(self, name: str, recipe: Recipe) -> TrainingOptions:
+        """Those that are set here, and for the rest the defaults of the map `name` in `recipe`."""
+        options = recipe.resolve(f"learned map {name}", TrainingOptions())
         if isinstance(self.network, nn.Module):
-            defaults = defaults._replace(learning_rate=TUNING_RATE)
-        given = {name: getattr(self, name) for name in Schedule._fields}
-        return defaults._replace(**{k: value for k, value in given.items() if value is not None})
+            options = replace(options, learning_rate=options.tuning_rate)
+        own = {key: value for key, value in vars(self).items() if value is not None}
+        return replace(options, **{key: own[key] for key in own.keys() - {"inputs", "network"}})
 
-    def build(self, inputs: int, edition: int) -> nn.Module:
+    def build(self, inputs: int, options: TrainingOptions) -> nn.Module:
         """One run's network."""
         if isinstance(self.network, nn.Module):
             return copy.deepcopy(self.network)
         make = partial(self.network)
-        if self.is_perceptron and edition != FIRST_EDITION:
-            make = partial(make, **SMOOTH | make.keywords)
+        if self.is_perceptron:
+            require_choice("activation", options.activation, nn.modules.activation.__all__)
+            shape: dict[str, Any] = {"width": options.width, "depth": options.depth}
+            shape["activation"] = getattr(nn, options.activation)
+            make = partial(make, **shape | make.keywords)
         network = make(inputs) if self.adapts_to_inputs else make()
         if not isinstance(network, nn.Module):
             raise ValueError(f"its network must be a torch module, not {network!r:.60}")
@@ -154,31 +164,29 @@ def feeds_a_network(name: str) -> bool:
     return INPUTS in name
 
 
-def input_maps(
-    learned: Mapping[str, LearnedMap], edition: int = CURRENT_EDITION
-) -> dict[str, nn.Module]:
+def input_maps(learned: Mapping[str, LearnedMap]) -> dict[str, nn.Module]:
     """The maps that must be evaluated beside the fixed ones, to feed these."""
     maps: dict[str, nn.Module] = {}
-    for name, recipe in learned.items():
-        if isinstance(recipe.inputs, nn.Module):
-            scaling = [Rescale()] if recipe.adapts_to_inputs else []
-            maps[name + INPUTS] = NetworkInputs(recipe.inputs, *scaling)
-        elif recipe.inputs is None and recipe.takes_pairs:
+    for name, each in learned.items():
+        if isinstance(each.inputs, nn.Module):
+            scaling = [Rescale()] if each.adapts_to_inputs else []
+            maps[name + INPUTS] = NetworkInputs(each.inputs, *scaling)
+        elif each.inputs is None and each.takes_pairs:
             maps[name + INPUTS] = NetworkInputs(ContextPart())
             maps[name + ACTIONS] = NetworkInputs(ActionPart())
-        elif recipe.inputs is None and not recipe.adapts_to_inputs:
+        elif each.inputs is None and not each.adapts_to_inputs:
             maps[name + INPUTS] = NetworkInputs(Numbers())
-        elif recipe.inputs is None and edition != FIRST_EDITION:
+        elif each.inputs is None:
             maps[name + INPUTS] = DefaultInputs()
     return maps
 
 
 def split_learned(
-    features: Mapping[str, Any] | None, edition: int = CURRENT_EDITION
+    features: Mapping[str, Any] | None,
 ) -> tuple[dict[str, Any] | None, dict[str, LearnedMap]]:
     """The maps that an environment evaluates, and those that the policy trains."""
     if features is None:
         return None, {}
     learned = {name: entry for name, entry in features.items() if isinstance(entry, LearnedMap)}
     fixed = {name: entry for name, entry in features.items() if name not in learned}
-    return fixed | input_maps(learned, edition if fixed else CURRENT_EDITION), learned
+    return fixed | input_maps(learned), learned

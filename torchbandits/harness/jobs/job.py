@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from torchbandits.devices import pick_device
+from torchbandits.devices import moved, pick_device
 from torchbandits.evaluation import Hindsight
 from torchbandits.harness.imports import fast_imports
 from torchbandits.harness.jobs.building import build_hindsight, build_simulation
@@ -19,7 +19,6 @@ from torchbandits.harness.jobs.records import CHECKPOINT, CURVES, FAILURE, SUMMA
 from torchbandits.harness.jobs.settings import Settings
 from torchbandits.harness.jobs.summary import hindsight_figures, summarise
 from torchbandits.kernels import kernels_enabled, use_kernels
-from torchbandits.memory import moved
 from torchbandits.policies import tiles
 
 COMPILING_ROUNDS = 2  # torch.compile works during these, so they are left out of the timing

@@ -8,9 +8,9 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from torchbandits.devices import require_memory
 from torchbandits.estimators.processes import Covariance, Processes, steps
 from torchbandits.kernels.constants import GAUSSIAN, LAPLACE, LINEAR
-from torchbandits.memory import require_memory
 from torchbandits.problem import Problem
 from torchbandits.reindexing import Reindex
 

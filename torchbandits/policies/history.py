@@ -1,4 +1,4 @@
-"""The past rounds that networks are trained on, and that agents learn again."""
+"""The past rounds of each run, for networks to be trained on and for agents to learn again."""
 
 from typing import NamedTuple, Self
 
@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchbandits.problem import Problem
+from torchbandits.randomness import Randomness
 from torchbandits.reindexing import Change, Reindex
-from torchbandits.state import Stateful
+from torchbandits.state import Stateful, Tensors
 
 FIRST_ROOM, GROWTH = 64, 1.25
 BLOCK = 1_024  # rows whose features are computed at a time
@@ -34,37 +35,61 @@ class Rows(NamedTuple):
 
 
 class History(Stateful):
-    """No stored row is ever overwritten, so another thread may read `rows` while more come."""
+    """The last `memory` rounds, or with None all of them, each of `columns` numbers.
 
-    counters = ("stored",)
+    No row is ever overwritten, so another thread may read `rows` while more come.
+    """
+
+    counters = ("filled",)
     precise = ("rewards",)
     columns: Tensor
     arms: Tensor
     rewards: Tensor
 
-    def __init__(self, problem: Problem, columns: int) -> None:
+    def __init__(self, problem: Problem, columns: int, memory: int | None = None) -> None:
         super().__init__()
         empty = torch.zeros(problem.runs, 0, dtype=torch.float64, device="cpu")
         self.register_buffer("columns", empty.new_zeros(problem.runs, 0, columns).to(problem.dtype))
         self.register_buffer("arms", empty.long())
         self.register_buffer("rewards", empty)
-        self.stored, self.per_arm = 0, problem.per_arm
+        self.filled, self.memory, self.per_arm = 0, memory, problem.per_arm
+
+    @property
+    def size(self) -> int:
+        return min(self.filled, self.memory or self.filled)
 
     @property
     def rows(self) -> Rows:
-        return Rows(self.columns, self.arms, self.rewards).at(slice(self.stored))
+        return self._buffered().at(slice(self.filled - self.size, self.filled))
 
     def append(self, columns: Tensor, arm: Tensor, reward: Tensor) -> None:
         """`columns` is `[runs, columns]`, and the others are `[runs]`."""
-        row = self.stored
-        if row == self.arms.shape[1]:
+        if self.filled == self.arms.shape[1]:
             self.replace(self.rows)
+        row = self.filled
         self.columns[:, row], self.arms[:, row], self.rewards[:, row] = columns, arm, reward
-        self.stored += 1
+        self.filled += 1
+
+    def sample(self, count: int, random: Randomness) -> Rows:
+        """`count` rounds, drawn with replacement."""
+        picks = (random.uniform((count,), self.rewards) * self.size).long()
+        skipped = self.filled - self.size
+        return self._buffered().at(picks + skipped if skipped else picks)
 
     def keep_last(self, count: int) -> None:
-        if self.stored > count:
+        if self.size > count:
             self.replace(self.rows.last(count))
+
+    def stored(self) -> Tensors:
+        return {name: part.contiguous() for name, part in self.rows._asdict().items()}
+
+    def restore(self, tensors: Tensors) -> None:
+        runs, _, width = self.columns.shape
+        size = tensors["arms"].shape[-1] if "arms" in tensors else 0
+        shapes = {"columns": (runs, size, width), "arms": (runs, size), "rewards": (runs, size)}
+        if {name: part.shape for name, part in tensors.items()} != shapes:
+            raise ValueError(f"the history does not have {runs} runs of {width} columns")
+        self.replace(Rows(*(tensors[name].to(self.get_buffer(name)) for name in Rows._fields)))
 
     def inherit(self, old: Self, change: Change) -> None:
         self.replace(old.carried(old.rows, change.arms))
@@ -82,4 +107,7 @@ class History(Stateful):
         lacking = self.columns.shape[-1] - rows.columns.shape[-1]
         self.columns = functional.pad(rows.columns, (0, lacking, 0, room))
         self.arms, self.rewards = (functional.pad(part, (0, room)) for part in rows[1:])
-        self.stored = rows.size
+        self.filled = rows.size
+
+    def _buffered(self) -> Rows:
+        return Rows(self.columns, self.arms, self.rewards)

@@ -5,23 +5,26 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from torchbandits import kernels
-from torchbandits.compiling import compiled
-from torchbandits.estimators import Forecast, Ridge
-from torchbandits.estimators.gaussian import Where
+from torchbandits.devices import Compiled
+from torchbandits.estimators import Forecast, OnlineEstimator, Ridge
+from torchbandits.estimators.gaussian import MOST_SHARED_DIM, Where
 from torchbandits.policies.base import mark_best
 from torchbandits.policies.defaults import EstimatorFactory, agent_parts
 from torchbandits.policies.exploration import UCB, Exploration, Greedy
 from torchbandits.policies.tiles import agents_per_tile, tiles
-from torchbandits.problem import Offer, Problem
+from torchbandits.problem import LastOffer, Offer, Problem
 from torchbandits.randomness import Randomness
-from torchbandits.state import Composite
+from torchbandits.state import Composite, Tensors, restore_by_name, stored_by_name
 
 Statistic = Callable[["Block", Offer, Where], Tensor]  # `[*agents, size]`, for those at `where`
 
 SCRATCH_COPIES = 4  # tensors of one number for each arm that scoring an agent holds at once
+PART = 512  # the most maps of a run that one thread mixes at a time
+NO_RUNS = np.zeros((0, 0))
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Block(Composite):
         self.columns_of_maps = np.ascontiguousarray(
             problem.layout.index.numpy() % problem.layout.columns
         )
-        self._last_view: list[Offer] = []
+        self._narrowed = LastOffer[Offer]()
 
     def places_of(self, models: slice) -> slice | list[int]:
         """Where some of these agents stand among all: a slice if they are adjacent."""
@@ -65,9 +68,7 @@ class Block(Composite):
 
     def view(self, offer: Offer) -> Offer:
         """The offer with this block's maps alone. It is kept, so features are gathered once."""
-        if not self._last_view or self._last_view[0] is not offer:
-            self._last_view[:] = offer, Offer(offer.columns, self.index, offer.available)
-        return self._last_view[1]
+        return self._narrowed.derived(offer, self._narrow)
 
     def features(self, offer: Offer, where: Where) -> Tensor:
         """`[*agents, arms or 1, width]`, with axes of 1 where agents see the same."""
@@ -96,7 +97,7 @@ class Block(Composite):
         """Compile the update, and with `scoring` the choice of arms too."""
         self.estimator.compile_step()
         if scoring and self.fits_one_tile and isinstance(self.exploration, UCB | Greedy):
-            self._best_shares = compiled(self._best_shares)  # type: ignore[method-assign]
+            self._best_shares = Compiled(self._best_shares)  # type: ignore[method-assign]
 
     def tiles(self) -> Iterator[tuple[slice, slice]]:
         """All agents, in groups whose scores fit the memory budget."""
@@ -139,6 +140,62 @@ class Block(Composite):
         known = known.expand(*self.shape, -1) if active is None else known * active[..., None]
         forecast = self.estimator.learn(x, played * reward[..., None], None, known)
         return Forecast(*((part * played).sum(-1) for part in forecast))
+
+    def fuses(self, offer: Offer, weights: Tensor) -> bool:
+        """Whether `kernels.mixture` plays what `plays` does: narrow UCB or greedy agents."""
+        estimator, rule = self.estimator, self.exploration
+        if self.problem.per_arm or type(rule) not in (UCB, Greedy):
+            return False
+        if getattr(rule, "bonus", 0) is None and type(estimator).bonus is not OnlineEstimator.bonus:
+            return False
+        narrow = estimator.dim <= MOST_SHARED_DIM and estimator.batch_shape == self.shape
+        return narrow and estimator.belief.fuses(offer.columns, offer.available, weights)
+
+    def kernel_arrays(self) -> tuple[ndarray, ...]:
+        """The agents as `kernels.mixture` takes them: views, which follow what they learn."""
+        belief, bonus = self.estimator.belief.views, getattr(self.exploration, "bonus", 0.0)
+        squares = self.estimator.squared_radius() if bonus is None else bonus**2
+        squares = squares.numpy() if isinstance(squares, Tensor) else squares
+        squares = np.ascontiguousarray(squares, np.float64).reshape(-1)
+        return belief.mean, belief.factor, self.columns_of_maps, squares
+
+    def mix_fused(
+        self,
+        offer: tuple[ndarray, ndarray],
+        weights: ndarray,
+        rate: float | None = None,
+        estimates: Tensor | None = None,
+    ) -> tuple[ndarray, ndarray]:
+        """`kernels.mixture.mix` on a laid out offer. With a `rate`, it takes the softmax.
+
+        Returns the mixture of each part of the maps, `[runs, parts, arms]`, and its log mass.
+        """
+        belief, (runs, models), arms = self.estimator.belief.views, self.shape, offer[1].shape[1]
+        paid = np.ascontiguousarray(
+            NO_RUNS if estimates is None else estimates.numpy(), belief.dtype
+        )
+        fits = weights.shape == belief.batch == self.shape
+        if not fits or paid.shape not in (NO_RUNS.shape, (runs, arms)):
+            raise ValueError(f"weights and estimates do not fit {runs} runs of {models} agents")
+        parts = -(-models // PART)
+        out = np.zeros((runs, parts, arms), belief.dtype)
+        log_mass = NO_RUNS if rate is None else np.empty((runs, parts))
+        arguments = self.kernel_arrays(), offer, weights, float(rate or 0), paid, out, log_mass
+        work = weights.size * arms * (belief.dim**2 + 20)
+        kernels.in_threads(kernels.mixture.mix, runs * parts, work, *arguments)
+        return out, log_mass
+
+    def stored(self) -> Tensors:
+        return {
+            key.removeprefix("estimator/"): value for key, value in stored_by_name(self).items()
+        }
+
+    def restore(self, tensors: Tensors) -> None:
+        owners = {key: "" if key.startswith("exploration/") else "estimator/" for key in tensors}
+        restore_by_name(self, {owner + key: tensors[key] for key, owner in owners.items()})
+
+    def _narrow(self, offer: Offer) -> Offer:
+        return Offer(offer.columns, self.index, offer.available)
 
     def _played(self, offer: Offer, arm: Tensor) -> Tensor:
         """Each agent's features of the arm played, `[runs, models, width]`."""

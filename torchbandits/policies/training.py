@@ -1,0 +1,263 @@
+"""A learned map's networks, one for each run, and one training of them.
+
+A training works on copies, so any thread may run it.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchbandits.features.maps.learned import LearnedMap, TrainingOptions
+from torchbandits.features.maps.steps import unit_length
+from torchbandits.policies.history import Rows
+from torchbandits.problem import Problem
+from torchbandits.randomness import seeded_generator
+from torchbandits.reindexing import Change
+from torchbandits.state import Tensors
+
+# Given a module that turns a batch into its loss, the batches, their number and a learning rate.
+Train = Callable[[nn.Module, Iterable[tuple[Tensor, ...]], int, float], None]
+# Within it, the random numbers that modules draw on the device come from the generator.
+Drawing = Callable[[torch.Generator, torch.device], AbstractContextManager[object]]
+
+LARGEST_SCORE = 1e3  # in standard units; a wild prediction must not overflow an agent's sums
+
+
+@contextmanager
+def drawing_from(generator: torch.Generator, device: torch.device | None = None) -> Iterator[None]:
+    """Seeds the global generators, and puts them back. No other thread may draw meanwhile."""
+    gpus = [device] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.set_rng_state(generator.get_state())
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(generator.initial_seed())
+        yield
+
+
+class OwnGenerator(TorchDispatchMode):
+    """In this thread alone, random numbers on the CPU come from `generator`. It is slow."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self.generator, self.has_drawn = generator, False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded in func.tags and kwargs.get("generator") is None:
+            for form in (func, getattr(func.overloadpacket, "generator", func)):
+                if any(argument.name == "generator" for argument in form._schema.arguments):
+                    self.has_drawn = True
+                    return form(*args, **kwargs | {"generator": self.generator})
+        return func(*args, **kwargs)
+
+
+class RewardNetworks(nn.Module):
+    """Each has a user's body, and a linear head that predicts rewards.
+
+    The head has an output for each arm in the per-arm form, and one in the shared form.
+    """
+
+    def __init__(self, name: str, learned: LearnedMap, sizes: list[int], problem: Problem) -> None:
+        """`sizes` holds the number of inputs in each of a body's arguments."""
+        super().__init__()
+        self.sizes, inputs = sizes, sum(sizes)
+        # From a mean square length of 1 to about unit variance.
+        self.gain = math.sqrt(inputs) if learned.adapts_to_inputs else 1.0
+        self.binary, self.per_arm = problem.reward == "binary", problem.per_arm
+        self.exclusive = problem.exclusive and problem.per_arm
+        outputs = problem.arms if problem.per_arm else 1
+        options = learned.options(name, problem.recipe)
+        self.bodies, self.heads = nn.ModuleList(), nn.ModuleList()
+        for run in range(problem.runs):
+            generator = seeded_generator(problem.seed, f"{name}/{run}")
+            with OwnGenerator(generator), torch.device("cpu"), torch.inference_mode(False):
+                body = learned.build(inputs, options)
+                self.bodies.append(body.to("cpu", problem.dtype).eval())
+                hidden = _width(self.bodies[run], sizes, problem.dtype)
+                self.heads.append(nn.Linear(hidden, outputs, dtype=problem.dtype))
+        self.width, self.weight_decay = hidden + outputs, options.weight_decay
+        for weight in self.heads.parameters():  # random ones would be noise for a selector to fit
+            nn.init.zeros_(weight)
+        is_plain = learned.is_perceptron and not self.bodies[0][1].state_dict()  # type: ignore[index]
+        self.is_batched = is_plain and problem.runs > 1
+
+    def features(self, x: Tensor) -> Tensor:
+        """The last layer and the predictions: `[runs, batch, inputs]` -> `[runs, batch, width]`."""
+        hidden, scores = self._evaluate(x)
+        if self.binary:
+            scores = scores.softmax(-1) if self.exclusive else scores.sigmoid()
+        return torch.cat([unit_length(hidden), scores.clamp(-LARGEST_SCORE, LARGEST_SCORE)], -1)
+
+    def forward(self, x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
+        """The sum of the runs' mean losses. `arm` and `reward` are `[runs, batch]`."""
+        return self._loss(self._played(x, arm), reward, "mean") * len(reward)
+
+    def losses(self, x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
+        """Of each row, `[runs, batch]`."""
+        return self._loss(self._played(x, arm), reward, "none")
+
+    def blank_loss(self, reward: Tensor) -> Tensor:
+        """The mean loss of a score of 0, `[runs]`."""
+        return self._loss(torch.zeros_like(reward), reward, "none").mean(-1)
+
+    def is_finite(self, run: int) -> bool:
+        state = [*self.bodies[run].state_dict().values(), *self.heads[run].parameters()]
+        return all(part.isfinite().all() for part in state if isinstance(part, Tensor))
+
+    def take_run(self, other: "RewardNetworks", run: int) -> None:
+        self.bodies[run], self.heads[run] = other.bodies[run], other.heads[run]
+
+    @torch.no_grad()
+    def inherit(self, old: Self, change: Change) -> None:
+        """Weights are replaced and never written to, so the bodies can be shared."""
+        source, target = (change.arms.source, change.arms.target) if self.per_arm else ([0], [0])
+        self.bodies = old.bodies
+        for new, kept in zip(self.heads.parameters(), old.heads.parameters(), strict=True):
+            new[target] = kept[source]
+
+    def stored(self) -> Tensors:
+        """Copies, since a safetensors file takes no two tensors that share memory."""
+        return {key.replace(".", "/"): value.clone() for key, value in self.state_dict().items()}
+
+    def restore(self, tensors: Tensors) -> None:
+        try:
+            self.load_state_dict({key.replace("/", "."): value for key, value in tensors.items()})
+        except RuntimeError as error:
+            raise ValueError(str(error)) from None
+
+    def _played(self, x: Tensor, arm: Tensor) -> Tensor:
+        scores, arm = self._evaluate(x)[1], arm.unsqueeze(-1)
+        if not self.per_arm:
+            return scores.squeeze(-1)
+        played = scores.gather(-1, arm).squeeze(-1)
+        if self.exclusive:  # the log odds of the played arm under a softmax
+            played = played - scores.scatter(-1, arm, -torch.inf).logsumexp(-1)
+        return played
+
+    def _loss(self, scores: Tensor, reward: Tensor, reduction: str) -> Tensor:
+        loss = functional.binary_cross_entropy_with_logits if self.binary else functional.mse_loss
+        return loss(scores, reward, reduction=reduction)
+
+    def _evaluate(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self.is_batched:
+            x = x * self.gain
+            for layers in zip(*self.bodies, strict=True):
+                x = _linear(layers, x) if isinstance(layers[0], nn.Linear) else layers[0](x)
+            return x, _linear(self.heads, x)
+        pairs = zip(self.bodies, x, strict=True)
+        hidden = [
+            body(*(part * self.gain for part in z.split(self.sizes, -1))) for body, z in pairs
+        ]
+        scores = [head(rows) for head, rows in zip(self.heads, hidden, strict=True)]
+        return torch.stack(hidden), torch.stack(scores)
+
+
+def _linear(layers: Iterable[Any], x: Tensor) -> Tensor:
+    """Each run's `nn.Linear` on its own rows, `[runs, batch, inputs]`, in one product."""
+    weights, biases = zip(*((layer.weight, layer.bias) for layer in layers), strict=True)
+    return torch.baddbmm(torch.stack(biases).unsqueeze(1), x, torch.stack(weights).mT)
+
+
+def _width(body: nn.Module, sizes: list[int], dtype: torch.dtype) -> int:
+    inputs = " and ".join(map(str, sizes))
+    try:
+        with torch.no_grad():
+            output = body(*(torch.zeros(2, size, dtype=dtype, device="cpu") for size in sizes))
+    except (RuntimeError, TypeError, IndexError) as error:
+        raise ValueError(f"its network fails on {inputs} inputs: {error}") from error
+    if not (isinstance(output, Tensor) and output.ndim == 2 and len(output) == 2):
+        raise ValueError(f"its network must turn [batch, {inputs}] into [batch, width]")
+    return output.shape[1]
+
+
+def optimiser_for(
+    loss: nn.Module, steps: int, learning_rate: float
+) -> tuple[torch.optim.Optimizer, LRScheduler]:
+    """AdamW, at a rate that falls to 0 over `steps`."""
+    weights, decay = loss.parameters(), getattr(loss, "weight_decay", TrainingOptions.weight_decay)
+    optimiser = torch.optim.AdamW(weights, learning_rate, weight_decay=decay, fused=True)
+    return optimiser, CosineAnnealingLR(optimiser, steps)
+
+
+def train_in_torch(
+    loss: nn.Module, batches: Iterable[tuple[Tensor, ...]], steps: int, learning_rate: float
+) -> None:
+    """Minimise `loss(*batch)` over the `steps` batches."""
+    optimiser, schedule = optimiser_for(loss, steps, learning_rate)
+    with torch.enable_grad():
+        for batch in batches:
+            loss(*batch).backward()
+            optimiser.step()
+            optimiser.zero_grad()
+            schedule.step()
+
+
+class Trained(NamedTuple):
+    """Where training has failed, `networks` has a run's old weights, and `fault` says why."""
+
+    networks: RewardNetworks
+    training_loss: Tensor  # of the new weights on all rows, `[runs]`
+    validation_loss: Tensor  # of the old weights on the rows that they were not trained on
+    fault: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    """`networks` is a copy that nothing else uses. It has not seen the last `unseen` rows."""
+
+    networks: RewardNetworks
+    rows: Rows
+    unseen: int
+    options: TrainingOptions
+    generator: torch.Generator
+
+    @torch.inference_mode(False)
+    def run(self, train: Train, drawing: Drawing = drawing_from) -> Trained:
+        old = self.networks
+        losses, new = self._losses(old), copy.deepcopy(old)
+        before, validation = losses.mean(-1), losses[:, -self.unseen :].mean(-1)
+        try:
+            self._fit(new, train, drawing)
+        except (RuntimeError, ValueError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            return Trained(old, before, validation, f"failed in training ({cause})")
+        after = self._losses(new).mean(-1)
+        rise = self.options.allowed_rise * old.blank_loss(self.rows.rewards)
+        limit = before.nan_to_num(math.inf) + rise
+        is_good = after.isfinite() & ~(after > limit)
+        diverged = [run for run, good in enumerate(is_good) if not (good and new.is_finite(run))]
+        for run in diverged:
+            new.take_run(old, run)
+            after[run] = before[run]
+        fault = "diverged or gave NaN (try a lower learning_rate)" if diverged else None
+        return Trained(new, after, validation, fault)
+
+    def _fit(self, networks: RewardNetworks, train: Train, drawing: Drawing) -> None:
+        options, rows, generator = self.options, self.rows, self.generator.clone_state()
+        passes = math.ceil(options.epochs * rows.size / options.batch_size)
+        steps = min(max(passes, options.min_steps), options.max_steps)
+        picks = torch.randint(
+            rows.size, (steps, options.batch_size), generator=generator, device="cpu"
+        )
+        batches = (tuple(rows.at(batch)) for batch in picks.to(rows.arms.device))
+        with drawing(generator, rows.arms.device):
+            train(networks.train(), batches, steps, options.learning_rate)
+        networks.eval()
+
+    @torch.no_grad()
+    def _losses(self, networks: RewardNetworks) -> Tensor:
+        return torch.cat([networks.losses(*block) for block in self.rows.blocks()], -1)
+
+
+# Begins a training, and returns a function that waits for its outcome.
+Start = Callable[[Training, Train], Callable[[], Trained]]
