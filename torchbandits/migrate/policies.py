@@ -31,7 +31,7 @@ LEARNED_MAP: dict[int, dict[str, Any]] = {  # by edition
 
 FIRST_BLOCK = re.compile(r"((?:\w+/)*agents/)estimator/(.+)")  # version 0.1.0 had no other
 BLOCK = re.compile(r"((?:\w+/)*agents/)blocks/(\d+)/(?:estimator/|(?=exploration/))(.+)")
-ALONG_FEATURES = ("belief/mean", "rule/origin", "_rows")  # by their last axis
+ALONG_FEATURES = ("belief/mean", "rule/origin", "/_rows")  # by their last axis
 
 
 def policy_state(old: Old, tensors: Tensors) -> Tensors:
