@@ -1,5 +1,5 @@
 # The default maps, and a network that is trained on the rewards. features.auto=null leaves it alone.
-# null takes the edition's default.
+# null takes the default that its comment gives.
 auto: auto
 learned:
   _target_: torchbandits.features.LearnedMap

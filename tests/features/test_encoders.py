@@ -13,8 +13,8 @@ from PIL import Image
 
 from torchbandits import Bandit
 from torchbandits.features import ImageEmbedding, TextEmbedding
-from torchbandits.features.encoders.cache import cache_folder
-from torchbandits.features.encoders.pretrained import Pretrained
+from torchbandits.features.cache import cache_folder
+from torchbandits.features.encoders import Pretrained
 from torchbandits.harness.jobs.building import build_simulation
 
 TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
@@ -83,7 +83,7 @@ def test_a_masked_autoencoder_sees_every_patch(tmp_path):
 
 def test_any_other_model_that_draws_random_numbers_is_refused(tmp_path, monkeypatch):
     saved(transformers.ViTMAEModel(transformers.ViTMAEConfig(**PATCHES)), tmp_path)
-    monkeypatch.setattr("torchbandits.features.encoders.image.MASKED_AUTOENCODER", None)
+    monkeypatch.setattr("torchbandits.features.encoders.MASKED_AUTOENCODER", None)
     with pytest.raises(ValueError, match="draws random numbers"):
         ImageEmbedding(tmp_path)(PICTURES)
 

@@ -18,9 +18,8 @@ from torchbandits.features import (
     linear_maps,
     random_maps,
 )
-from torchbandits.features.maps.distances import Ranks
-from torchbandits.features.pipeline import Pipeline
-from torchbandits.features.preparation import Preparation
+from torchbandits.features.maps.steps import Ranks
+from torchbandits.features.pipeline import Pipeline, Preparation
 
 X = np.random.default_rng(0).normal(size=(40, 4)) * [1, 1e3, 0, 1e-3]
 

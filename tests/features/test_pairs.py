@@ -8,8 +8,7 @@ from torch import nn
 from torchbandits import Bandit
 from torchbandits.features import ActionPart, Chain, ContextPart, Outer, Rescale, pair_maps
 from torchbandits.features.fused import FusedMaps
-from torchbandits.features.pipeline import Pipeline
-from torchbandits.features.preparation import Preparation
+from torchbandits.features.pipeline import Pipeline, Preparation
 
 VECTORS = {"a": [1.0, 2.0], "b": [3.0, 4.0]}
 ROWS = {"a": {"price": 1.0, "size": 5.0}, "b": {"price": 2.0}}
@@ -27,10 +26,9 @@ class Joined(nn.Module):
         return x * scale
 
 
-@pytest.mark.parametrize("edition", [1, 2])
-def test_two_arguments_get_the_pair_apart_and_one_gets_it_joined(edition):
+def test_two_arguments_get_the_pair_apart_and_one_gets_it_joined():
     maps = {"pair": Product(), "joined": Joined(), "chain": nn.Sequential(Product(), nn.Tanh())}
-    Bandit(VECTORS, maps, arm_features=VECTORS, edition=edition).choose([7.0, 8.0, 9.0])
+    Bandit(VECTORS, maps, arm_features=VECTORS).choose([7.0, 8.0, 9.0])
     assert maps["pair"].given == maps["chain"][0].given == ([[7, 8, 9]] * 2, [[1, 2], [3, 4]])
     assert maps["joined"].given == [[7, 8, 9, 1, 2], [7, 8, 9, 3, 4]]
 
@@ -66,12 +64,6 @@ def test_outer_multiplies_the_features_of_its_parts():
 def test_a_map_of_pairs_that_can_get_none_is_named(module, arm_features, message):
     with pytest.raises(ValueError, match=f"'mine': Product takes .*{message}"):
         Bandit(VECTORS, {"mine": module}, arm_features=arm_features).choose([1.0])
-
-
-def test_the_first_edition_keeps_its_defaults():
-    bandit = Bandit(VECTORS, arm_features=VECTORS, edition=1)
-    bandit.choose([1.0])
-    assert all(name.startswith("random.") for name in bandit.weights())
 
 
 def test_the_defaults_learn_a_reward_that_is_a_product():

@@ -11,7 +11,7 @@ from transformers import AutoModel, AutoTokenizer
 from torchbandits import Bandit
 from torchbandits.environments import Images, Table
 from torchbandits.features import FeatureBank, ImageEmbedding, TextEmbedding, describe
-from torchbandits.features.encoders.cache import EmbeddingCache
+from torchbandits.features.cache import EmbeddingCache
 
 MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
 TEXTS = ["My card never came", "", "Why was I billed twice this month for the same thing?"]

@@ -11,7 +11,7 @@ from torchbandits import Bandit
 from torchbandits.environments import Labelled, Legendre
 from torchbandits.evaluation import Simulation
 from torchbandits.features import Ranks, kernel_maps, linear_maps, noise_maps
-from torchbandits.features.maps.distances import SPARE
+from torchbandits.features.maps.steps import SPARE
 from torchbandits.kernels import use_kernels
 from torchbandits.kernels.constants import CLOCK, COUNT, PULLS, WINS
 from torchbandits.policies.selection import Evidence, Stacking

@@ -23,7 +23,7 @@ from torchbandits.bandit.serving.offers import Request
 from torchbandits.bandit.storage.saving import State
 from torchbandits.checks import require_count
 from torchbandits.features.bank import flatten
-from torchbandits.features.encoders.surroundings import uncached
+from torchbandits.features.encoders import uncached
 from torchbandits.features.maps.learned import LearnedMap
 from torchbandits.policies.base import draw_one
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
-from torchbandits.features.preparation import OUTPUT_STEPS, Preparation
+from torchbandits.features.pipeline import OUTPUT_STEPS, Preparation
 from torchbandits.limits import LARGEST_REWARD, MAX_ARMS
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64}

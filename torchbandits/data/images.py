@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from torchbandits.features.inputs.contexts import Contexts
+from torchbandits.features.contexts import Contexts
 from torchbandits.limits import MAX_ARMS, MAX_ROWS, require_within
 
 # Formats that Pillow decodes by itself. HEIC is here so that it is refused, and not passed over.

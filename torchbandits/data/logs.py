@@ -13,10 +13,9 @@ from torch import Tensor
 from torchbandits.data.own_log.format import LogRow, shape_of_entries
 from torchbandits.editions import CURRENT_EDITION
 from torchbandits.features import linear_maps
-from torchbandits.features.inputs.contexts import Contexts
+from torchbandits.features.contexts import Contexts
 from torchbandits.features.maps.families import AUTO
-from torchbandits.features.pipeline import Pipeline
-from torchbandits.features.preparation import Preparation, Switches
+from torchbandits.features.pipeline import Pipeline, Preparation, Switches
 from torchbandits.problem import Layout
 
 if TYPE_CHECKING:

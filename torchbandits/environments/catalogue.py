@@ -11,11 +11,9 @@ from torchbandits.devices import require_memory
 from torchbandits.editions import CURRENT_EDITION
 from torchbandits.environments.base import Environment, Outcome, Terms
 from torchbandits.features import linear_maps
-from torchbandits.features.appended import POSITIONS, position_values
-from torchbandits.features.maps.families import AUTO, AUTO_KERNELS
-from torchbandits.features.maps.pairs import pair_maps
-from torchbandits.features.pipeline import FIT_ROWS, Pipeline
-from torchbandits.features.preparation import Preparation, Switches
+from torchbandits.features.maps.families import AUTO, AUTO_KERNELS, pair_maps
+from torchbandits.features.maps.matching import POSITIONS, position_values
+from torchbandits.features.pipeline import FIT_ROWS, Pipeline, Preparation, Switches
 from torchbandits.limits import MAX_ARMS, MAX_COLUMNS
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import Randomness
@@ -69,7 +67,7 @@ class Catalogue(Environment):
         self.terms = Terms.of(items, slate)
         self.base, self.turnover, self.random = base, turnover, Randomness(seed, "catalogue")
         like = torch.empty(0, dtype=dtype, device="cpu")
-        steps = Preparation.of(preparation, edition, unit_length=False)
+        steps = Preparation.of(preparation, unit_length=False)
         pipeline = Pipeline(_with_defaults(features, seed), steps, dtype=dtype, actions=dim)
         pipeline.fit(self.random.normal((FIT_ROWS, 2 * dim), like), seed)
         self.bank, self.own = pipeline.bank, int(pipeline.bank.widths.sum())

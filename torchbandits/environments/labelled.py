@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchbandits.environments.base import Outcome
 from torchbandits.environments.shuffled_rows import ShuffledRows, as_batch
-from torchbandits.features.described import SUFFIX, Descriptions
+from torchbandits.features.bank import SUFFIX, Descriptions
 from torchbandits.features.pipeline import BLOCK
 from torchbandits.limits import MAX_ARMS, require_within
 

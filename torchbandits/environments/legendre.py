@@ -6,7 +6,7 @@ from torch import Tensor
 from torchbandits.checks import require_choice, require_count, require_positive
 from torchbandits.devices import require_memory
 from torchbandits.environments.base import Environment, Outcome
-from torchbandits.features.maps.legendre import LegendreMap, legendre_subsets
+from torchbandits.features.maps.bases import LegendreMap, legendre_subsets
 from torchbandits.limits import MAX_ARMS
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import Randomness

@@ -10,13 +10,11 @@ import torch
 from torch import Tensor
 
 from torchbandits.checks import require_count
-from torchbandits.editions import CURRENT_EDITION, FIRST_EDITION
+from torchbandits.editions import CURRENT_EDITION
 from torchbandits.environments.base import Environment
-from torchbandits.features.described import Descriptions
-from torchbandits.features.inputs.batches import as_contexts, holds_rows
-from torchbandits.features.inputs.contexts import Contexts
-from torchbandits.features.pipeline import FIT_ROWS, Pipeline
-from torchbandits.features.preparation import Preparation, Switches
+from torchbandits.features.bank import Descriptions
+from torchbandits.features.contexts import Contexts, as_contexts, holds_rows
+from torchbandits.features.pipeline import Pipeline, Preparation, Switches
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import seeded_generator
 
@@ -66,10 +64,9 @@ class ShuffledRows(Environment):
         order = torch.stack([_shuffle(len(contexts), seed, run, horizon) for run in range(runs)])
         if describe_arms and text is None and getattr(contexts, "texts", None) is None:
             raise ValueError("`describe_arms` needs contexts that are text: set `text`")
-        steps = Preparation.for_data_set(preparation, edition)
-        fit_rows = _shuffle(len(contexts), seed, 0, FIT_ROWS) if edition == FIRST_EDITION else None
+        steps = Preparation.of(preparation)
         pipeline, self.contexts = Pipeline.for_data_set(
-            contexts, features, steps, text, seed, fit_rows, dtype=dtype
+            contexts, features, steps, text, seed, dtype=dtype
         )
         layout, prior = pipeline.layout(self.arms, describe_arms or None)
         rows, slots = _by_first_use(order)

@@ -17,7 +17,7 @@ from torchbandits.evaluation.reward_model.design import Features
 from torchbandits.evaluation.reward_model.lasso_sample import LassoSample
 from torchbandits.evaluation.reward_model.log_ridge import LogRidge, log_evidence
 from torchbandits.evaluation.reward_model.map_features import features_by_map
-from torchbandits.features.preparation import Switches
+from torchbandits.features.pipeline import Switches
 
 BASELINE = "(no context)"
 CLEAR_LEAD = 2.5  # standard errors; above the usual 2, since the best of several maps is tested

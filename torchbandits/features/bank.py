@@ -1,28 +1,42 @@
-"""Many feature maps, evaluated together."""
+"""Many feature maps evaluated together, and their twins for arms that are described."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from torchbandits.features.inputs.actions import Split
-from torchbandits.features.inputs.batches import (
+from torchbandits.features.contexts import (
+    Contexts,
+    WrongKindError,
     as_contexts,
     first_bad_row,
     holds_rows,
     require_sound,
 )
-from torchbandits.features.inputs.contexts import Contexts, WrongKindError
-from torchbandits.features.inputs.rows import RowEncoder
-from torchbandits.features.maps.compose import Chain, Composite, Evaluation, IfNumbers, wrong_shape
-from torchbandits.features.maps.distances import keeps_length, kernel_of
-from torchbandits.features.maps.steps import WARM_UP, Step, unit_length
+from torchbandits.features.maps.compose import (
+    Chain,
+    Composite,
+    Evaluation,
+    IfNumbers,
+    keeps_length,
+    kernel_of,
+    wrong_shape,
+)
+from torchbandits.features.maps.steps import Fitted, Step, unit_length
+from torchbandits.features.rows import RowEncoder, Split
 from torchbandits.limits import MAX_MAPS, require_within
 from torchbandits.problem import Layout
-from torchbandits.state import Stateful
+from torchbandits.state import Stateful, Tensors, under
+
+SUFFIX = "+described"
+
+Descriptions = bool | Mapping[str, str]
 
 
 class FeatureBank(Stateful):
@@ -34,7 +48,6 @@ class FeatureBank(Stateful):
     in the mode that they were in.
     """
 
-    counters = ("seen",)
     widths: Tensor  # of each map; 0 for one left out, and empty before the first batch
     like: Tensor
     split: Split | None = None  # where the contexts are joined to actions
@@ -49,7 +62,7 @@ class FeatureBank(Stateful):
         super().__init__()
         named = flatten(maps)
         self.names, self.maps = tuple(named), nn.ModuleList(named.values())
-        self.unit_length, self.rows, self.seen = unit_length, RowEncoder(text), 0
+        self.unit_length, self.rows = unit_length, RowEncoder(text)
         self.register_buffer("widths", torch.empty(0, dtype=torch.long, device="cpu"))
         self.register_buffer("like", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)
         for step in self._steps():
@@ -79,31 +92,64 @@ class FeatureBank(Stateful):
             if holds_rows(contexts):
                 self.rows.fit(contexts)
             self._evaluate(contexts, "fit")
-            self.seen = WARM_UP
         return self
 
     def forward(self, contexts: Any, adapt: bool = False) -> Tensor:
-        """With `adapt`, a bank that was never fitted learns its statistics as contexts come.
-
-        Pass it once for each new context. Means and spreads settle after `WARM_UP` of them.
-        """
-        learn: Literal["adapt"] | None = "adapt" if adapt else None
-        if self.seen >= WARM_UP or (self.seen and not adapt):
-            return self._evaluate(contexts, learn)
+        """With `adapt`, the steps that have no statistics yet take them from these contexts."""
+        if not adapt:
+            return self._evaluate(contexts, None)
         with self._undone_on_error():
-            columns = self._evaluate(contexts, learn)
-            self.seen += len(columns) * adapt
-        return columns
+            if holds_rows(contexts) and not self.rows.scale.seen:
+                self.rows.fit_open(contexts)
+            return self._evaluate(contexts, "adapt")
 
-    def one(self, context: Any, adapt: bool = False) -> Tensor:
+    def one(self, context: Any) -> Tensor:
         """The columns of a single context, `[layout.columns]`."""
-        return self.forward(context[None] if isinstance(context, Tensor) else [context], adapt)[0]
+        return self.forward(context[None] if isinstance(context, Tensor) else [context])[0]
 
-    def review(self, contexts: Contexts) -> bool:
-        """Let the steps take in inputs that never varied before. Says if any has changed."""
-        evaluation = Evaluation(self.like, split=self.split)
+    def is_calm(self, contexts: Contexts, bounded: bool) -> bool:
+        """Whether a review of these contexts is sure to change nothing."""
         with self.evaluating():
-            return any([evaluation.review(m, contexts) for m in self._usable(contexts).values()])  # noqa: C419
+            return all(
+                step.is_calm(x.cpu().numpy(), step.usual_range(bounded))
+                for step, x in self._watched(contexts)
+            )
+
+    def review(self, contexts: Contexts, bounded: bool) -> bool:
+        """Let each step review what reaches it. Says if any has changed."""
+        with self.evaluating():
+            return any([step.review(x, bounded) for step, x in self._watched(contexts)])  # noqa: C419
+
+    def _watched(self, contexts: Contexts) -> Iterator[tuple[Fitted, Tensor]]:
+        """Texts and images are not embedded again just to see whether the embeddings have moved."""
+        evaluation = Evaluation(self.like, split=self.split)
+        for module in self._usable(contexts).values():
+            yield from evaluation.watched(module, contexts, follow=contexts.kind == "numbers")
+
+    def stored(self) -> Tensors:
+        """The statistics, as `map/NAME/scale.0/shift`. Weights are the user's to keep."""
+        return {
+            key + name: torch.as_tensor(getattr(step, name)).clone()  # maps share steps
+            for key, step in self._fitted().items()
+            for name in (*step.counters, *dict(step.named_buffers(recurse=False)))
+        }
+
+    def restore(self, tensors: Tensors) -> None:
+        """A step that `tensors` has nothing for stays as it is."""
+        for key, step in self._fitted().items():
+            if saved := under(key, tensors):
+                for name, tensor in saved.items():
+                    setattr(step, name, int(tensor) if name in step.counters else tensor.clone())
+                step.to(self.like.device)
+
+    def _fitted(self) -> dict[str, Fitted]:
+        steps = {}
+        for name, module in zip(self.names, self.maps, strict=True):
+            earlier = Counter[str]()
+            for step in (part for part in module.modules() if isinstance(part, Fitted)):
+                steps[f"map/{name}/{step.role}.{earlier[step.role]}/"] = step
+                earlier[step.role] += 1
+        return steps
 
     def of_texts(self, texts: Sequence[str]) -> dict[str, Tensor]:
         """The features, `[len(texts), width]`, of each map that needs nothing but text."""
@@ -117,7 +163,7 @@ class FeatureBank(Stateful):
         return blocks
 
     def _evaluate(self, batch: Any, learn: Literal["fit", "adapt"] | None) -> Tensor:
-        contexts = self.rows(batch, learn == "adapt") if holds_rows(batch) else as_contexts(batch)
+        contexts = self.rows(batch) if holds_rows(batch) else as_contexts(batch)
         require_sound(contexts)
         evaluation = Evaluation(self.like, learn, self.split)
         with self.evaluating():
@@ -238,3 +284,55 @@ def _blame(blocks: dict[str, Tensor], contexts: Contexts) -> None:
     for name, block in blocks.items():
         if (row := first_bad_row(block)) is not None:
             raise ValueError(f"feature map {name!r} gave NaN or infinity for {contexts.name(row)}")
+
+
+class Described(NamedTuple):
+    """The bank's maps and then their twins, which share their columns.
+
+    `prior_mean` is θ₀, `[models, arms, width]`: zeros for the bank's own maps.
+    """
+
+    layout: Layout
+    prior_mean: Tensor
+
+
+def describe(
+    bank: FeatureBank, arms: Sequence[str], descriptions: Descriptions = True
+) -> Described:
+    """Give each map that reads only text a twin, whose θ₀ for an arm is its description's features.
+
+    An arm with no entry in `descriptions` is described by its name. The undescribed maps stay
+    among the candidates, so that useless descriptions do no lasting harm.
+    """
+    layout, features = bank.layout, bank.of_texts(_texts(arms, descriptions))
+    if not features:
+        raise ValueError("described arms need a map that reads text: use `features=text_maps()`")
+    twins = [layout.position(name) for name in features]
+    priors = [bank.like.new_zeros(len(arms), layout.width)] * layout.models
+    for described in features.values():
+        # What all descriptions share is the style of a label, and no context is written in it.
+        distinctive = unit_length(described - described.mean(0))
+        priors.append(functional.pad(distinctive, (0, layout.width - described.shape[1])))
+    names = (*layout.names, *(name + SUFFIX for name in features))
+    index = torch.cat([layout.index, layout.index[twins]])
+    kernels = {name + SUFFIX: kernel for name, kernel in layout.kernels.items()}
+    layout = replace(layout, names=names, index=index, kernels={**layout.kernels, **kernels})
+    return Described(layout, torch.stack(priors))
+
+
+def as_words(name: str) -> str:
+    """`card_arrival`, `card-arrival` and `CardArrival` are all "card arrival"."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name)
+    return " ".join(re.split(r"[\s_/.-]+", spaced)).strip().lower()
+
+
+def _texts(arms: Sequence[str], descriptions: Descriptions) -> list[str]:
+    if descriptions is True:
+        descriptions = {}
+    if not isinstance(descriptions, Mapping):
+        raise ValueError("describe_arms must be true, false or a mapping from arms to descriptions")
+    given = {str(arm): str(text) for arm, text in descriptions.items()}
+    if unknown := given.keys() - set(map(str, arms)):
+        shown = ", ".join(map(str, arms[:8]))
+        raise ValueError(f"describe_arms names {min(unknown)!r}, but the arms are {shown}, …")
+    return [given.get(str(arm), as_words(str(arm))) for arm in arms]

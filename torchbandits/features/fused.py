@@ -3,6 +3,9 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cached_property
+from itertools import accumulate, pairwise
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,19 +15,19 @@ from torch import Tensor, nn
 
 from torchbandits import kernels
 from torchbandits.features.bank import FeatureBank
-from torchbandits.features.inputs.actions import takes_pairs
-from torchbandits.features.inputs.contexts import Contexts
+from torchbandits.features.contexts import Contexts
 from torchbandits.features.maps.compose import (
     Concatenate,
     Evaluation,
     cast_for,
     first_weight,
+    keeps_length,
     links_of,
+    takes_pairs,
 )
-from torchbandits.features.maps.distances import keeps_length
-from torchbandits.features.maps.robust import FEWEST_TO_WAKE, RobustScale
-from torchbandits.features.maps.steps import Intercept, Step
-from torchbandits.features.small_layers import SmallLayers, is_small_layer
+from torchbandits.features.maps.steps import Fitted, Intercept, Scale, Step
+
+MOST_WEIGHTS = 4_096  # of a linear layer whose product takes far less time than calling it
 
 
 class FusedMaps:
@@ -35,7 +38,7 @@ class FusedMaps:
     it returns None, and the bank then names it.
     """
 
-    def __init__(self, bank: FeatureBank, shape: tuple[int, ...]) -> None:
+    def __init__(self, bank: FeatureBank, shape: tuple[int, ...], bounded: bool = False) -> None:
         """`bank` has read contexts of this `shape`, so it knows its widths."""
         self.bank, self.shape, self.like = bank, shape, bank.like
         self.dtype = bank.like.numpy().dtype
@@ -45,10 +48,12 @@ class FusedMaps:
         self.outputs: list[int] = []  # each map's slot; the contexts are slot 0
         self._slots: dict[tuple[int, int], int] = {}
         self._layers: dict[int, tuple[SmallLayers, int]] = {}  # by their input, with their slot
+        self._inputs: dict[Fitted, int] = {}  # the slot that each fitted step reads
         scalings, constants, self.widths = [], [], []
         for module, width in zip(bank.maps, bank.widths.tolist(), strict=True):
             links, scale, constant = _split(_unrolled(module))
             self.outputs.append(self._slot(links))
+            self._inputs |= {} if scale is None else {scale: self.outputs[-1]}
             self.widths.append(width - len(constant))
             scalings.append(_scaling(scale, self.widths[-1]))
             constants += [0.0] * self.widths[-1] + constant
@@ -56,7 +61,9 @@ class FusedMaps:
         self.ends = np.array([self.widths, bank.widths.tolist()]).cumsum(1)
         self.constants = np.zeros(bank.layout.columns, self.dtype)
         self.constants[: len(constants)] = constants
-        self.quiet = self._quiet_inputs() if bank.seen else None
+        steps = (part for part in bank.maps.modules() if isinstance(part, Fitted))
+        ranges = {step: step.usual_range(bounded) for step in steps}
+        self.ranges = {s: usual for s, usual in ranges.items() if usual is not None or s.has_quiet}
         self.finish = kernels.features.finish
 
     def __call__(self, numbers: ndarray) -> ndarray | None:
@@ -65,9 +72,11 @@ class FusedMaps:
             return None
         raw = numbers if numbers.ndim == 2 else numbers.reshape(len(numbers), -1)
         if self.outputs != [0]:
-            if (values := self._run(numbers, raw)) is None:
+            if (values := self._run(numbers, raw, self.outputs)) is None:
                 return None
-            raw = np.concatenate([values[slot] for slot in self.outputs], 1)
+            if [each.shape for each in values] != [(len(raw), width) for width in self.widths]:
+                return None
+            raw = np.concatenate(values, 1)
         raw = np.ascontiguousarray(raw, self.dtype)
         columns = np.empty((len(raw), len(self.constants)), self.dtype)
         is_finite = self.finish(raw, self.scaling, self.ends, self.constants, self.unit, columns)
@@ -75,25 +84,20 @@ class FusedMaps:
 
     def is_calm(self, numbers: ndarray) -> bool:
         """Whether a review of these contexts is sure to change nothing."""
-        if self.quiet is None or numbers.shape[1:] != self.shape:
+        if numbers.shape[1:] != self.shape or self.ranges.keys() - self._inputs.keys():
             return False
-        flat = numbers.reshape(len(numbers), -1)
-        return all(
-            (flat[:, columns].astype(self.dtype) != usual).sum(0).max() < FEWEST_TO_WAKE
-            for columns, usual in self.quiet
+        slots, flat = (
+            [self._inputs[step] for step in self.ranges],
+            numbers.reshape(len(numbers), -1),
+        )
+        values = self._run(numbers, flat, slots) if any(slots) else [flat] * len(slots)
+        return values is not None and all(
+            step.is_calm(x.reshape(len(x), -1).astype(self.dtype), usual)
+            for (step, usual), x in zip(self.ranges.items(), values, strict=True)
         )
 
-    def _quiet_inputs(self) -> list[tuple[ndarray, ndarray]] | None:
-        """For each step with quiet columns, those and their values; None if it reads a module."""
-        firsts = {id(links[0]) for module in self.bank.maps if (links := _unrolled(module))}
-        steps = [part for part in self.bank.maps.modules() if getattr(part, "has_quiet", False)]
-        if not all(isinstance(step, RobustScale) and id(step) in firsts for step in steps):
-            return None
-        masks = [(step.get_buffer("quiet").numpy(), step.get_buffer("shift")) for step in steps]
-        return [(quiet.nonzero()[0], shift.numpy()[quiet]) for quiet, shift in masks]
-
-    def _run(self, numbers: ndarray, flat: ndarray) -> Any:
-        """The value in each slot that ends a map, as an array."""
+    def _run(self, numbers: ndarray, flat: ndarray, slots: list[int]) -> list[ndarray] | None:
+        """The values in `slots`, as arrays."""
         if not math.isfinite(np.vdot(flat, flat)):
             return None
         values: list[Any] = [numbers]
@@ -101,11 +105,9 @@ class FusedMaps:
             with self.bank.evaluating() if self.calls_modules else nullcontext():
                 for call, source in self.calls:
                     values.append(call(values[source]))
-            arrays = {slot: _array(values[slot]) if slot else flat for slot in self.outputs}
+            return [_array(values[slot]) if slot else flat for slot in slots]
         except Exception:
             return None
-        shapes = zip(self.outputs, self.widths, strict=True)
-        return arrays if all(arrays[slot].shape == (len(flat), w) for slot, w in shapes) else None
 
     def _slot(self, links: list[nn.Module]) -> int:
         slot = 0
@@ -117,6 +119,8 @@ class FusedMaps:
 
     def _add(self, module: nn.Module, source: int) -> int:
         call = self._call(module)
+        if isinstance(module, Fitted):
+            self._inputs[module] = source
         if is_small_layer(module, self.like.dtype):
             if source not in self._layers:
                 self.calls.append((layers := SmallLayers(self.dtype), source))
@@ -155,17 +159,67 @@ def _unrolled(module: nn.Module) -> list[nn.Module]:
     return [] if type(module) is nn.Identity else [module]
 
 
-def _split(links: list[nn.Module]) -> tuple[list[nn.Module], RobustScale | None, list[float]]:
+def _split(links: list[nn.Module]) -> tuple[list[nn.Module], Scale | None, list[float]]:
     """The links to call, and the scaling and the intercept that end the chain."""
     constant = [last.value] if links and type(last := links[-1]) is Intercept else []
     links = links[: len(links) - len(constant)]
-    if links and isinstance(scale := links[-1], RobustScale):
+    if links and isinstance(scale := links[-1], Scale) and not len(scale.ramps):
         return links[:-1], scale, constant
     return links, None, constant
 
 
-def _scaling(scale: RobustScale | None, width: int) -> ndarray:
+def _scaling(scale: Scale | None, width: int) -> ndarray:
     """`[3, width]`"""
     if scale is None:
         return np.repeat([[0.0], [1.0], [np.inf]], width, 1)
     return np.broadcast_to(scale.scaling.numpy(), (3, width))
+
+
+def is_small_layer(layer: nn.Module, dtype: torch.dtype) -> bool:
+    if type(layer) is not nn.Linear or layer.weight.numel() > MOST_WEIGHTS:
+        return False
+    parts = [part.data for part in layer.parameters()]
+    plain = all(part.dtype == dtype and part.is_contiguous() for part in parts)
+    shapes = [(layer.out_features, layer.in_features), (layer.out_features,)]
+    return plain and [part.shape for part in parts] == shapes and kernels.applies(*parts)
+
+
+class SmallLayers:
+    """Layers that read one input, in one kernel on views of their weights.
+
+    Torch takes over where a layer has a hook, or its weights have been replaced.
+    """
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.dtype, self.layers = dtype, list[Any]()
+        self.in_torch: list[Callable[[Any], Any]] = []
+
+    def add(self, layer: nn.Module, in_torch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Returns what picks this layer's output from the result of a call."""
+        self.layers.append(layer)
+        self.in_torch.append(in_torch)
+        return itemgetter(len(self.layers) - 1)
+
+    def __call__(self, x: Any) -> list[Any]:
+        views, shapes, ends, hooks, places = self._found
+        fits = type(x) is np.ndarray and x.dtype == self.dtype and {x.shape} == shapes
+        if not fits or any(hooks) or self._places() != places:
+            return [call(x) for call in self.in_torch]
+        out = np.empty((1, ends[-1]), self.dtype)
+        kernels.features.affine(views, np.ascontiguousarray(x), out)
+        return [out[:, start:stop] for start, stop in pairwise(ends)]
+
+    @cached_property
+    def _found(self) -> tuple[Any, ...]:
+        layers = self.layers
+        views = [(each.weight.detach().numpy(), each.bias.detach().numpy()) for each in layers]
+        return (
+            kernels.jit.listed(views),
+            {(1, weight.shape[1]) for weight, _ in views},
+            list(accumulate((len(weight) for weight, _ in views), initial=0)),
+            [hooks for each in layers for hooks in (each._forward_hooks, each._forward_pre_hooks)],
+            self._places(),
+        )
+
+    def _places(self) -> list[int]:
+        return [part.data_ptr() for each in self.layers for part in each._parameters.values()]

@@ -1,8 +1,8 @@
 """The one way from contexts to features, for jobs, `Bandit` and the ranking of logs."""
 
 import copy
-import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
@@ -11,43 +11,76 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from torchbandits import kernels
-from torchbandits.devices import require_memory
-from torchbandits.editions import FIRST_EDITION
-from torchbandits.features.bank import FeatureBank, flatten
-from torchbandits.features.described import Descriptions, describe
-from torchbandits.features.encoders.pretrained import Pretrained
-from torchbandits.features.encoders.surroundings import uncached
+from torchbandits.features.bank import Descriptions, FeatureBank, describe, flatten
+from torchbandits.features.contexts import Contexts, Kind, as_contexts, holds_rows
+from torchbandits.features.encoders import Pretrained, uncached
 from torchbandits.features.fused import FusedMaps
-from torchbandits.features.inputs.actions import ActionColumns, Split
-from torchbandits.features.inputs.batches import as_contexts, holds_rows
-from torchbandits.features.inputs.contexts import Contexts, Kind
-from torchbandits.features.inputs.rows import RowEncoder
 from torchbandits.features.maps.compose import BATCH, Chain
 from torchbandits.features.maps.families import with_defaults
 from torchbandits.features.maps.learned import NetworkInputs
-from torchbandits.features.maps.robust import RobustRescale
-from torchbandits.features.maps.steps import Constant, Fitted, Intercept, Rescale, Step
-from torchbandits.features.preparation import Preparation
+from torchbandits.features.maps.matching import Bilinear
+from torchbandits.features.maps.steps import Constant, Fitted, Intercept, Rescale, Step, use_recipe
+from torchbandits.features.rows import ActionColumns, RowEncoder, Split
 from torchbandits.limits import MAX_CELLS, require_within
+from torchbandits.memory import require_memory
 from torchbandits.problem import Layout
 from torchbandits.randomness import seeded_generator
 from torchbandits.recipe import Recipe
 from torchbandits.state import Tensors, prefixed, under
 
 Modules = dict[str, nn.Module]
+Switches = Mapping[str, bool | None] | None
 
-INTERCEPT = 0.3  # beside features of mean square length 1
+OUTPUT_STEPS = ("centre_outputs", "intercept", "unit_length")
 FIT_ROWS = 1_024  # of a sample, from which the maps take their statistics
 BLOCK = 32 * BATCH  # rows evaluated at a time, which bounds the memory of hidden layers
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """Which of the steps around the maps are taken. `docs/pipeline.md` explains each."""
+
+    standardise_inputs: bool = True
+    centre_outputs: bool = True
+    intercept: bool = True
+    unit_length: bool = True
+    late_columns: bool = True
+
+    @classmethod
+    def of(cls, switches: Any, **defaults: bool) -> Self:
+        """From a user's `switches`, of which those that are None take their defaults."""
+        steps = [field.name for field in fields(cls)]
+        if not isinstance(switches := switches or {}, Mapping):
+            raise ValueError(f"preparation must map steps to true or false, not {switches!r:.60}")
+        for step, value in switches.items():
+            if step not in steps:
+                raise ValueError(f"preparation has no step {step!r:.60}, only {', '.join(steps)}")
+            if not isinstance(value, bool | None):
+                raise ValueError(f"preparation.{step} must be true or false, not {value!r:.60}")
+        given = {step: value for step, value in switches.items() if value is not None}
+        return cls(**defaults | given)
+
+    @classmethod
+    def for_data_set(cls, switches: Any, _: object = None) -> Self:
+        return cls.of(switches)
+
+
+@dataclass(frozen=True)
+class PipelineConstants:
+    """The section "pipeline" of a recipe."""
+
+    intercept: float = 0.3  # beside features of mean square length 1
+    fit_rows: int = FIT_ROWS
+    fit_stream: str = "fit"  # of random numbers, which draws those rows
 
 
 class Pipeline:
     """Encodes rows, runs the maps, prepares their output, and appends the late columns.
 
-    Statistics change in `fit`, `fit_early` and `review`, and never by evaluating. The library's
-    steps in `maps` are copied, so the user's stay as they were. Where each input is a context
-    joined to an action, `actions` says which part is the action. Encoders follow `device`, if one
-    is given.
+    A fresh one takes its statistics in `fit`, `fit_early` or `restore`. Then it never changes:
+    `reviewed` gives a new one. The library's steps in `maps` are copied, so the user's stay as
+    they were. Where each input is a context joined to an action, `actions` says which part is the
+    action. Encoders follow `device`, if one is given.
     """
 
     def __init__(
@@ -60,12 +93,17 @@ class Pipeline:
         actions: ActionColumns | None = None,
         recipe: Recipe | None = None,
     ) -> None:
-        self.recipe = recipe or Recipe()
-        self.preparation, self.dtype, self.device = preparation, dtype, device or "cpu"
-        self.places_encoders = device is not None
-        self.rows, self.actions = RowEncoder(text, preparation), actions
-        self.bank = self._bank(_prepared(flatten(maps), preparation))
+        self.recipe = recipe = recipe or Recipe()
+        self.constants = recipe.resolve("pipeline", PipelineConstants())
+        self.preparation = steps = recipe.resolve("preparation", preparation)
+        self.dtype, self.device, self.places_encoders = dtype, device or "cpu", device is not None
+        self.rows = RowEncoder(text, steps.standardise_inputs, steps.late_columns, recipe)
+        self.actions, self.revision = actions, 0  # the number of reviews that changed a feature
+        self.bank = self._bank(self._prepared(flatten(maps)))
         self._fused: FusedMaps | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fused": None}
 
     @classmethod
     def for_data_set(
@@ -75,7 +113,6 @@ class Pipeline:
         preparation: Preparation,
         text: str | None = None,
         seed: int = 0,
-        fit_rows: Tensor | None = None,
         **options: Any,
     ) -> tuple[Self, Contexts]:
         """A pipeline that is fitted to `contexts`, and those encoded. None takes default maps."""
@@ -83,9 +120,9 @@ class Pipeline:
             kind: Kind = "numbers" if text is None else "texts"
         else:
             kind = (contexts := as_contexts(contexts)).kind
-        maps = with_defaults(features, kind, seed, preparation.edition)
+        maps = with_defaults(features, kind, seed, options.get("recipe"))
         pipeline = cls(maps, preparation, text, **options)
-        return pipeline, pipeline.fit(contexts, seed, fit_rows)
+        return pipeline, pipeline.fit(contexts, seed)
 
     @property
     def modules(self) -> Modules:
@@ -98,7 +135,7 @@ class Pipeline:
     @property
     def has_statistics(self) -> bool:
         """Whether any feature depends on statistics of the contexts."""
-        return bool(self.rows.numeric) or any(_holds(m, Fitted) for m in self.bank.maps)
+        return bool(self.rows.layout.numeric) or any(_holds(m, Fitted) for m in self.bank.maps)
 
     def layout(
         self, arms: Sequence[str] = (), descriptions: Descriptions | None = None
@@ -111,36 +148,64 @@ class Pipeline:
             prior_mean.cpu(), (0, self.late_width)
         )
 
-    def fit(self, sample: Any, seed: int = 0, fit_rows: Tensor | None = None) -> Contexts:
-        """Take the statistics from a sample, for good, and return it encoded.
+    def fit(self, sample: Any, seed: int = 0) -> Contexts:
+        """Take the statistics from a sample, and return it encoded.
 
-        Rows are encoded by all of it, and the maps are fitted to `fit_rows` or to a seeded draw.
+        Rows are encoded by all of it, and the maps are fitted to a seeded draw.
         """
         if holds_rows(sample):
             _require_usable(self.rows.fit(sample), len(sample))
-        contexts = self.encode(sample)
-        if fit_rows is None:
-            generator = seeded_generator(seed, "fit")
-            fit_rows = torch.randperm(len(contexts), generator=generator, device="cpu")[:FIT_ROWS]
-        self.bank.fit(contexts.take(fit_rows))
+        contexts, generator = self.encode(sample), seeded_generator(seed, self.constants.fit_stream)
+        order = torch.randperm(len(contexts), generator=generator, device="cpu")
+        drawn = order[: self.constants.fit_rows].tolist()
+        if self.rows.has_times:
+            rows = sample.iloc[drawn] if hasattr(sample, "iloc") else [sample[at] for at in drawn]
+            self.bank.fit(self.rows(rows, whole_cycles=True))
+        else:
+            self.bank.fit(contexts.take(order[: len(drawn)]))
         return contexts
 
     def fit_early(self, batch: Any, columns_like: "Pipeline | None" = None) -> None:
-        """Give a fresh pipeline the statistics of a stream's first contexts."""
+        """Take the statistics from a stream's first contexts."""
         if holds_rows(batch):
             self.rows.fit_open(batch, None if columns_like is None else columns_like.rows)
-        self.bank(self.encode(batch), adapt=True)
+            batch = self.rows(batch, whole_cycles=True)
+        self.bank(as_contexts(batch), adapt=True)
+
+    def reviewed(self, batch: Any) -> Self | None:
+        """The pipeline that goes on after these contexts, or None if it is this one.
+
+        It has room for new columns and values, and for numbers that have moved. Its `revision` is
+        higher if any feature has changed; otherwise it has only counted values.
+        """
+        fused, bounded, other = self._fused, self._is_bounded, None
+        if type(batch) is np.ndarray and fused is not None and fused.is_calm(batch):
+            return None
+        if holds_rows(batch):
+            other = copy.copy(self)
+            other.rows, other._fused = self.rows.copied(), fused
+            other.revision += other.rows.review(batch)
+        contexts = (other or self).encode(batch)
+        if other is not None and fused is not None and fused.is_calm(contexts.read().numpy()):
+            return other
+        with uncached():
+            if self.bank.is_calm(contexts, bounded):
+                return other
+            changed = (other or self).with_modules(_copied(self.modules))
+            changed.bank.widths, changed.revision = self.bank.widths, self.revision + 1
+            return changed if changed.bank.review(contexts, bounded) else other
 
     def review(self, batch: Any) -> bool:
-        """Take in what was zero until these contexts came. Says if any feature has changed."""
-        if type(batch) is np.ndarray and self._fused is not None and self._fused.is_calm(batch):
-            return False
-        placed = holds_rows(batch) and self.rows.review(batch)
-        with uncached():
-            woke = self.bank.review(self.encode(batch))
-        if woke:
-            self._fused = None
-        return woke or placed
+        revision, width, other = self.revision, self.late_width, self.reviewed(batch)
+        vars(self).update(vars(other or self))
+        if self.rows.late is not None:
+            self.rows.late.width = width
+        return self.revision > revision
+
+    @property
+    def _is_bounded(self) -> bool:
+        """Whether the maps read rows whose numbers have been standardised, and so are bounded."""
+        return bool(self.rows.width) and self.rows.scaled
 
     def encode(self, batch: Any) -> Contexts:
         return self.rows(batch) if holds_rows(batch) else as_contexts(batch)
@@ -148,41 +213,47 @@ class Pipeline:
     def __call__(self, batch: Any) -> Tensor:
         """`[batch, layout.columns]`"""
         contexts = self.encode(batch)
-        return self._with_late(self.bank(contexts), contexts)
+        columns = self.bank(contexts)
+        if contexts.late is None:
+            return columns
+        late, own = contexts.late.to(columns) / self._late_unit, int(self.bank.widths.sum())
+        return torch.cat([columns[:, :own], late, columns[:, own:]], -1)
 
     def arrays(self, batch: Any) -> np.ndarray:
         """The same on the host, and quicker for a few vectors or rows on a CPU."""
-        fused = self._fused if len(batch) <= BATCH and kernels.kernels_enabled() else None
-        if fused is not None and type(batch) is np.ndarray and (found := fused(batch)) is not None:
+        is_quick = len(batch) <= BATCH and kernels.kernels_enabled()
+        if (
+            is_quick
+            and (fused := self._fused)
+            and (found := self._quickly(fused, batch)) is not None
+        ):
             return found
         contexts = self.encode(batch)
-        numbers = contexts.numbers if contexts.kind == "numbers" else None
-        if (
-            fused is not None
-            and numbers is not None
-            and (found := fused(numbers.numpy())) is not None
-        ):
-            return self._with_late(torch.from_numpy(found), contexts).numpy()
         columns = self(contexts).cpu().numpy()
-        # In the first edition, statistics move while contexts come.
-        settled = self.preparation.edition != FIRST_EDITION
-        if (
-            self._fused is None
-            and numbers is not None
-            and settled
-            and kernels.applies(self.bank.like)
-        ):
-            self._fused = FusedMaps(self.bank, tuple(numbers.shape[1:]))
+        if self._fused is None and contexts.kind == "numbers" and kernels.applies(self.bank.like):
+            self._fused = FusedMaps(self.bank, tuple(contexts.read().shape[1:]), self._is_bounded)
             return self.arrays(batch)  # rounding must not depend on which call came first
         return columns
 
-    def _with_late(self, columns: Tensor, contexts: Contexts) -> Tensor:
-        if contexts.late is None:
+    def _quickly(self, fused: FusedMaps, batch: Any) -> np.ndarray | None:
+        if type(batch) is np.ndarray:
+            return fused(batch)
+        if not ((type(batch) is list and type(batch[0]) is dict) or holds_rows(batch)):
+            numbers = as_contexts(batch).numbers
+            return None if numbers is None else fused(numbers.numpy())
+        vectors, _, late, _ = self.rows.arrays(batch)
+        if vectors is None or (columns := fused(vectors)) is None:
+            return None
+        if late is None:
             return columns
-        late, own = contexts.late.to(columns), int(self.bank.widths.sum())
-        if self.preparation.unit_length:  # a late column gets the share of an early one
-            late = late / max(len(self.rows.numeric) + len(self.rows.slots), 1) ** 0.5
-        return torch.cat([columns[:, :own], late, columns[:, own:]], -1)
+        own, late = fused.ends[1, -1], late.astype(columns.dtype) / self._late_unit
+        return np.concatenate([columns[:, :own], late, columns[:, own:]], -1)
+
+    @property
+    def _late_unit(self) -> float:
+        """Beside features of unit length, a late column gets the share of an early one."""
+        early = len(self.rows.layout.numeric) + len(self.rows.layout.slots)
+        return max(early, 1) ** 0.5 if self.preparation.unit_length else 1.0
 
     def evaluate(self, contexts: Contexts, rows: Tensor) -> Tensor:
         """`[len(rows), columns]`. The last batch is filled up, since its size affects rounding."""
@@ -197,71 +268,53 @@ class Pipeline:
         return columns
 
     def beside(self, maps: Mapping[str, Any]) -> Self:
-        """Other maps, with no statistics yet, on a copy of this encoding of rows."""
-        other = copy.copy(self)
-        other.rows = copy.deepcopy(self.rows)
-        return other.with_modules(_prepared(flatten(maps), self.preparation))
+        """Other maps, with no statistics yet, on this encoding of rows."""
+        return self.with_modules(self._prepared(flatten(maps)))
 
     def with_modules(self, modules: Modules) -> Self:
         """Maps that are prepared already, on this encoding of rows."""
         other = copy.copy(self)
-        other.bank, other._fused = self._bank(modules), None
-        other.bank.seen = self.bank.seen
+        other.bank = self._bank(modules)
         return other
 
     def stored(self) -> Tensors:
-        """What the maps have taken from the contexts. Their own weights are the user's to keep."""
-        state = prefixed("rows/", self.rows.state_dict())
-        for name, step in self._fitted_steps().items():
-            state |= prefixed(name, step.state_dict())
-        state["seen"] = torch.tensor(self.bank.seen, device="cpu")
-        return {name: tensor.clone() for name, tensor in state.items()}  # maps share steps
+        """All that was taken from the contexts. It holds columns' names, but no value's text."""
+        return prefixed("column/", self.rows.stored()) | self.bank.stored()
 
-    def restore(self, state: Tensors) -> None:
-        self.rows.load_state_dict(under("rows/", state), assign=True)
-        self.bank.seen = int(state["seen"])
-        for name, step in self._fitted_steps().items():
-            saved = under(name, state)
-            if saved.keys() == step.state_dict().keys():  # or it is another map
-                step.load_state_dict(saved, assign=True)
-                step.to(self.device)
-
-    def _fitted_steps(self) -> dict[str, Fitted]:
-        return {
-            f"{number}/{path}/": step
-            for number, module in enumerate(self.bank.maps)
-            for path, step in module.named_modules()
-            if isinstance(step, Fitted)
-        }
+    def restore(self, tensors: Tensors) -> None:
+        self.rows.restore(under("column/", tensors))
+        self.bank.restore(tensors)
 
     def _bank(self, modules: Modules) -> FeatureBank:
         bank = FeatureBank(modules, self.preparation.unit_length, dtype=self.dtype)
-        bank.rows = self.rows
         bank.split = None if self.actions is None else Split(self.actions, self.rows)
         for part in bank.modules() if self.places_encoders else ():
             if isinstance(part, Pretrained):
                 part.follow(self.device)
         return bank.to(self.device)
 
+    def _prepared(self, modules: Modules) -> Modules:
+        """Copies of the library's steps around the user's own modules, with the output's steps.
 
-def _prepared(modules: Modules, preparation: Preparation) -> Modules:
-    """Copies of the library's steps around the user's own modules, with the output's steps.
+        A map that takes statistics of its own is trusted to have centred what it should. Any other
+        needs an intercept once it is centred, or it could not say that an arm is better on average.
+        """
+        prepared = {}
+        for name, module in _copied(modules).items():
+            steps: list[nn.Module] = [Rescale()] if self.preparation.centre_outputs else []
+            steps += [Intercept(self.constants.intercept)] if self.preparation.intercept else []
+            is_ready = isinstance(module, Constant | NetworkInputs) or _holds(module, Fitted)
+            prepared[name] = Chain(module, *steps) if steps and not is_ready else module
+        use_recipe(nn.ModuleList(prepared.values()), self.recipe)
+        return prepared
 
-    A map that takes statistics of its own is trusted to have centred what it should. Any other
-    needs an intercept once it is centred, or it could not say that an arm is better on average.
-    """
-    rescale = Rescale if preparation.edition == FIRST_EDITION else RobustRescale
+
+def _copied(modules: Modules) -> Modules:
+    """The library's steps are copied, and what users own is shared."""
     parts = [part for module in modules.values() for part in module.modules()]
-    stand_ins: dict[int, Any] = {id(part): part for part in parts if not _holds(part, Step)}
-    stand_ins |= {id(part): rescale() for part in parts if type(part) is Rescale and not part.seen}
-
-    def finished(module: nn.Module) -> nn.Module:
-        steps: list[nn.Module] = [rescale()] if preparation.centre_outputs else []
-        steps += [Intercept(INTERCEPT)] if preparation.intercept else []
-        is_ready = isinstance(module, Constant | NetworkInputs) or _holds(module, Fitted)
-        return Chain(module, *steps) if steps and not is_ready else module
-
-    return {name: finished(module) for name, module in copy.deepcopy(modules, stand_ins).items()}
+    shared: list[Any] = [part for part in parts if not _holds(part, Step)]
+    shared += [part.sample for part in parts if isinstance(part, Bilinear)]
+    return copy.deepcopy(modules, {id(each): each for each in shared})
 
 
 def _holds(module: nn.Module, kind: type) -> bool:
@@ -269,11 +322,9 @@ def _holds(module: nn.Module, kind: type) -> bool:
 
 
 def _require_usable(encoder: RowEncoder, rows: int) -> None:
-    unused = ", ".join(repr(name) for name, slots in encoder.slots.items() if not slots)
     if not encoder.width and encoder.text is None:
+        unused = ", ".join(map(repr, encoder.layout.left_out))
         advice = f"; if {unused} is text, name it as the text column (`text`)" if unused else ""
         raise ValueError(f"the table has no column of numbers or categories to learn from{advice}")
-    if unused:
-        warnings.warn(f"left out {unused}: nearly every row has a value of its own", stacklevel=2)
     width = encoder.width + (0 if encoder.late is None else encoder.late.width)
     require_within(5 * MAX_CELLS, rows * width, "the one-hot table", "cells")

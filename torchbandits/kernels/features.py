@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from torchbandits.kernels.jit import bare_kernel, kernel
+from torchbandits.kernels.jit import bare_kernel, helper, kernel
 
 
 @bare_kernel
@@ -63,7 +63,7 @@ def affine(layers: Any, x: ndarray, out: ndarray) -> None:
 
 @kernel
 def scale(x: ndarray, scaling: ndarray) -> ndarray:
-    """`RobustScale` on `[rows, inputs]`. `scaling` holds each input's shift, gain and limit."""
+    """`Scale` on `[rows, inputs]`. `scaling` holds each input's shift, gain and limit."""
     scaled = np.empty_like(x)
     for row in range(len(x)):
         for at in range(x.shape[1]):
@@ -73,7 +73,7 @@ def scale(x: ndarray, scaling: ndarray) -> ndarray:
 
 
 @kernel
-def ranks(x: ndarray, knots: ndarray, unit: float) -> ndarray:
+def ranks(x: ndarray, knots: ndarray, unit: float, ramps: ndarray) -> ndarray:
     """`Ranks` on `[rows, inputs]`, by a search without branches in `[inputs, count]`."""
     found, count = np.empty_like(x), knots.shape[1]
     for at in range(x.shape[1]):
@@ -87,4 +87,34 @@ def ranks(x: ndarray, knots: ndarray, unit: float) -> ndarray:
                 left -= left >> 1
             last = int(knots[at, below] < value) + int(knots[at, up_to] <= value)
             found[row, at] = (np.int64(below + up_to) + last - count) * unit + 0 * value
+    _climb(x, ramps, found)
     return found
+
+
+@kernel
+def bend(x: ndarray, straight: ndarray, ramps: ndarray) -> ndarray:
+    """`[rows, inputs]` clipped to `straight`, `[2, inputs]`, plus the ramps of `Following`."""
+    bent = np.empty_like(x)
+    for row in range(len(x)):
+        for at in range(x.shape[1]):
+            bent[row, at] = min(max(x[row, at], straight[0, at]), straight[1, at]) + 0 * x[row, at]
+    _climb(x, ramps, bent)
+    return bent
+
+
+@helper
+def _climb(x: ndarray, ramps: ndarray, out: ndarray) -> None:
+    for ramp in range(len(ramps)):
+        at, start, stop, rise = int(ramps[ramp, 0]), ramps[ramp, 1], ramps[ramp, 2], ramps[ramp, 3]
+        for row in range(len(x)):
+            out[row, at] += rise * min(max((x[row, at] - start) / (stop - start), 0.0), 1.0)
+
+
+@kernel
+def fold(x: ndarray, places: ndarray, width: int) -> ndarray:
+    """`FoldUnused` on `[rows, inputs]`."""
+    folded = np.zeros((len(x), width), x.dtype)
+    for row in range(len(x)):
+        for at in range(x.shape[1]):
+            folded[row, places[at]] += x[row, at]
+    return folded

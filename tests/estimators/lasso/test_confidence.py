@@ -13,7 +13,7 @@ from torchbandits.estimators.lasso import (
     restricted_eigenvalue,
     theorem_penalty,
 )
-from torchbandits.features.maps.legendre import legendre_subsets
+from torchbandits.features.maps.bases import legendre_subsets
 from torchbandits.problem import Layout
 
 NOISE = 0.05

@@ -8,7 +8,7 @@ from tests.estimators.lasso import reference
 from tests.estimators.lasso.reference import normal
 from torchbandits.estimators import OnlineGroupLasso
 from torchbandits.estimators.lasso import ConvergenceWarning, confidence_figures
-from torchbandits.features.maps.legendre import legendre_subsets
+from torchbandits.features.maps.bases import legendre_subsets
 from torchbandits.problem import Layout
 
 pytestmark = pytest.mark.filterwarnings("error")

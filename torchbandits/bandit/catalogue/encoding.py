@@ -12,7 +12,7 @@ from torchbandits.bandit.catalogue.rows import RowLayout
 from torchbandits.bandit.inputs.contexts import Context, form_of
 from torchbandits.bandit.inputs.tables import Entries
 from torchbandits.features import ImageEmbedding, TextEmbedding
-from torchbandits.features.inputs.cells import as_word
+from torchbandits.features.cells import as_word
 from torchbandits.features.maps.matching import Widths
 from torchbandits.limits import MAX_TEXT_CHARACTERS, require_within
 

@@ -14,8 +14,13 @@ from torchbandits.bandit.learning.history import REVIEW_EVERY
 from torchbandits.bandit.settings import DTYPES, Settings
 from torchbandits.bandit.storage.modules import pack_module, unpack_module
 from torchbandits.estimators.processes import Covariance, Processes
-from torchbandits.features.appended import POSITIONS, position_values
-from torchbandits.features.maps.matching import Bilinear, Summary, Widths
+from torchbandits.features.maps.matching import (
+    POSITIONS,
+    Bilinear,
+    Summary,
+    Widths,
+    position_values,
+)
 from torchbandits.features.maps.steps import OnArrays
 from torchbandits.kernels.constants import CLIP, LINEAR
 from torchbandits.policies.selection.stacking.opening import centre_and_reach

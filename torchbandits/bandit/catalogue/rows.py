@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from torchbandits.features.inputs.cells import (
+from torchbandits.features.cells import (
     as_columns,
     as_number,
     as_numbers,
@@ -17,7 +17,7 @@ from torchbandits.features.inputs.cells import (
     is_blank,
     mostly_numbers,
 )
-from torchbandits.features.inputs.rows import IDENTIFIER_SHARE, OPEN_SLOTS
+from torchbandits.features.rows import IDENTIFIER_SHARE, OPEN_SLOTS
 from torchbandits.limits import MAX_COLUMNS, require_within
 
 FEWEST_SLOTS, MOST_SLOTS = 16, 128

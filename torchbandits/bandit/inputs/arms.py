@@ -19,7 +19,7 @@ from torchbandits.bandit.inputs.tables import (
     named_or_flagged,
 )
 from torchbandits.bandit.settings import Settings
-from torchbandits.features.inputs.actions import ActionColumns
+from torchbandits.features.rows import ActionColumns
 from torchbandits.limits import MAX_ARMS, require_within
 
 

@@ -13,7 +13,12 @@ from torchbandits.bandit.inputs.contexts import Context
 from torchbandits.bandit.settings import Settings
 from torchbandits.features import kind_of, with_defaults
 from torchbandits.features.bank import flatten
-from torchbandits.features.maps.families import AUTO, AUTO_KERNELS, with_inputs_for
+from torchbandits.features.maps.families import (
+    AUTO,
+    AUTO_KERNELS,
+    with_inputs_for,
+    with_pair_defaults,
+)
 from torchbandits.features.maps.learned import (
     ACTIONS,
     INPUTS,
@@ -22,7 +27,6 @@ from torchbandits.features.maps.learned import (
     feeds_a_network,
     split_learned,
 )
-from torchbandits.features.maps.pairs import with_pair_defaults
 from torchbandits.features.maps.steps import Constant
 from torchbandits.features.pipeline import Modules
 from torchbandits.policies.learned import source_names

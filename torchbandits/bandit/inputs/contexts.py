@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchbandits.data.codec import Context, ContextCodec
-from torchbandits.features.inputs.contexts import is_row
+from torchbandits.features.contexts import is_row
 
 __all__ = ["Context", "ContextCodec", "form_of", "snapshot", "snapshots"]
 
@@ -91,7 +91,7 @@ def _cell(name: object, cell: Any) -> str | float | None:
 
 
 def _image(picture: Any) -> Any:
-    from torchbandits.features.inputs.pictures import upright_rgb
+    from torchbandits.features.pictures import upright_rgb
 
     image = upright_rgb(picture)
     ratio = IMAGE_SIDE / min(image.size)

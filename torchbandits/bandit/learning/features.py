@@ -15,11 +15,11 @@ from torchbandits.bandit.inputs.arms import Arms
 from torchbandits.bandit.inputs.candidates import Candidates
 from torchbandits.bandit.inputs.contexts import Context, form_of
 from torchbandits.bandit.settings import DTYPES, Settings
-from torchbandits.features.appended import APPENDED
-from torchbandits.features.inputs.actions import ActionColumns
 from torchbandits.features.maps.learned import feeds_a_network
+from torchbandits.features.maps.matching import APPENDED
 from torchbandits.features.maps.steps import WARM_UP
 from torchbandits.features.pipeline import FIT_ROWS, Modules, Pipeline
+from torchbandits.features.rows import ActionColumns
 from torchbandits.problem import Layout, Problem
 from torchbandits.recipe import Recipe
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from torchbandits.bandit.inputs.candidates import Candidates
-from torchbandits.features.encoders.pretrained import Pretrained
+from torchbandits.features.encoders import Pretrained
 from torchbandits.features.maps.learned import INPUTS
 from torchbandits.features.maps.steps import Step
 

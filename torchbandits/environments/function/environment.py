@@ -12,9 +12,8 @@ from torchbandits.editions import CURRENT_EDITION
 from torchbandits.environments.base import Environment, Outcome, Preferences
 from torchbandits.environments.function.rewards import NAMES, BuiltIn, Given, RewardFunction
 from torchbandits.environments.function.search import climb, shifted, sobol_points
-from torchbandits.features.maps.pairs import with_pair_defaults
-from torchbandits.features.pipeline import FIT_ROWS, Pipeline
-from torchbandits.features.preparation import Preparation, Switches
+from torchbandits.features.maps.families import with_pair_defaults
+from torchbandits.features.pipeline import FIT_ROWS, Pipeline, Preparation, Switches
 from torchbandits.limits import MAX_ARMS, MAX_COLUMNS
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import Randomness, seeded_generator
@@ -100,8 +99,8 @@ class Function(Environment):
         self.searches_optimum = self.in_box or optimum == "box"
         self.function = self._reward_function(function, runs, seed, dtype)
         # Inputs are bounded, and scaling each pair to unit length would bend the function.
-        scaling = Preparation.of(preparation, edition, unit_length=False)
-        maps = with_pair_defaults(features, seed, edition)
+        scaling = Preparation.of(preparation, unit_length=False)
+        maps = with_pair_defaults(features, seed)
         pipeline = Pipeline(maps, scaling, dtype=dtype, actions=action_dim)
         sample = _uniform(seed, "sample", FIT_ROWS, context_dim + action_dim).to(dtype)
         pipeline.fit(sample, seed)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchbandits.evaluation.reward_model.design import Features
-from torchbandits.features.inputs.contexts import Contexts
+from torchbandits.features.contexts import Contexts
 from torchbandits.features.maps.compose import Composite
 from torchbandits.features.maps.steps import Step
 from torchbandits.features.pipeline import Pipeline

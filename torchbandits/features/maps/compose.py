@@ -1,7 +1,8 @@
 """Maps made of maps, and the evaluation that runs a module once however many maps share it."""
 
-from collections.abc import Sequence
-from functools import reduce
+import inspect
+from collections.abc import Iterator, Sequence
+from functools import cache, reduce
 from itertools import chain
 from pathlib import PurePath
 from typing import Any, Literal
@@ -9,11 +10,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from torchbandits.features.inputs.actions import Split, takes_pairs
-from torchbandits.features.inputs.contexts import Contexts, Kind
-from torchbandits.features.inputs.pictures import Pixels, upright_rgb
-from torchbandits.features.maps.steps import Fitted, Step
+from torchbandits.checks import require_choice
+from torchbandits.features.contexts import Contexts, Kind
+from torchbandits.features.maps.steps import Fitted, Following, Step
+from torchbandits.features.pictures import Pixels, upright_rgb
+from torchbandits.features.rows import Split
 
+KERNELS = ("smooth", "forest", "embedding")
 BATCH = 256  # contexts that a module is given at a time
 IMAGE_BATCH = 16
 THUMBNAILS = Pixels(12)  # the numbers of an image; small enough for a linear map to take whole
@@ -45,6 +48,68 @@ class IfNumbers(Chain):
     """A candidate that a bank leaves out when its contexts have no numbers."""
 
 
+class Outer(Concatenate):
+    """All modules read the same input, and each feature of one multiplies each of the others."""
+
+    def join(self, features: Sequence[Tensor]) -> Tensor:
+        return reduce(lambda a, b: (a.unsqueeze(2) * b.unsqueeze(1)).flatten(1), features)
+
+
+class KernelMap(Chain):
+    """A chain on whose features `stacking` puts kernel agents. To others it is a plain map.
+
+    "smooth" has linear and Gaussian kernels, and "forest" has exp(−‖x − x′‖₁). Both learn how much
+    each feature matters, and their features keep their length. "embedding" has a Gaussian kernel
+    for vectors of unit length.
+    """
+
+    def __init__(self, *parts: nn.Module, kernel: str = "smooth") -> None:
+        require_choice("kernel", kernel, KERNELS)
+        super().__init__(*parts)
+        self.kernel = kernel
+
+
+def kernel_of(module: nn.Module) -> str | None:
+    """The kernel of a map that is a `KernelMap`, or a chain that starts with one."""
+    while isinstance(module, Chain) and not isinstance(module, KernelMap):
+        module = module.parts[0]
+    return module.kernel if isinstance(module, KernelMap) else None
+
+
+def keeps_length(module: nn.Module) -> bool:
+    return kernel_of(module) in ("smooth", "forest") or hasattr(type(module), "keeps_length")
+
+
+class ContextPart(nn.Module):
+    """The context of each pair. It starts a chain that is to read the context alone."""
+
+    def forward(self, context: Tensor, action: Tensor) -> Tensor:
+        return context
+
+
+class ActionPart(nn.Module):
+    """The action of each pair."""
+
+    def forward(self, context: Tensor, action: Tensor) -> Tensor:
+        return action
+
+
+def takes_pairs(module: nn.Module) -> bool:
+    """Whether `forward` needs two arguments: the contexts and the actions."""
+    kind: Any = type(module)
+    return _needs_two(kind)
+
+
+@cache
+def _needs_two(kind: Any) -> bool:
+    try:
+        parameters = inspect.signature(kind.forward).parameters.values()
+    except (AttributeError, TypeError, ValueError):  # a compiled module may show no signature
+        return False
+    needed = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return len(needed) == 3  # with `self`
+
+
 class Evaluation:
     """One evaluation of any number of maps on one batch.
 
@@ -68,19 +133,22 @@ class Evaluation:
             self.done[key] = self._evaluate(module, x), x  # holding x keeps its id its own
         return self.done[key][0]
 
-    def review(self, module: nn.Module, x: Any) -> bool:
-        """Show each step with quiet inputs what reaches it, running no more than that takes."""
+    def watched(self, module: nn.Module, x: Any, follow: bool) -> Iterator[tuple[Fitted, Tensor]]:
+        """Each step that a review may change, with what reaches it, in the order of evaluation.
+
+        Without `follow`, modules are run only for the sake of steps with quiet inputs.
+        """
         if isinstance(module, Fitted):
-            return module.has_quiet and module.review(self._suited(x, module))
-        if isinstance(module, Concatenate):
-            return any([self.review(part, x) for part in module.parts])  # noqa: C419
-        links, changed = links_of(module), False
-        for position, link in enumerate(links):
-            if any(isinstance(part, Fitted) and part.has_quiet for part in link.modules()):
-                changed |= self.review(
-                    link, reduce(lambda y, m: self.run(m, y), links[:position], x)
-                )
-        return changed
+            if module.has_quiet or (isinstance(module, Following) and _has_numbers(x)):
+                yield module, self._suited(x, module)
+        elif isinstance(module, Concatenate):
+            for part in module.parts:
+                yield from self.watched(part, x, follow)
+        for position, link in enumerate(links := links_of(module)):
+            steps = [part for part in link.modules() if isinstance(part, Fitted)]
+            if steps and (follow or not position or any(step.has_quiet for step in steps)):
+                reaching = reduce(lambda y, earlier: self.run(earlier, y), links[:position], x)
+                yield from self.watched(link, reaching, follow)
 
     def _evaluate(self, module: nn.Module, x: Any) -> Any:
         if isinstance(module, Concatenate):
@@ -138,6 +206,10 @@ def links_of(module: nn.Module) -> Sequence[nn.Module]:
     ):
         return list(module)
     return ()
+
+
+def _has_numbers(x: Any) -> bool:
+    return not isinstance(x, Contexts) or x.numbers is not None
 
 
 def cast_for(x: Tensor, module: nn.Module) -> Tensor:

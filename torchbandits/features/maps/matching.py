@@ -1,9 +1,12 @@
-"""Maps of a context and an item that are linear in a key of the item.
+"""Maps of a context and an item that are linear in a key of the item, and a slate's columns.
 
-One matrix product of the keys then scores a whole catalogue.
+One matrix product of the keys scores a whole catalogue.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,16 +16,27 @@ from torch.nn import functional
 
 from torchbandits import kernels
 from torchbandits.features.maps.families import Family
-from torchbandits.features.maps.robust import RobustRescale
-from torchbandits.features.maps.steps import Fitted, OnArrays, unit_length
+from torchbandits.features.maps.steps import Fitted, OnArrays, Rescale, unit_length, use_recipe
 from torchbandits.randomness import seeded_generator
+from torchbandits.recipe import Recipe
 
-SIDE, WIDEST_SIDE = 32, 512  # there are at most (SIDE + 1)² products
-CONSTANT = 0.5  # ends each side, so that the products hold the linear terms too
-LONGEST = 3.0  # times the median length, for a vector that is compared entry by entry
-MOST_SIMILARITY_GAIN = 8.0
+STEPS = 3  # slots below the first with an effect of their own; further down it is logarithmic
+POSITIONS = STEPS + 1
+APPENDED = POSITIONS + 1  # columns that every map gains: a slot, and its item's own record
 
 ItemSample = Callable[[], Tensor | None]
+
+
+@dataclass(frozen=True)
+class MatchingConstants:
+    """The section "matching" of a recipe."""
+
+    side: int = 32  # there are at most (side + 1)² products
+    widest_side: int = 512
+    constant: float = 0.5  # ends each side, so that the products hold the linear terms too
+    longest: float = 3.0  # times the median length, for a vector that is compared entry by entry
+    most_similarity_gain: float = 8.0
+    slot_step: float = 0.5  # beside features of mean square length 1
 
 
 class Widths(NamedTuple):
@@ -39,14 +53,17 @@ class Widths(NamedTuple):
 class Summary(Fitted):
     """One side, scaled part by part, in at most `width` of its main directions and a constant."""
 
+    role = "summary"
     basis: Tensor  # `[inputs, width]`, or empty if there are no more inputs than that
     length: Tensor  # the median length of the aligned numbers
 
-    def __init__(self, parts: tuple[int, ...], width: int, aligned: int, seed: int) -> None:
+    def __init__(
+        self, parts: tuple[int, ...], width: int, aligned: int, seed: int, sizes: MatchingConstants
+    ) -> None:
         super().__init__()
         self.parts, self.aligned, self.seed = parts if width else (), aligned, seed
-        self.scales = nn.ModuleList(RobustRescale() for _ in self.parts)
-        self.width = width
+        self.scales = nn.ModuleList(Rescale() for _ in self.parts)
+        self.width, self.sizes = width, sizes
         self.register_buffer("basis", self._random_basis() / max(width, 1) ** 0.5)
         self.register_buffer("length", torch.zeros((), device="cpu"))
 
@@ -65,22 +82,30 @@ class Summary(Fitted):
     def has_quiet(self) -> bool:
         return any(scale.has_quiet for scale in self.scales)
 
-    def review(self, x: Tensor) -> bool:
-        return any([scale.review(part) for scale, part in self._by_part(x)])  # noqa: C419
+    def review(self, x: Tensor, bounded: bool = False) -> bool:
+        """Quiet inputs wake, but none is bent: the kernel of the keys knows no ramps."""
+        return any([scale.review(part, bounded=True) for scale, part in self._by_part(x)])  # noqa: C419
 
     def forward(self, x: Tensor) -> Tensor:
         """The key: the summary, a constant, how unusual the summary is, and the direction."""
         summary = self._scaled(x) @ self.basis if len(self.basis) else self._scaled(x)
-        distance = summary.square().sum(-1, keepdim=True).sub_(1).mul_(CONSTANT)
-        parts = [functional.pad(summary, (0, 1), value=CONSTANT), distance, self._direction(x)]
+        distance = summary.square().sum(-1, keepdim=True).sub_(1).mul_(self.sizes.constant)
+        parts = [
+            functional.pad(summary, (0, 1), value=self.sizes.constant),
+            distance,
+            self._direction(x),
+        ]
         return torch.cat(parts, -1)
 
     def on_arrays(self, like: Tensor) -> OnArrays:
         scalings = [scale.scaling.expand(3, size) for scale, size in self._sized_scales]
         scaling = torch.cat([like.new_zeros(3, 0), *scalings], 1).to(like)
         scaling[1:] /= max(len(scalings), 1) ** 0.5
-        lengths = [float(self.length), LONGEST] if self.length else [1e-12, 1.0]
-        basis, facts = self.basis.T.to(like).contiguous().numpy(), np.array([CONSTANT, *lengths])
+        lengths = [float(self.length), self.sizes.longest] if self.length else [1e-12, 1.0]
+        basis, facts = (
+            self.basis.T.to(like).contiguous().numpy(),
+            np.array([self.sizes.constant, *lengths]),
+        )
         arguments = scaling.numpy(), basis, self.aligned, facts
         return lambda x: kernels.matching.keys(np.ascontiguousarray(x), *arguments)
 
@@ -89,13 +114,13 @@ class Summary(Fitted):
         x = x[:, x.shape[1] - self.aligned :]
         if not self.length:
             return unit_length(x)
-        return x / (x.norm(dim=-1, keepdim=True) / LONGEST).clamp_min(self.length)
+        return x / (x.norm(dim=-1, keepdim=True) / self.sizes.longest).clamp_min(self.length)
 
     @property
-    def _sized_scales(self) -> list[tuple[RobustRescale, int]]:
+    def _sized_scales(self) -> list[tuple[Rescale, int]]:
         return list(zip(self.scales, self.parts, strict=True))  # type: ignore[arg-type]
 
-    def _by_part(self, x: Tensor) -> list[tuple[RobustRescale, Tensor]]:
+    def _by_part(self, x: Tensor) -> list[tuple[Rescale, Tensor]]:
         parts = x.split(list(self.parts), -1) if self.parts else ()
         return list(zip(self.scales, parts, strict=True))  # type: ignore[arg-type]
 
@@ -119,18 +144,27 @@ class Bilinear(Fitted):
     those that were shown.
     """
 
+    role = "products"
     keeps_length = True  # an item that is far out along a user's taste is a better one
 
     def __init__(
-        self, widths: Widths, sample: ItemSample, personal: bool, by_entry: bool, seed: int
+        self,
+        widths: Widths,
+        sample: ItemSample,
+        personal: bool,
+        by_entry: bool,
+        seed: int,
+        recipe: Recipe | None = None,
     ) -> None:
         super().__init__()
         self.split, self.aligned, self.by_entry = sum(widths.context), widths.aligned, by_entry
-        sizes = _summary_widths(self.split, sum(widths.item))
-        self.context = Summary(widths.context, sizes[0] * personal, widths.aligned, seed)
-        self.item = Summary(widths.item, sizes[1], widths.aligned, seed + 1)
-        self.sample = lambda: sample()  # a copy of this map shares a function, but not a method
-        self.gain = min(widths.aligned**0.5, MOST_SIMILARITY_GAIN)
+        sizes = (recipe := recipe or Recipe()).resolve("matching", MatchingConstants())
+        context, item = _summary_widths(self.split, sum(widths.item), sizes)
+        self.context = Summary(widths.context, context * personal, widths.aligned, seed, sizes)
+        self.item = Summary(widths.item, item, widths.aligned, seed + 1, sizes)
+        self.sample = sample
+        use_recipe(self, recipe)
+        self.gain = min(widths.aligned**0.5, sizes.most_similarity_gain)
         self.products = (self.context.width + 1) * (self.item.width + 1)
         self.width = self.products + 1 + bool(self.aligned) + by_entry * self.aligned
 
@@ -143,7 +177,7 @@ class Bilinear(Fitted):
     def has_quiet(self) -> bool:
         return self.context.has_quiet or self.item.has_quiet
 
-    def review(self, x: Tensor) -> bool:
+    def review(self, x: Tensor, bounded: bool = False) -> bool:
         return self.context.review(x[:, : self.split]) | self.item.review(x[:, self.split :])
 
     def forward(self, x: Tensor) -> Tensor:
@@ -178,17 +212,21 @@ class Bilinear(Fitted):
         return np.concatenate(parts, dtype=theta.dtype)
 
 
-def matching_maps(widths: Widths, sample: ItemSample, seed: int = 0) -> Family:
+def matching_maps(
+    widths: Widths, sample: ItemSample, seed: int = 0, recipe: Recipe | None = None
+) -> Family:
     """`products` can learn any bilinear taste. `similarity` is narrower, and so learns sooner."""
-    maps: Family = {"products": Bilinear(widths, sample, True, False, seed)}
+    maps: Family = {"products": Bilinear(widths, sample, True, False, seed, recipe)}
     if widths.aligned:
-        maps["similarity"] = Bilinear(widths, sample, False, True, seed)
+        maps["similarity"] = Bilinear(widths, sample, False, True, seed, recipe)
     return maps
 
 
-def _summary_widths(context: int, item: int) -> tuple[int, int]:
+def _summary_widths(context: int, item: int, sizes: MatchingConstants) -> tuple[int, int]:
     """What a narrow side does not need goes to the other."""
-    other = min((SIDE + 1) ** 2 // (min(context, item, SIDE) + 1) - 1, WIDEST_SIDE)
+    other = min(
+        (sizes.side + 1) ** 2 // (min(context, item, sizes.side) + 1) - 1, sizes.widest_side
+    )
     return min(context, other), min(item, other)
 
 
@@ -199,3 +237,18 @@ def _main_directions(x: Tensor, start: Tensor) -> Tensor:
     for _ in range(3):
         start = torch.linalg.qr(covariance @ start).Q
     return start
+
+
+def appended_values(
+    slots: Sequence[int],
+    records: Sequence[float] | np.ndarray,
+    step: float = MatchingConstants.slot_step,
+) -> np.ndarray:
+    """`[rows, APPENDED]`. The first slot's are all zero, as are those of a single decision."""
+    return np.column_stack([[position_values(slot, step) for slot in slots], records])
+
+
+@lru_cache(maxsize=1_024)
+def position_values(slot: int, step: float = MatchingConstants.slot_step) -> tuple[float, ...]:
+    steps = (step * (slot > above) for above in range(STEPS))
+    return *steps, step * math.log(max(slot / STEPS, 1))

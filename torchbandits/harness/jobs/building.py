@@ -11,7 +11,7 @@ from hydra.utils import instantiate
 
 from torchbandits.environments import Catalogue, Environment, Function
 from torchbandits.evaluation import Hindsight, Simulation, build_policy
-from torchbandits.features.encoders.surroundings import encoders_on
+from torchbandits.features.encoders import encoders_on
 from torchbandits.features.maps.families import AUTO, AUTO_KERNELS
 from torchbandits.features.maps.learned import LearnedMap, split_learned
 from torchbandits.harness.errors import describe

@@ -8,7 +8,7 @@ import torch
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
 from torchbandits.devices import pick_device
 from torchbandits.editions import CURRENT_EDITION
-from torchbandits.features.preparation import Preparation
+from torchbandits.features.pipeline import Preparation
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
 MAX_HORIZON = 10**12

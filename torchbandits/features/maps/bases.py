@@ -1,13 +1,18 @@
-"""Random maps, `[batch, inputs]` -> `[batch, width]`, drawn when the first input comes."""
+"""Maps with no statistics: random ones, drawn when the first input comes, and polynomials."""
 
 import hashlib
+import itertools
 import math
+from collections.abc import Sequence
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchbandits.checks import require_count, require_positive
 from torchbandits.features.maps.steps import OnArrays, Step, require_inputs
+from torchbandits.limits import MAX_COLUMNS, MAX_MAPS
+from torchbandits.problem import Layout
 from torchbandits.randomness import seeded_generator
 
 
@@ -54,7 +59,6 @@ class RandomFourier(RandomLayer):
 class RandomReLU(RandomLayer):
     """An untrained network of `depth` layers, scaled so that lengths stay about the same."""
 
-    BIAS = 0.3
     hidden: Tensor
     bias: Tensor
 
@@ -62,12 +66,12 @@ class RandomReLU(RandomLayer):
         require_count("depth", depth)
         super().__init__(width, seed, f"relu/{depth}")
         self.register_buffer("hidden", self.draw("hidden", depth - 1, width, width))
-        self.register_buffer("bias", self.draw("bias", depth, width) * self.BIAS)
+        self.register_buffer("bias", self.draw("bias", depth, width))
 
     def forward(self, x: Tensor) -> Tensor:
-        gain = math.sqrt(2 / self.width)
+        gain, size = math.sqrt(2 / self.width), self.constants.relu_bias
         for weight, bias in zip((self.weight_for(x), *self.hidden), self.bias, strict=True):
-            x = torch.addmm(bias, x, weight, beta=gain, alpha=gain).relu_()
+            x = torch.addmm(bias, x, weight, beta=gain * size, alpha=gain).relu_()
         return x
 
 
@@ -83,9 +87,9 @@ class Project(RandomLayer):
         return (x @ self.weight_for(x)).div_(math.sqrt(self.width))
 
     def on_arrays(self, like: Tensor) -> OnArrays:
-        return lambda x: (
-            x if x.shape[-1] <= self.width else self.forward(torch.from_numpy(x)).numpy()
-        )
+        if not len(self.weight):  # the inputs that it has had were no wider
+            return np.asarray
+        return lambda x: self.forward(torch.from_numpy(x)).numpy()
 
 
 class Noise(Step):
@@ -112,3 +116,28 @@ class Noise(Step):
 
 def _as_bytes(item: object) -> bytes:
     return item.tobytes() if hasattr(item, "tobytes") else str(item).encode(errors="replace")
+
+
+class LegendreMap(nn.Module):
+    """The polynomials of the given degrees at each input: `[batch, d]` -> `[batch, d·degrees]`."""
+
+    def __init__(self, degrees: Sequence[int]) -> None:
+        super().__init__()
+        for degree in degrees:
+            require_count("each degree", degree, least=0)
+        self.degrees = tuple(degrees)
+
+    def forward(self, x: Tensor) -> Tensor:
+        values = torch.special.legendre_polynomial_p(x.unsqueeze(-1), x.new_tensor(self.degrees))
+        return values.flatten(1)
+
+
+def legendre_subsets(degree: int, terms: int) -> Layout:
+    """Every set of `terms` polynomials, over the shared columns of degrees 0 to `degree`."""
+    require_count("degree", degree, least=0, most=MAX_COLUMNS - 1)
+    require_count("terms", terms, most=degree + 1)
+    if math.comb(degree + 1, terms) > MAX_MAPS:
+        raise ValueError(f"degree={degree} and terms={terms} give more than {MAX_MAPS:,} maps")
+    subsets = list(itertools.combinations(range(degree + 1), terms))
+    names = tuple("P" + "+P".join(map(str, subset)) for subset in subsets)
+    return Layout(names, torch.tensor(subsets, device="cpu"), degree + 1)

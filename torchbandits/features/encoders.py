@@ -1,0 +1,384 @@
+"""Pretrained encoders of text and of images as feature maps."""
+
+import hashlib
+import importlib
+import inspect
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from torchbandits.checks import require_count
+from torchbandits.devices import pick_device
+from torchbandits.features.cache import EmbeddingCache
+from torchbandits.features.pictures import Picture, upright_rgb
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+DINOV2 = "facebook/dinov2-small"
+MASKED_AUTOENCODER = "vit_mae"  # it shuffles patches and hides most of them, also in eval mode
+ROUNDING = 1e-3  # the most by which two passes may differ, relative to a vector's length
+
+# What the job or the service around an encoder tells it, however deep in a map it lies.
+USUAL_DEVICE = ContextVar("USUAL_DEVICE", default="auto")
+MAY_CACHE = ContextVar("MAY_CACHE", default=True)
+
+
+def encoders_on(device: str) -> AbstractContextManager[None]:
+    """Encoders that are made within it, with no device of their own, take this one."""
+    return _setting(USUAL_DEVICE, device)
+
+
+def uncached() -> AbstractContextManager[None]:
+    """For a service's live contexts, which seldom recur and would fill the cache without end."""
+    return _setting(MAY_CACHE, False)
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+class Pretrained(nn.Module, ABC):
+    """A frozen encoder, by its name on the Hugging Face hub or its folder: -> `[batch, width]`.
+
+    It loads on first use, runs in float32 on `device`, and returns tensors on the CPU. "auto" is
+    the device of the job or the `Bandit` that uses it, and otherwise a GPU if there is one. It is
+    not a submodule, so `train()` and `.to()` leave it alone. `state_dict` holds a digest of its
+    weights in their place, and loading it refuses other weights.
+
+    With `cache`, batches are kept on disk. Single contexts and those of `choose_batch` never are.
+    """
+
+    batches_itself = True
+
+    def __init__(
+        self,
+        model: str | Path,
+        batch_size: int,
+        cache: bool,
+        device: str,
+        revision: str | None = None,
+    ) -> None:
+        super().__init__()
+        require_count("batch_size", batch_size)
+        self.name, self.batch_size, self.cache = str(model), batch_size, cache
+        self.revision = None if revision is None else str(revision)
+        self.follows = device == "auto"
+        self.device = str(pick_device(USUAL_DEVICE.get())) if self.follows else device
+        self._lacking: list[str] = []
+        self._is_checked = False
+
+    @abstractmethod
+    def load(self) -> nn.Module:
+        """The network, on the CPU."""
+
+    @abstractmethod
+    def preprocessing(self) -> Any:
+        """All that shapes the vectors besides the weights, as JSON values."""
+
+    @abstractmethod
+    def key(self, item: Any) -> bytes:
+        """The SHA-256 of an input."""
+
+    @abstractmethod
+    def encode(self, items: Sequence[Any]) -> Tensor:
+        """Run the network on one batch."""
+
+    def size(self, item: Any) -> int:
+        """Inputs are batched in order of size, which saves padding."""
+        return 0
+
+    def follow(self, device: torch.device | str) -> None:
+        """Run on `device`, unless this encoder was given one."""
+        if self.follows:
+            self.device = str(device)
+            if "network" in vars(self):
+                self.network.to(device)
+
+    @cached_property
+    def network(self) -> Any:
+        """Weights that the checkpoint lacks are NaN, so that no random layer can pass unseen."""
+        with self.loading():
+            stream, network = torch.get_rng_state(), self.load()
+            if not torch.get_rng_state().equal(stream):
+                self._lacking = _blank_differences(network, self.load())
+        return network.to(self.device, torch.float32).eval().requires_grad_(False)
+
+    @property
+    def weights_digest(self) -> bytes:
+        """Taken anew each time, since a user may tune `network` in place."""
+        digest = hashlib.sha256()
+        for weight in self.network.state_dict().values():
+            digest.update(weight.cpu().contiguous().numpy())
+        return digest.digest()
+
+    def forward(self, items: Sequence[Any]) -> Tensor:
+        if len(items) == 1:
+            return self._encode(items)
+        keys = [self.key(item) for item in items]
+        distinct = dict(zip(keys, items, strict=True))
+        cache = EmbeddingCache(self._cache_name()) if self.cache and MAY_CACHE.get() else None
+        found = cache.read(keys) if cache else {}
+        if missing := {key: item for key, item in distinct.items() if key not in found}:
+            found |= self._embed(missing, cache)
+        return torch.stack([found[key] for key in keys])
+
+    def _embed(self, items: dict[bytes, Any], cache: EmbeddingCache | None) -> dict[bytes, Tensor]:
+        keys = sorted(items, key=lambda key: self.size(items[key]))
+        title = f"Embedding with {Path(self.name).name}"
+        with tqdm(desc=title, total=len(keys), delay=1, leave=False, disable=None) as progress:
+
+            def compute(keys: Sequence[bytes]) -> Tensor:
+                vectors = []
+                for start in range(0, len(keys), self.batch_size):
+                    batch = keys[start : start + self.batch_size]
+                    vectors.append(self._encode([items[key] for key in batch]))
+                    progress.update(len(batch))
+                return torch.cat(vectors)
+
+            if cache:
+                return cache.complete(keys, compute)
+            return dict(zip(keys, compute(keys), strict=True))
+
+    def _encode(self, items: Sequence[Any]) -> Tensor:
+        with torch.device("cpu"), torch.no_grad():
+            if not self._is_checked:
+                self._check(items[:1])
+            return self.encode(items).to("cpu", torch.float32, copy=True)
+
+    def _check(self, items: Sequence[Any]) -> None:
+        first, second = self.encode(items), self.encode(items)
+        if self._lacking and first.isnan().any():
+            raise ValueError(
+                f"the checkpoint of {self.name!r} lacks weights that its vectors need, such as "
+                f"{self._lacking[0]!r}; they would be random"
+            )
+        if (first - second).norm() > ROUNDING * first.norm():
+            raise ValueError(f"{self.name!r} draws random numbers, so an input has no one vector")
+        self._is_checked = True
+
+    def _cache_name(self) -> str:
+        settings = json.dumps(
+            [type(self).__name__, self.preprocessing()], sort_keys=True, default=str
+        )
+        return hashlib.sha256(self.weights_digest + settings.encode()).hexdigest()[:32]
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Turn the many ways in which a model can be missing into one line."""
+        try:
+            with torch.device("cpu"):
+                yield
+        except ImportError as error:
+            cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+            raise ImportError(f"cannot load the model {self.name!r}: {cause}") from error
+        except (OSError, ValueError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            at = "" if self.revision is None else f" at the revision {self.revision!r}"
+            raise FileNotFoundError(
+                f"cannot load the model {self.name!r}{at}: pass its name on the Hugging Face hub, "
+                f"or its folder ({cause:.160})"
+            ) from error
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(list(self.weights_digest), dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        if bytes(state.tolist()) != self.weights_digest:
+            raise ValueError(f"the state was saved with other weights than those of {self.name!r}")
+
+    def extra_repr(self) -> str:
+        return repr(self.name)
+
+
+def _blank_differences(network: nn.Module, twin: nn.Module) -> list[str]:
+    """Set to NaN the weights in which two loads of one checkpoint differ, and name them."""
+    own, other = network.state_dict(), twin.state_dict()
+    drawn = [name for name, w in own.items() if w.is_floating_point() and not w.equal(other[name])]
+    for name in drawn:
+        own[name].fill_(torch.nan)
+    return drawn
+
+
+def encoder_library(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"pretrained encoders need {error.name}: pip install 'torchbandits[encoders]'"
+        ) from None
+
+
+def model_settings(config: Any) -> dict[str, Any]:
+    """A transformers config, less where it was loaded from."""
+    return {key: value for key, value in config.to_dict().items() if not key.startswith("_")}
+
+
+class TextEmbedding(Pretrained):
+    """Any sentence-transformers model: a list of strings -> `[batch, width]`.
+
+    `prefix` goes before each text. By default it is the prompt in the model's own config: its
+    default one, or that for queries. The e5 models state none, and get "query: ", with which they
+    were trained. The model cuts a text at its own limit of tokens.
+    """
+
+    reads = "texts"
+
+    def __init__(
+        self,
+        model: str | Path = MINILM,
+        prefix: str | None = None,
+        *,
+        batch_size: int = 64,
+        cache: bool = True,
+        device: str = "auto",
+        revision: str | None = None,
+    ) -> None:
+        super().__init__(model, batch_size, cache, device, revision)
+        self.has_given_prefix = prefix is not None
+        self.prefix = ("query: " if _is_e5(self.name) else "") if prefix is None else prefix
+
+    def load(self) -> nn.Module:
+        library = encoder_library("sentence_transformers")
+        return library.SentenceTransformer(self.name, device="cpu", revision=self.revision)
+
+    def preprocessing(self) -> Any:
+        network = self.network
+        # Not the whole tokenizer: each call changes the padding that it would save.
+        tokenizer = getattr(network.tokenizer, "backend_tokenizer", network.tokenizer)
+        steps = [getattr(tokenizer, step, None) for step in ("normalizer", "pre_tokenizer")]
+        return {
+            "prefix": self._openings(),
+            "tokens": [network.max_seq_length, tokenizer.get_vocab(), steps],
+            "modules": repr(network),
+            "models": [
+                model_settings(m.auto_model.config) for m in network if hasattr(m, "auto_model")
+            ],
+        }
+
+    def key(self, item: str) -> bytes:
+        return hashlib.sha256(item.encode(errors="replace")).digest()
+
+    def size(self, item: str) -> int:
+        return len(item)
+
+    def encode(self, items: Sequence[str]) -> Tensor:
+        prefix, prompt = self._openings()
+        texts = [prefix + text.encode(errors="replace").decode() for text in items]
+        options = {"convert_to_tensor": True, "show_progress_bar": False}
+        return self.network.encode(texts, prompt=prompt, batch_size=len(texts), **options)
+
+    def _openings(self) -> tuple[str, str | None]:
+        """The prefix, and the model's own prompt, which its pooling may leave out."""
+        prompts = self.network.prompts
+        prompt = prompts.get(self.network.default_prompt_name)
+        if not self.has_given_prefix and (own := prompt or prompts.get("query")):
+            return "", own
+        return self.prefix, prompt
+
+    def forward(self, items: Sequence[str]) -> Tensor:
+        if isinstance(items, str) or not all(isinstance(item, str) for item in items):
+            raise ValueError("TextEmbedding takes a list of strings")
+        return super().forward(items)
+
+
+def _is_e5(model: str) -> bool:
+    """The hub's client keeps a model in `models--OWNER--NAME/snapshots/REVISION`."""
+    path = Path(model).absolute()
+    folder = path.parent.parent if path.parent.name == "snapshots" else path
+    return "e5" in folder.name.lower().split("-")
+
+
+class ImageEmbedding(Pretrained):
+    """Any vision model of transformers: a list of PIL images or paths -> `[batch, width]`.
+
+    The vector is the model's pooled output, if the checkpoint has the weights for that. Otherwise
+    it is the last layer's class token, or without one the mean of its tokens or pixels.
+    """
+
+    reads = "images"
+    opens_files = True
+
+    def __init__(
+        self,
+        model: str | Path = DINOV2,
+        *,
+        batch_size: int = 16,
+        cache: bool = True,
+        device: str = "auto",
+        revision: str | None = None,
+    ) -> None:
+        super().__init__(model, batch_size, cache, device, revision)
+
+    def load(self) -> nn.Module:
+        library = encoder_library("transformers")
+        network = library.AutoModel.from_pretrained(self.name, revision=self.revision)
+        if network.config.model_type == MASKED_AUTOENCODER:
+            network.config.mask_ratio = 0.0
+        return getattr(network, "vision_model", network)  # the half of CLIP that sees
+
+    @cached_property
+    def processor(self) -> Any:
+        library = encoder_library("transformers")
+        with self.loading():
+            return library.AutoImageProcessor.from_pretrained(self.name, revision=self.revision)
+
+    def preprocessing(self) -> Any:
+        processor = self.processor
+        settings = model_settings(self.network.config)
+        return [settings, type(processor), processor.to_dict(), self._has_class_token]
+
+    def key(self, item: Picture) -> bytes:
+        if isinstance(item, Image.Image):
+            image = upright_rgb(item)
+            return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
+        with Path(item).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
+    def encode(self, items: Sequence[Picture]) -> Tensor:
+        inputs = [self.processor(upright_rgb(item), return_tensors="pt") for item in items]
+        if len({each.pixel_values.shape for each in inputs}) > 1:
+            return torch.cat([self._vectors([each]) for each in inputs])
+        return self._vectors(inputs)
+
+    def _vectors(self, inputs: Sequence[Any]) -> Tensor:
+        output = self.network(**self._arguments(inputs))
+        pooled = getattr(output, "pooler_output", None)
+        if pooled is not None and not pooled.isnan().all():
+            return pooled.flatten(1)
+        if (hidden := getattr(output, "last_hidden_state", None)) is None:
+            raise ValueError(f"{self.name!r} returns no hidden state to take as an image's vector")
+        if hidden.ndim > 3:
+            return hidden.flatten(2).mean(2)
+        return hidden[:, 0] if self._has_class_token else hidden.mean(1)
+
+    def _arguments(self, inputs: Sequence[Any]) -> dict[str, Tensor]:
+        """What the processor made, joined into a batch, as far as the network takes it."""
+        taken = inspect.signature(self.network.forward).parameters
+        names = {key: key for key in inputs[0] if key in taken or key == "pixel_values"}
+        if "pixel_attention_mask" in inputs[0].keys() - taken:  # SigLIP2 in transformers 4
+            names["attention_mask"] = "pixel_attention_mask"
+        batch = {name: torch.cat([each[key] for each in inputs]) for name, key in names.items()}
+        if self.network.config.model_type == MASKED_AUTOENCODER:
+            patches = self.network.embeddings.patch_embeddings.num_patches
+            batch["noise"] = torch.arange(patches).expand(len(inputs), -1)  # their order
+        return {key: part.to(self.device) for key, part in batch.items()}
+
+    @property
+    def _has_class_token(self) -> bool:
+        names = (name for name, _ in self.network.named_parameters())
+        return any(name.endswith(("cls_token", "class_embedding")) for name in names)

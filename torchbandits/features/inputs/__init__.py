@@ -1,1 +1,0 @@
-"""Contexts as users give them, to the numbers, texts and images that maps read."""
