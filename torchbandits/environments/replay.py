@@ -13,7 +13,7 @@ from torchbandits.data.logs import Log, read_log
 from torchbandits.devices import require_memory
 from torchbandits.editions import CURRENT_EDITION
 from torchbandits.environments.base import Environment, Outcome
-from torchbandits.features.preparation import Switches
+from torchbandits.features.pipeline import Switches
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import seeded_generator
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from torchbandits import kernels
+from torchbandits.devices import require_memory
 from torchbandits.features.bank import Descriptions, FeatureBank, describe, flatten
 from torchbandits.features.contexts import Contexts, Kind, as_contexts, holds_rows
 from torchbandits.features.encoders import Pretrained, uncached
@@ -22,7 +23,6 @@ from torchbandits.features.maps.matching import Bilinear
 from torchbandits.features.maps.steps import Constant, Fitted, Intercept, Rescale, Step, use_recipe
 from torchbandits.features.rows import ActionColumns, RowEncoder, Split
 from torchbandits.limits import MAX_CELLS, require_within
-from torchbandits.memory import require_memory
 from torchbandits.problem import Layout
 from torchbandits.randomness import seeded_generator
 from torchbandits.recipe import Recipe

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchbandits.features.described import SUFFIX
+from torchbandits.features.bank import SUFFIX
 from torchbandits.features.maps.learned import feeds_a_network
 from torchbandits.migrate.old import Old
 from torchbandits.policies.learned import learned_key

@@ -16,8 +16,8 @@ from torchbandits.bandit.learning.features import Features
 from torchbandits.bandit.learning.history import REVIEW_EVERY, History
 from torchbandits.bandit.learning.watching import Watch
 from torchbandits.devices import moved
-from torchbandits.features.appended import appended_values
-from torchbandits.features.described import SUFFIX
+from torchbandits.features.bank import SUFFIX
+from torchbandits.features.maps.matching import appended_values
 from torchbandits.features.maps.steps import WARM_UP
 from torchbandits.policies import Policy
 from torchbandits.policies.base import Compare, HostAnswer, Records

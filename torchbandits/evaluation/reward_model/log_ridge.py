@@ -13,7 +13,7 @@ from torchbandits.evaluation.reward_model.arm_ridge import NO_VARIANCE, ArmRidge
 from torchbandits.evaluation.reward_model.design import Design, Features
 from torchbandits.evaluation.reward_model.map_features import with_slots
 from torchbandits.evaluation.reward_model.row_by_row import errors_before_learning
-from torchbandits.features.inputs.batches import first_bad_row
+from torchbandits.features.contexts import first_bad_row
 from torchbandits.randomness import seeded_generator
 
 # Prior variances over the noise variance, from rare clicks to nearly exact rewards. At 0 the

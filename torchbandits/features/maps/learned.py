@@ -10,8 +10,7 @@ from typing import Any
 from torch import nn
 
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
-from torchbandits.features.inputs.actions import ActionPart, ContextPart, takes_pairs
-from torchbandits.features.maps.compose import Chain
+from torchbandits.features.maps.compose import ActionPart, Chain, ContextPart, takes_pairs
 from torchbandits.features.maps.steps import Intercept, Numbers, Rescale
 from torchbandits.recipe import Recipe
 
