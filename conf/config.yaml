@@ -10,6 +10,8 @@ defaults:
 horizon: null           # rounds; null takes the environment's default
 runs: null              # independent runs in one batch; null is 20, or 3 on data
 seed: 0
+delay: 0                # each reward is heard this many rounds late
+batch: 1                # rewards are heard only after every so many rounds
 device: auto            # auto, cpu, cuda or cuda:N
 dtype: float32          # or float64
 compile: false          # run the estimators' updates through torch.compile
@@ -21,7 +23,6 @@ threads: null           # torch's CPU threads; null leaves them as they are
 chart_points: 128       # about how many rounds are sampled for charts
 chart_spacing: 4        # the least distance between those after round 16
 checkpoint_seconds: 10  # the least time between checkpoints
-edition: null           # of the defaults; null is the latest, and 1 is that of version 0.1.0
 preparation:            # steps around the maps, on data; false leaves one out (docs/pipeline.md)
   standardise_inputs: null
   centre_outputs: null
@@ -48,6 +49,6 @@ hydra:
         torchbandits resume=FOLDER horizon=500        go on with a job
 
       $APP_CONFIG_GROUPS
-      Top-level keys: horizon, runs, seed, device, dtype, compile, kernels, resume, hindsight,
-      tile_megabytes, threads, chart_points, chart_spacing, checkpoint_seconds, edition,
+      Top-level keys: horizon, runs, seed, delay, batch, device, dtype, compile, kernels, resume,
+      hindsight, tile_megabytes, threads, chart_points, chart_spacing, checkpoint_seconds,
       preparation. Add `--cfg job` to a command to see all of its keys and values.

@@ -22,7 +22,7 @@ from sklearn.preprocessing import StandardScaler
 from torchbandits.evaluation import Simulation
 from torchbandits.features import TextEmbedding
 from torchbandits.harness import cli
-from torchbandits.harness.jobs.recorder import Recorder
+from torchbandits.harness.recorder import Recorder
 
 ENCODERS = ("sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2", "google-t5/t5-small")
 MANY_MAPS = "env.degree=40 env.terms=3 runs=10"

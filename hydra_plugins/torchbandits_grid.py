@@ -13,7 +13,7 @@ class GridSweeper(BasicSweeper):
         self, overrides: list[Override], max_batch_size: int | None
     ) -> list[list[list[str]]]:
         # Every Hydra program imports this module, so the rest loads only when it is used.
-        from torchbandits.harness.sweeps.grid import plan_grid
+        from torchbandits.harness.sweeps import plan_grid
 
         (grid,) = super().split_arguments(overrides, None)
         jobs = plan_grid(grid, self.config, self.hydra_context.config_loader)

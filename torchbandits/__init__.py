@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchbandits.bandit import Bandit, Decision, StoreError, UnknownError
+    from torchbandits.harness.api import run
 
-__all__ = ["Bandit", "Decision", "StoreError", "UnknownError"]
+__all__ = ["Bandit", "Decision", "StoreError", "UnknownError", "run"]
 __version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:
     """Load torch on first use, so that a command's `--help` does not wait for it."""
     if name in __all__:
-        return getattr(importlib.import_module("torchbandits.bandit"), name)
+        module = "torchbandits.harness.api" if name == "run" else "torchbandits.bandit"
+        return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module 'torchbandits' has no attribute {name!r}")

@@ -2,3 +2,4 @@
 _target_: torchbandits.environments.Images
 path: ???
 exclusive: false  # tell the policy that exactly one arm is right
+shuffle: true  # false shows the rows in their own order

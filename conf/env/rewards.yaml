@@ -9,6 +9,7 @@ ignore: []  # columns to leave out
 slate: 1  # how many arms are played for each row
 costs: null  # one for each of the arms, as in [0,1]
 budget: null  # the highest mean cost of a decision
+shuffle: true  # false shows the rows in their own order
 
 header: null  # null expects a header, and refuses one that looks like data
 separator: null  # null finds commas, semicolons, tabs, bars or spaces

@@ -7,6 +7,7 @@ describe_arms: false  # true reads the classes' names as words; or {class: descr
 categories: []  # columns that look like numbers but are not
 ignore: []  # columns to leave out
 exclusive: false  # tell the policy that exactly one arm is right
+shuffle: true  # false shows the rows in their own order
 
 header: null  # null expects a header, and refuses one that looks like data
 separator: null  # null finds commas, semicolons, tabs, bars or spaces

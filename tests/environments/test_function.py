@@ -7,7 +7,7 @@ from scipy.optimize import minimize
 from torch import nn
 
 from torchbandits.environments import Function
-from torchbandits.environments.function.rewards import NAMES
+from torchbandits.environments.reward_functions import NAMES
 from torchbandits.evaluation import Simulation
 from torchbandits.features import linear_maps, pair_maps
 from torchbandits.policies import Greedy, SingleAgent, Thompson, Uniform, ridge

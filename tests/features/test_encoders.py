@@ -13,9 +13,9 @@ from PIL import Image
 
 from torchbandits import Bandit
 from torchbandits.features import ImageEmbedding, TextEmbedding
-from torchbandits.features.cache import cache_folder
-from torchbandits.features.encoders import Pretrained
-from torchbandits.harness.jobs.building import build_simulation
+from torchbandits.features.encoders.cache import cache_folder
+from torchbandits.features.encoders.pretrained import Pretrained
+from torchbandits.harness.building import build_simulation
 
 TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 PATCHES = TINY | {"image_size": 16, "patch_size": 4}

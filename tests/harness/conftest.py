@@ -1,3 +1,4 @@
+import copy
 import json
 import logging
 import shutil
@@ -9,18 +10,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.hydra import Hydra
 from omegaconf import grammar_parser
 
+from torchbandits import run
 from torchbandits.harness import cli, report
 from torchbandits.harness.escape import for_folder
 from torchbandits.kernels import NOTICE
-from torchbandits.policies import tiles
 
 SMALL = ["env.degree=4", "env.grid=20", "runs=3", "horizon=12", "device=cpu"]
 USERS_FILES = Path(__file__).with_name("users_files")
 
 parse_once = cache(grammar_parser.parse)
+loaded_configs = {}
 
 
 @dataclass
@@ -56,8 +59,12 @@ class Shell:
 
     def job(self, folder, *arguments):
         """A small job that must succeed."""
-        finished = self.run(*SMALL, f"hydra.run.dir={folder}", *arguments)
-        assert finished.code == 0, finished.err
+        return self.play(folder, *SMALL, *arguments)
+
+    def play(self, folder, *arguments):
+        """Through `run`, which spares most of Hydra's time."""
+        run(f"hydra.run.dir={folder}", *arguments, progress=False)
+        self.capsys.readouterr()
         return self.summary(folder)
 
     def earlier_job(self, folder, *arguments):
@@ -102,13 +109,22 @@ def kept_jobs(tmp_path_factory):
 
 @pytest.fixture
 def quicker_hydra(monkeypatch):
-    """Hydra takes most of a small job's time, and composes once just to learn `hydra.mode`."""
-    get_mode = Hydra.get_mode
+    """Hydra takes most of a small job's time: it reads each file anew, and composes twice."""
+    get_mode, load_config = Hydra.get_mode, ConfigRepository.load_config
 
     def mode_if_it_can_be_set(self, config_name, overrides):
         can_be_set = any(each.startswith(("experiment=", "hydra.mode=")) for each in overrides)
         return get_mode(self, config_name, overrides) if can_be_set else None
 
+    def read_once(self, config_path):
+        folders = [source.path for source in self.sources if source.scheme() == "file"]
+        files = [Path(folder, config_path.removesuffix(".yaml") + ".yaml") for folder in folders]
+        key = config_path, *(file.read_bytes() for file in files if file.is_file())
+        if key not in loaded_configs:
+            loaded_configs[key] = load_config(self, config_path)
+        return copy.deepcopy(loaded_configs[key])
+
+    monkeypatch.setattr(ConfigRepository, "load_config", read_once)
     monkeypatch.setattr(Hydra, "get_mode", mode_if_it_can_be_set)
     monkeypatch.setattr("omegaconf.base.parse", parse_once)
 
@@ -126,11 +142,11 @@ def shell(tmp_path, monkeypatch, capsys, kept_jobs, quicker_hydra):
     signal.signal(signal.SIGINT, on_sigint)
     logging.root.handlers, logging.root.level = handlers, level
     sys.modules.pop("my_parts", None)
-    tiles.set_budget(None)
 
 
 @pytest.fixture
 def without_pictures(monkeypatch):
     """Drawing takes longer than a small job's rounds."""
-    monkeypatch.setattr("torchbandits.harness.boards.charts.Charts.write_pictures", lambda _: None)
+    for method in ("write_weights", "write_pictures"):
+        monkeypatch.setattr(f"torchbandits.harness.charts.Charts.{method}", lambda _: None)
     monkeypatch.setattr("torchbandits.harness.reports.figures.save_figures", lambda *_: [])

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from torchbandits.environments import Legendre
 from torchbandits.evaluation import Simulation
-from torchbandits.harness.jobs.curves import spaced_rounds
-from torchbandits.harness.jobs.recorder import Recorder
+from torchbandits.harness.curves import spaced_rounds
+from torchbandits.harness.recorder import Recorder
 from torchbandits.policies import Uniform
 
 
@@ -30,7 +30,7 @@ def simulation(policy=Uniform, horizon=300):
 
 
 def test_thinned_curves_are_exact_where_they_are_kept(monkeypatch):
-    monkeypatch.setattr("torchbandits.harness.jobs.recorder.EXACT_ROUNDS", 20)
+    monkeypatch.setattr("torchbandits.harness.recorder.EXACT_ROUNDS", 20)
     recorder, bare = Recorder(simulation(), chart_points=5), simulation()
     while not recorder.finished:
         recorder.play(seconds=0.001)

@@ -7,9 +7,8 @@ import pytest
 import yaml
 
 from torchbandits.harness.escape import for_folder
-from torchbandits.harness.jobs.records import Job, job_title
-from torchbandits.harness.sweeps.names import job_folder
-from torchbandits.harness.sweeps.plan import Plan
+from torchbandits.harness.records import Job, job_title
+from torchbandits.harness.sweeps import Plan, job_folder
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
 

@@ -10,7 +10,7 @@ import yaml
 from torchbandits import kernels
 from torchbandits.environments import Legendre
 from torchbandits.evaluation import Simulation
-from torchbandits.harness.configs import config_path
+from torchbandits.harness import config_path
 from torchbandits.policies.selection import ALEXP
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
@@ -24,7 +24,7 @@ TABLE = ["env=table", "env.path=rows.csv", "env.label=side", "policy=evidence", 
 
 @pytest.mark.parametrize("step_seconds", [0, 60])
 def test_logging_leaves_the_figures_of_the_bare_loop(shell, monkeypatch, step_seconds):
-    monkeypatch.setattr("torchbandits.harness.jobs.trainer.STEP_SECONDS", step_seconds)
+    monkeypatch.setattr("torchbandits.harness.trainer.STEP_SECONDS", step_seconds)
     summary = shell.job("job", "seed=4")
     environment = Legendre(degree=4, grid=20, runs=3, seed=4, horizon=12)
     simulation = Simulation(ALEXP(environment.problem), environment)
@@ -179,7 +179,7 @@ def test_the_top_level_keys_stay(shell):
     assert keys == {
         *("env", "features", "policy", "horizon", "runs", "seed", "device", "dtype", "compile"),
         *("resume", "hindsight", "tile_megabytes", "threads", "chart_points", "checkpoint_seconds"),
-        *("kernels", "edition", "preparation", "chart_spacing"),
+        *("kernels", "delay", "batch", "preparation", "chart_spacing"),
     }
 
 

@@ -9,7 +9,7 @@ import pytest
 import torchbandits
 from torchbandits.environments import Table
 from torchbandits.harness import cli, rank
-from torchbandits.harness.keys import in_command_words
+from torchbandits.harness.errors import in_command_words
 
 TABLE = ["env=table", "env.path=rows.csv", "env.label=side"]
 

@@ -11,12 +11,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torchbandits.environments import Legendre, Logistic
 from torchbandits.evaluation import Simulation
 from torchbandits.evaluation.coverage import coverage_probe
-from torchbandits.harness.boards.charts import Charts
-from torchbandits.harness.boards.heatmap import HEIGHT, LINE, WIDTH, weights_heatmap
-from torchbandits.harness.boards.leaders import MOST_CHARTS, newcomers
-from torchbandits.harness.jobs import trainer
-from torchbandits.harness.jobs.recorder import Recorder
-from torchbandits.harness.jobs.records import Job
+from torchbandits.harness import trainer
+from torchbandits.harness.charts import MOST_CHARTS, Charts, newcomers
+from torchbandits.harness.pictures import HEIGHT, LINE, WIDTH, weights_heatmap
+from torchbandits.harness.recorder import Recorder
+from torchbandits.harness.records import Job
 from torchbandits.policies import Uniform
 from torchbandits.policies.logistic import ofu_ecolog
 
@@ -54,7 +53,8 @@ def test_a_long_job_shows_its_leaders_and_heatmap_between_its_samples(tmp_path, 
     recorder.play = play_until_round_23
     charts = Charts(tmp_path, recorder, Job({}, {}, []))
     with pytest.raises(EnoughError):
-        trainer.play_to_horizon(recorder, charts, tmp_path / "last.ckpt", 60, "")
+        trainer.play_to_horizon(recorder, charts, lambda: None, 60, "")
+    charts.close()
     events = EventAccumulator(str(tmp_path)).Reload()
     charted = {tag for tag in events.Tags()["scalars"] if tag.startswith("top_maps")}
     assert charted == {f"top_maps_of_first_run/{name}" for name in names[:3]}
@@ -81,13 +81,13 @@ def test_the_heatmap_is_bright_where_and_when_a_map_leads():
     weights = np.array([[1.0, 0], [0, 1]])
     pixels = np.asarray(weights_heatmap(np.array([25, 100]), weights, ["a", "b"], None), int)
     plot = pixels[LINE + 10 : LINE + HEIGHT, -80 - WIDTH : -80, 0] > 200
-    assert plot[20].tolist() == [x >= WIDTH / 4 for x in range(WIDTH)]  # b, which leads at the end
-    assert plot[-20].tolist() == [x < WIDTH / 4 for x in range(WIDTH)]
+    assert plot[20].tolist() == [x < WIDTH / 4 for x in range(WIDTH)]
+    assert plot[-20].tolist() == [x >= WIDTH / 4 for x in range(WIDTH)]
 
 
 @pytest.mark.parametrize("keeps_all", [True, False])
 def test_the_curves_hold_each_runs_weights(monkeypatch, keeps_all):
-    monkeypatch.setattr("torchbandits.harness.jobs.weights.ALL_WEIGHTS", 165 if keeps_all else 164)
+    monkeypatch.setattr("torchbandits.harness.recorder.ALL_WEIGHTS", 165 if keeps_all else 164)
     recorder = recorder_of(horizon=12)
     recorder.play(seconds=60)
     curves, weights = recorder.curves(), recorder.simulation.policy.weights()

@@ -11,16 +11,14 @@ import pytest
 from matplotlib.colors import to_rgb
 from scipy import stats
 
-from torchbandits.harness.configs import config_path
+from torchbandits.harness import config_path
+from torchbandits.harness.curves import save_curves
 from torchbandits.harness.escape import for_latex
-from torchbandits.harness.jobs.curves import save_curves
-from torchbandits.harness.jobs.records import Job, split_override, write_json
+from torchbandits.harness.records import Job, split_override, write_json
 from torchbandits.harness.report import write_report
-from torchbandits.harness.reports.drawing.sheets import own_look
-from torchbandits.harness.reports.drawing.styles import COLOURS, line_styles
 from torchbandits.harness.reports.figures import sheets
-from torchbandits.harness.reports.results import read_jobs
-from torchbandits.harness.reports.words import POLICIES
+from torchbandits.harness.reports.results import POLICIES, read_jobs
+from torchbandits.harness.reports.sheets import COLOURS, line_styles, own_look
 
 AWKWARD = [r"$\x$_{a}^b", r"50%&#~\input{x}", "[1]--<b>|*", "_größe κ"]
 
@@ -42,9 +40,9 @@ def store(folder, overrides, regret, rounds=1_000_000, **summary):
 
 
 def drawn(folder, name):
-    (sheet,) = (sheet for sheet in sheets(read_jobs(folder)[0], 20) if sheet.name == name)
+    (sheet,) = (sheet for sheet in sheets(read_jobs(folder)[0]) if sheet.name == name)
+    figure = sheet.figure()
     with own_look():
-        figure = sheet.figure()
         figure.draw_without_rendering()
     assert_nothing_collides(figure)
     return figure

@@ -64,7 +64,7 @@ def test_failed_and_damaged_jobs_are_named(shell):
 
 @pytest.mark.usefixtures("without_pictures")
 def test_text_stays_text(shell):
-    sweep(shell, "policy=uniform", r"+note='a|b <b> $\x$','=1+1'")
+    sweep(shell, "policy=uniform", r"+note='a|b <b> $\x$','=1+1'", "hydra.run.dir=${note}")
     markdown = Path("sweep/report.md").read_text(encoding="utf-8")
     table = [line for line in markdown.splitlines() if line.startswith("|")]
     assert len(table) == 4

@@ -128,7 +128,7 @@ class MakesAFolder:
         (lambda path: path.write_bytes(path.read_bytes()[:1000]), "damaged"),
         (lambda path: path.write_bytes(b""), "damaged"),
         (lambda path: torch.save({"format": 1, "x": MakesAFolder()}, path), "more than tensors"),
-        (lambda path: torch.save({"format": 3}, path), "format 3"),
+        (lambda path: torch.save({"format": 4}, path), "format 4"),
         (lambda path: torch.save(torch.ones(3), path), "not written by torchbandits"),
     ],
 )

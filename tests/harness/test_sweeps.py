@@ -6,8 +6,8 @@ import pytest
 import torch
 from joblib.externals.loky import get_reusable_executor
 
-from torchbandits.harness.jobs import trainer
-from torchbandits.harness.jobs.records import Job
+from torchbandits.harness import trainer
+from torchbandits.harness.records import Job
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
 

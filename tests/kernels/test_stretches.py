@@ -8,7 +8,7 @@ import torch
 from torchbandits.environments import Logistic, RareClicks
 from torchbandits.evaluation import Simulation
 from torchbandits.evaluation.coverage import coverage_probe
-from torchbandits.harness.jobs.recorder import Recorder
+from torchbandits.harness.recorder import Recorder
 from torchbandits.policies.logistic import ofu_ecolog, ts_ecolog
 
 ROUNDS = 90

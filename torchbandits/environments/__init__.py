@@ -3,13 +3,11 @@
 from torchbandits.environments.base import Environment, Outcome
 from torchbandits.environments.catalogue import Catalogue
 from torchbandits.environments.datasets import Digits, Images, Rewards, Table
-from torchbandits.environments.drifting import Drifting
 from torchbandits.environments.function import Function
-from torchbandits.environments.known_rewards import KnownRewards
-from torchbandits.environments.labelled import Labelled
 from torchbandits.environments.legendre import Legendre
-from torchbandits.environments.logistic import Logistic, RareClicks
+from torchbandits.environments.logistic import Drifting, Logistic, RareClicks
 from torchbandits.environments.replay import Replay
+from torchbandits.environments.rows import KnownRewards, Labelled
 
 __all__ = [
     "Catalogue",

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchbandits.checks import require_affordable, require_between, require_count
 from torchbandits.problem import Offer, Problem
-from torchbandits.state import Stateful
+from torchbandits.state import Stateful, Tensors, prefixed, restore_by_name, stored, stored_by_name
 
 Preferences = Callable[[Offer], Tensor | None]  # a policy's method of that name
 
@@ -93,3 +93,18 @@ class Environment(Stateful, ABC):
     def facts(self) -> dict[str, float]:
         """Figures that describe the problem, for a job's summary."""
         return {}
+
+
+class MappedEnvironment(Environment):
+    """One that evaluates the user's maps, its `bank`, as the rounds go.
+
+    The maps are fitted from the seed whenever it is built, so a checkpoint holds nothing of them.
+    """
+
+    bank: nn.Module
+
+    def stored(self) -> Tensors:
+        return {k: v for k, v in stored_by_name(self).items() if not k.startswith("bank/")}
+
+    def restore(self, tensors: Tensors) -> None:
+        restore_by_name(self, tensors | prefixed("bank/", stored(self.bank)))

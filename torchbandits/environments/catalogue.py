@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from torchbandits.checks import require_between, require_count
-from torchbandits.devices import require_memory
-from torchbandits.editions import CURRENT_EDITION
-from torchbandits.environments.base import Environment, Outcome, Terms
+from torchbandits.environments.base import MappedEnvironment, Outcome, Terms
 from torchbandits.features import linear_maps
 from torchbandits.features.maps.families import AUTO, AUTO_KERNELS, pair_maps
 from torchbandits.features.maps.matching import POSITIONS, position_values
@@ -17,11 +15,12 @@ from torchbandits.features.pipeline import FIT_ROWS, Pipeline, Preparation, Swit
 from torchbandits.limits import MAX_ARMS, MAX_COLUMNS
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import Randomness
+from torchbandits.recipe import Recipe
 
 DEFAULT_HORIZON = 1_000
 
 
-class Catalogue(Environment):
+class Catalogue(MappedEnvironment):
     """Simulates clicks on slates of items that come and go.
 
     Users and items are Gaussian vectors of `dim` numbers, and each round has a new user.
@@ -54,7 +53,7 @@ class Catalogue(Environment):
         horizon: int | None = None,
         dtype: torch.dtype = torch.float32,
         preparation: Switches = None,
-        edition: int = CURRENT_EDITION,
+        recipe: Recipe | None = None,
     ) -> None:
         super().__init__()
         require_count("runs", runs)
@@ -68,7 +67,10 @@ class Catalogue(Environment):
         self.base, self.turnover, self.random = base, turnover, Randomness(seed, "catalogue")
         like = torch.empty(0, dtype=dtype, device="cpu")
         steps = Preparation.of(preparation, unit_length=False)
-        pipeline = Pipeline(_with_defaults(features, seed), steps, dtype=dtype, actions=dim)
+        recipe = recipe or Recipe()
+        pipeline = Pipeline(
+            _with_defaults(features, seed), steps, dtype=dtype, actions=dim, recipe=recipe
+        )
         pipeline.fit(self.random.normal((FIT_ROWS, 2 * dim), like), seed)
         self.bank, self.own = pipeline.bank, int(pipeline.bank.widths.sum())
         layout = pipeline.layout()[0].with_shared(POSITIONS)
@@ -82,7 +84,7 @@ class Catalogue(Environment):
             horizon=horizon or DEFAULT_HORIZON,
             seed=seed,
             dtype=dtype,
-            edition=edition,
+            recipe=recipe,
         )
         seen = torch.arange(1, slate + 1, dtype=dtype, device="cpu") ** -decay
         self.register_buffer("seen", seen, persistent=False)

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from torchbandits.data.images import read_images
-from torchbandits.environments.known_rewards import KnownRewards
-from torchbandits.environments.labelled import Labelled
+from torchbandits.environments.rows import KnownRewards, Labelled
 
 
 class Digits(Labelled):

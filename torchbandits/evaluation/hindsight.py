@@ -24,7 +24,10 @@ class Hindsight:
         environment: Environment,
         estimator: EstimatorFactory | None = None,
         exploration: Exploration | None = None,
+        delay: int = 0,
+        batch: int = 1,
     ) -> None:
+        self.timing = delay, batch
         self.environment, self.estimator, self.exploration = environment, estimator, exploration
         self.start = copy.deepcopy(environment.state_dict())
         self.names = [n for n in environment.problem.layout.names if not feeds_a_network(n)]
@@ -35,5 +38,6 @@ class Hindsight:
         for name in self.names:
             self.environment.load_state_dict(self.start)
             agent = SingleAgent(problem, self.estimator, self.exploration, name)
-            regrets.append(Simulation(agent, self.environment).to(device).play(rounds))
+            simulation = Simulation(agent, self.environment, *self.timing)
+            regrets.append(simulation.to(device).play(rounds))
         return torch.stack(regrets, -1)

@@ -10,14 +10,12 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from torchbandits.editions import CURRENT_EDITION
-from torchbandits.harness.configs import run_with_hydra, use_working_folder
+from torchbandits.harness.configs import asked_job, fast_imports, run_with_hydra
 from torchbandits.harness.errors import describe, one_line_errors
 from torchbandits.harness.folders import Destination, task_overrides
-from torchbandits.harness.imports import fast_imports
-from torchbandits.harness.jobs.records import (
+from torchbandits.harness.records import (
     CHECKPOINT,
     FAILURE,
     JOB,
@@ -25,9 +23,11 @@ from torchbandits.harness.jobs.records import (
     Job,
     job_title,
     read_json,
+    resumed,
+    single_job,
+    with_inputs,
     write_json,
 )
-from torchbandits.harness.jobs.resuming import require_replaceable, resumed, with_inputs
 
 CONFIG_NAME = "config"
 
@@ -61,15 +61,12 @@ def task(config: DictConfig) -> float:
 
 
 def _run_alone(config: DictConfig, folder: Path) -> dict[str, Any]:
-    job, source = _asked_job(config), None
-    if config.get("resume") is not None:
-        source = Path(str(config.resume))
-        job = resumed(job, source, whole_config=HydraConfig.get().job.config_name != CONFIG_NAME)
-    if source is None or not source.samefile(folder):
-        require_replaceable(folder)
+    hydra = HydraConfig.get()
+    whole_config = hydra.job.config_name != CONFIG_NAME
+    job, source = single_job(asked_job(config, hydra), folder, config.get("resume"), whole_config)
     summary = _run(job, folder, source)
 
-    from torchbandits.harness.jobs.summary import details, headline
+    from torchbandits.harness.job import details, headline
 
     print(f"{summary['policy']} on {summary['env']}: {headline(summary)}")
     print(*details(summary), _tensorboard_command(folder), sep="\n")
@@ -78,7 +75,7 @@ def _run_alone(config: DictConfig, folder: Path) -> dict[str, Any]:
 
 def _run_in_sweep(config: DictConfig, folder: Path) -> dict[str, Any]:
     """Skip the job if it has finished, and resume it if it was stopped."""
-    job, source = _asked_job(config), None
+    job, source = asked_job(config, HydraConfig.get()), None
     name = job_title(job.overrides)
     if (folder / JOB).exists():
         job, source = resumed(job, folder, whole_config=True), folder
@@ -86,9 +83,9 @@ def _run_in_sweep(config: DictConfig, folder: Path) -> dict[str, Any]:
             (folder / FAILURE).unlink(missing_ok=True)
             print(f"{name}: finished before", flush=True)
             return read_json(folder / SUMMARY, ("regret_mean",))
-    summary = _run(job, folder, source)
+    summary = _run(job if source else with_inputs(job), folder, source)
 
-    from torchbandits.harness.jobs.summary import headline
+    from torchbandits.harness.job import headline
 
     print(f"{name}: {headline(summary)}", flush=True)
     return summary
@@ -98,28 +95,13 @@ def _run(job: Job, folder: Path, source: Path | None) -> dict[str, Any]:
     if sys.stderr.isatty() and Destination.folder is not None:  # someone may want to watch
         _say_once(_tensorboard_command(Destination.folder, "To watch"))
     with fast_imports():
-        from torchbandits.harness.jobs.job import run_job
-    return run_job(job if source else with_inputs(job), folder, source)
-
-
-def _asked_job(config: DictConfig) -> Job:
-    use_working_folder()
-    hydra = HydraConfig.get()
-    resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    resolved.pop("resume", None)
-    if resolved.get("edition") is None:
-        resolved["edition"] = CURRENT_EDITION
-    choices = {
-        group: option
-        for group, option in hydra.runtime.choices.items()
-        if option is not None and not group.startswith("hydra/")
-    }
-    return Job(resolved, choices, task_overrides(hydra))
+        from torchbandits.harness.job import run_job
+    return run_job(job, folder, source)
 
 
 def _end_sweep(folder: Path) -> None:
     """Report on the jobs that finished, and fail if any did not."""
-    if any(folder.glob(f"*/{SUMMARY}")):
+    if any(not file.with_name(FAILURE).exists() for file in folder.glob(f"*/{SUMMARY}")):
         from torchbandits.harness.report import write_report
 
         print("", write_report(folder, folder), _tensorboard_command(folder), sep="\n")

@@ -9,9 +9,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from torchbandits.harness.jobs.records import FAILURE, PLAN, SWEEP, split_override
-from torchbandits.harness.sweeps.names import job_folder
-from torchbandits.harness.sweeps.plan import Plan
+from torchbandits.harness.records import FAILURE, PLAN, SWEEP, split_override
+from torchbandits.harness.sweeps import Plan, job_folder
 
 GRID_SWEEPER = "hydra_plugins.torchbandits_grid.GridSweeper"
 

@@ -6,9 +6,8 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from torchbandits.harness.configs import run_with_hydra, use_working_folder
+from torchbandits.harness.configs import fast_imports, run_with_hydra, use_working_folder
 from torchbandits.harness.errors import one_line_errors
-from torchbandits.harness.imports import fast_imports
 
 
 def main() -> None:
@@ -26,7 +25,7 @@ def task(config: DictConfig) -> None:
         from torchbandits.data.logs import read_log
         from torchbandits.devices import pick_device
         from torchbandits.evaluation.ranking import rank_maps
-        from torchbandits.harness.jobs.building import build_features, seed_modules
+        from torchbandits.harness.building import build_features, seed_modules
         from torchbandits.harness.reports.rank_report import RankReport
 
     seed, confidence = settings["seed"], settings["confidence"]

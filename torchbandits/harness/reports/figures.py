@@ -1,35 +1,38 @@
 """A report's figures. Each is drawn if the sweep holds what it needs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
-from torchbandits.harness.reports.drawing import confidence, rounds, weights
-from torchbandits.harness.reports.drawing.numbers import regret_against_numbers
-from torchbandits.harness.reports.drawing.sheets import Sheet
-from torchbandits.harness.reports.drawing.styles import line_styles
-from torchbandits.harness.reports.results import Problems, natural_order
-from torchbandits.harness.reports.words import Words
+from torchbandits.harness.reports import panels
+from torchbandits.harness.reports.numbers import regret_against_numbers
+from torchbandits.harness.reports.results import Problems, Words, natural_order
+from torchbandits.harness.reports.sheets import Panel, Sheet, line_styles
 
 MOST_SETTINGS = 6  # of one policy in a panel; a search may have tried hundreds
 MOST_LINES = 10  # past these in a panel, each policy shows fewer settings
+BARS_HEIGHT = 2.8  # inches
 
 # A panel for each problem, with a line for each job that has the curve.
 BY_PROBLEM: dict[str, tuple[str, Callable[..., None]]] = {
-    "regret": ("regret_mean", rounds.regret),
-    "cost": ("loop_seconds", rounds.cost),
-    "visited": ("agents/visited", rounds.visited),
-    "true_map": ("q/true_map", rounds.true_map),
+    "regret": ("regret_mean", panels.regret),
+    "cost": ("loop_seconds", panels.cost),
+    "visited": ("agents/visited", panels.visited),
+    "true_map": ("q/true_map", panels.true_map),
 }
 
 
-def save_figures(problems: Problems, folder: Path, weights_round: int) -> list[str]:
+def save_figures(
+    problems: Problems, folder: Path, weights_round: int | None, names: Mapping[str, str] | None
+) -> list[str]:
     """Write each figure as PNG and PDF, and return the names of the PNG files."""
-    return [sheet.save(folder) for sheet in sheets(problems, weights_round)]
+    return [sheet.save(folder) for sheet in sheets(problems, weights_round, names)]
 
 
-def sheets(problems: Problems, weights_round: int) -> list[Sheet]:
-    words = Words(problems)
+def sheets(
+    problems: Problems, weights_round: int | None = None, names: Mapping[str, str] | None = None
+) -> list[Sheet]:
+    words = Words(problems, names)
     for count in range(MOST_SETTINGS, 0, -1):
         shown = _best_settings(problems, count)
         if max(map(len, shown.values())) <= MOST_LINES:
@@ -56,7 +59,7 @@ def _by_problem(problems: Problems, words: Words) -> Iterator[Sheet]:
     labelled = (pair for jobs in problems.values() for pair in jobs.items())
     styles = line_styles({words.policies[label]: job.policy for label, job in labelled})
     for name, (curve, draw) in BY_PROBLEM.items():
-        panels = {}
+        drawn = {}
         for problem, jobs in problems.items():
             named = {words.policies[label]: job for label, job in jobs.items()}
             lines = [
@@ -65,11 +68,11 @@ def _by_problem(problems: Problems, words: Words) -> Iterator[Sheet]:
                 if label in named and curve in named[label].curves
             ]
             if lines:
-                panels[words.problems[problem]] = partial(draw, lines)
-        yield Sheet(name, panels)
+                drawn[words.problems[problem]] = partial(draw, lines)
+        yield Sheet(name, drawn)
 
 
-def _by_job(problems: Problems, words: Words, weights_round: int) -> Iterator[Sheet]:
+def _by_job(problems: Problems, words: Words, weights_round: int | None) -> Iterator[Sheet]:
     """A panel for each job that has weights."""
     selectors = {
         "; ".join(filter(None, [words.policies[label], words.problems[problem]])): jobs[label]
@@ -77,11 +80,18 @@ def _by_job(problems: Problems, words: Words, weights_round: int) -> Iterator[Sh
         for label in sorted(jobs, key=natural_order)
         if "q" in jobs[label].curves
     }
-    bars = {
-        title: partial(weights.at_round, job, weights_round) for title, job in selectors.items()
-    }
-    yield Sheet("weights", bars)
-    colours = weights.map_colours(list(selectors.values()))
-    curves = {title: partial(weights.over_rounds, job, colours) for title, job in selectors.items()}
-    yield Sheet("q", curves, shares_legend=False)
-    yield Sheet("confidence", confidence.panels(selectors))
+    looks = panels.map_looks(list(selectors.values()))
+
+    def each(draw: Callable[..., None], *options: object) -> dict[str, Panel]:
+        return {title: partial(draw, job, *options, looks) for title, job in selectors.items()}
+
+    yield Sheet("weights", each(panels.weights_at, weights_round), height=BARS_HEIGHT)
+    yield Sheet("q", each(panels.weights_over_rounds), shares_legend=False)
+    yield Sheet("confidence", panels.confidence_panels(selectors))
+    alone: dict[str, Panel] = {}
+    for problem, jobs in problems.items():
+        for label in sorted(jobs, key=natural_order):
+            if "single_map_regret" in jobs[label].summary:
+                draw = partial(panels.maps_alone, jobs[label], looks)
+                alone.setdefault(words.problems[problem], draw)
+    yield Sheet("maps_alone", alone, height=BARS_HEIGHT)

@@ -4,7 +4,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from torchbandits.evaluation.ranking import MapScore, Ranking
-from torchbandits.harness.boards.pictures import short_label
+from torchbandits.harness.pictures import short_label
 
 MAPS_SHOWN = 30
 LEADER, OTHER = "tab:blue", "0.6"

@@ -11,7 +11,7 @@ from torchbandits.evaluation.off_policy import ESTIMATED_PROPENSITIES, Estimate
 from torchbandits.evaluation.ranking import MapScore, Ranking
 from torchbandits.files import replacing
 from torchbandits.harness.escape import for_csv, for_markdown
-from torchbandits.harness.jobs.records import FORMAT, write_json
+from torchbandits.harness.records import FORMAT, write_json
 from torchbandits.harness.reports.rank_figure import ranking_figure
 
 NAMES_SHOWN = 6

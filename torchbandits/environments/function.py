@@ -7,16 +7,23 @@ import torch
 from torch import Tensor
 
 from torchbandits.checks import require_between, require_choice, require_count
-from torchbandits.devices import require_memory
-from torchbandits.editions import CURRENT_EDITION
-from torchbandits.environments.base import Environment, Outcome, Preferences
-from torchbandits.environments.function.rewards import NAMES, BuiltIn, Given, RewardFunction
-from torchbandits.environments.function.search import climb, shifted, sobol_points
-from torchbandits.features.maps.families import with_pair_defaults
-from torchbandits.features.pipeline import FIT_ROWS, Pipeline, Preparation, Switches
+from torchbandits.environments.base import MappedEnvironment, Outcome, Preferences
+from torchbandits.environments.reward_functions import (
+    NAMES,
+    BuiltIn,
+    Given,
+    RewardFunction,
+    climb,
+    shifted,
+    sobol_points,
+)
+from torchbandits.features.maps.pairs import with_pair_defaults
+from torchbandits.features.pipeline import FIT_ROWS, Pipeline
+from torchbandits.features.preparation import Preparation, Switches
 from torchbandits.limits import MAX_ARMS, MAX_COLUMNS
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import Randomness, seeded_generator
+from torchbandits.recipe import Recipe
 
 DEFAULT_HORIZON = 2_000
 BLOCK = 128  # contexts, over all runs, that are drawn and searched for their best actions at once
@@ -40,7 +47,7 @@ class Evaluated(NamedTuple):
     values: Tensor  # `[rounds, runs, arms]`
 
 
-class Function(Environment):
+class Function(MappedEnvironment):
     """Simulates rewards from a function of a context and an action.
 
     Contexts and actions are uniform on [−1, 1] in each dimension.
@@ -80,7 +87,7 @@ class Function(Environment):
         horizon: int | None = None,
         dtype: torch.dtype = torch.float32,
         preparation: Switches = None,
-        edition: int = CURRENT_EDITION,
+        recipe: Recipe | None = None,
     ) -> None:
         super().__init__()
         require_count("runs", runs)
@@ -100,8 +107,9 @@ class Function(Environment):
         self.function = self._reward_function(function, runs, seed, dtype)
         # Inputs are bounded, and scaling each pair to unit length would bend the function.
         scaling = Preparation.of(preparation, unit_length=False)
-        maps = with_pair_defaults(features, seed)
-        pipeline = Pipeline(maps, scaling, dtype=dtype, actions=action_dim)
+        recipe = recipe or Recipe()
+        maps = with_pair_defaults(features, seed, recipe=recipe)
+        pipeline = Pipeline(maps, scaling, dtype=dtype, actions=action_dim, recipe=recipe)
         sample = _uniform(seed, "sample", FIT_ROWS, context_dim + action_dim).to(dtype)
         pipeline.fit(sample, seed)
         self.bank, layout = pipeline.bank, pipeline.layout()[0]
@@ -118,7 +126,7 @@ class Function(Environment):
             horizon=horizon,
             seed=seed,
             dtype=dtype,
-            edition=edition,
+            recipe=recipe,
         )
         self.register_buffer("index", layout.index, persistent=False)
         for name, count in {"proposals": candidates, "starts": OPTIMUM_POINTS}.items():

@@ -11,14 +11,12 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from torchbandits.harness.escape import for_folder
-from torchbandits.harness.reports.drawing import ticks
-from torchbandits.harness.reports.drawing.rounds import GUIDE, is_wide
-from torchbandits.harness.reports.drawing.sheets import Panel, Sheet
-from torchbandits.harness.reports.drawing.styles import Style, line_styles
-from torchbandits.harness.reports.results import Result, is_of_problem, natural_order
-from torchbandits.harness.reports.words import Words
+from torchbandits.harness.pictures import GUIDE, Style
+from torchbandits.harness.reports.panels import is_wide
+from torchbandits.harness.reports.results import Result, Words, is_of_problem, natural_order
+from torchbandits.harness.reports.sheets import Panel, Sheet, line_styles, ticks_at
 
-UNORDERED = ("seed", "runs", "threads", "env", "env.path")  # regret against these says nothing
+UNORDERED = ("runs", "threads", "env", "env.path")  # regret against these says nothing
 MOST_TICKS = 12
 LEVEL: Style = {"linewidth": 0.7}  # thin, and without a band, which would cover the other lines
 
@@ -116,11 +114,14 @@ def _draw(number: Number, lines: Lines, styles: dict[str, Style], joined: bool, 
         _add_logarithm(axes, min(lines.values(), key=lambda each: each[0].policy != "alexp"))
     if number in (MAPS, KAPPA) or _are_ratios(values):
         axes.set_xscale("log")
+    elif values[0] == 0 and _are_ratios(values[1:]):
+        axes.set_xscale("symlog", linthresh=values[1], linscale=0.5)
+        axes.set_xlim(-0.15 * values[1], 1.25 * values[-1])
     if is_wide([job.regret for job in jobs]):
         axes.set_yscale("log")
     axes.set(xlabel=number.label, ylabel="final regret ± standard error")
     if len(values) <= MOST_TICKS:
-        ticks.at_values(axes, values)
+        ticks_at(axes, values)
 
 
 def _add_line(axes: Axes, number: Number, jobs: list[Result], style: Style, joined: bool) -> None:

@@ -1,16 +1,107 @@
-"""The folder of each job of a sweep. TensorBoard lists runs by these names, in a narrow column."""
+"""Which jobs a sweep runs, and what their folders are called.
+
+TensorBoard lists jobs by those names, in a narrow column.
+"""
 
 import re
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
+from typing import Self
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.errors import ConfigCompositionException
+from omegaconf import DictConfig
 
 from torchbandits.harness.escape import for_folder
-from torchbandits.harness.jobs.records import FAILURE, JOB, job_title, read_json, split_override
-from torchbandits.harness.sweeps.plan import Plan
+from torchbandits.harness.records import (
+    FAILURE,
+    JOB,
+    PLAN,
+    job_title,
+    read_json,
+    split_override,
+    write_json,
+)
+
+Overrides = tuple[str, ...]
 
 SELF_EXPLAINING = ("policy", "env", "env.path")  # their values stand first, without the key
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`swept` has the values of each key that differs among the jobs, and `jobs` their overrides.
+
+    A sweeper that picks its jobs as it goes, such as Optuna's, leaves all of these lists empty.
+    """
+
+    swept: dict[str, list[str]]
+    jobs: list[list[str]]
+
+    @classmethod
+    def of_grid(cls, jobs: list[list[str]]) -> Self:
+        values = defaultdict(set)
+        for key, value in (split_override(override) for job in jobs for override in job):
+            values[key].add(value)
+        return cls({key: sorted(each) for key, each in values.items() if len(each) > 1}, jobs)
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_json(folder / PLAN, asdict(self))
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        content = read_json(folder / PLAN, ("swept", "jobs"))
+        return cls(content["swept"], content["jobs"])
+
+
+def plan_grid(grid: list[list[str]], config: DictConfig, loader: ConfigLoader) -> list[list[str]]:
+    """The overrides of each job, which are also written to the sweep's folder."""
+    jobs = distinct_jobs(grid, lambda overrides: loader.load_sweep_config(config, list(overrides)))
+    Plan.of_grid(jobs).save(Path(str(config.hydra.sweep.dir)))
+    return jobs
+
+
+def distinct_jobs(grid: list[list[str]], compose: Callable[[Overrides], object]) -> list[list[str]]:
+    """Each job keeps the keys that its config has. A key that no job has is an error."""
+    refusals: dict[str, ConfigCompositionException] = {}
+
+    @cache
+    def applicable(overrides: Overrides) -> Overrides:
+        try:
+            compose(overrides)
+        except ConfigCompositionException as error:
+            if (refused := _refused(error, overrides)) is None:
+                raise
+            refusals.setdefault(_key(refused), error)
+            return applicable(tuple(item for item in overrides if item != refused))
+        return overrides
+
+    jobs: list[Overrides] = []
+    for overrides in grid:
+        # Composing is slow, and the values of the keys that a job lacks make no other job.
+        if not any(set(job) <= set(overrides) for job in jobs):
+            jobs.append(applicable(tuple(overrides)))
+    used = {_key(override) for job in jobs for override in job}
+    for key, error in refusals.items():
+        if key not in used:
+            raise error
+    return [list(job) for job in jobs]
+
+
+def _refused(error: BaseException, overrides: Sequence[str]) -> str | None:
+    """The override whose key Hydra did not find in the config, if that is what `error` says."""
+    named = (item for item in overrides if f"Could not override '{_key(item)}'" in str(error))
+    return next(named, None)
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0]
 
 
 def job_folder(sweep: Path, overrides: list[str], number: int) -> str:

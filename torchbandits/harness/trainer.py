@@ -2,29 +2,64 @@
 
 import itertools
 import logging
+import signal
+import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from torch import Tensor, nn
 from tqdm import tqdm
 
-from torchbandits.harness.boards.charts import Charts
-from torchbandits.harness.jobs.checkpoints import save_checkpoint
-from torchbandits.harness.jobs.interrupts import Interrupts
-from torchbandits.harness.jobs.recorder import Recorder
+from torchbandits.harness.charts import Charts
+from torchbandits.harness.recorder import Recorder
+from torchbandits.policies.learned.training import optimiser_for
+
+# Submitit warns of pre-emption with SIGUSR2, which Windows lacks.
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR2")
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 STEP_SECONDS = 0.5
 SHARE_FOR_CHECKPOINTS = SHARE_FOR_PICTURES = 0.01  # of the loop's time, at most
 SHARE_FOR_LIVE_CHARTS = 0.02
 LIVE_SECONDS, PICTURE_SECONDS = 2.0, 30.0
 SLOWING, LONGEST_WAIT = 0.01, 60.0
+
+
+class Interrupts:
+    """Records the signals that arrive inside a `with` block, and raises them again after it.
+
+    Their usual handlers then end the command or requeue a Slurm job. Ignored signals stay ignored.
+    """
+
+    def __enter__(self) -> Self:
+        self._received: list[int] = []
+        mine = _SIGNALS if threading.current_thread() is threading.main_thread() else []
+        self._handlers = {number: signal.getsignal(number) for number in mine}
+        self.listen()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        if kind is None or issubclass(kind, SystemExit):  # a signal must not hide an error
+            for number in dict.fromkeys(self._received):
+                signal.raise_signal(number)
+
+    def listen(self) -> None:
+        """Take the signals over, again if a library has put in handlers of its own."""
+        for number, handler in self._handlers.items():
+            if handler is not signal.SIG_IGN:
+                signal.signal(number, lambda number, _frame: self._received.append(number))
+
+    def pending(self) -> bool:
+        return bool(self._received)
 
 
 class Rounds(LightningModule):
@@ -44,7 +79,6 @@ class Rounds(LightningModule):
 
     def on_train_start(self) -> None:
         self.interrupts.listen()
-        self.recorder.start_clock()
 
     def training_step(self, *_: Any) -> None:
         self.recorder.play(STEP_SECONDS, self.interrupts.pending)
@@ -74,12 +108,13 @@ class Periodic(Callback):
 
 
 class Progress(Callback):
-    """A bar that counts rounds, on terminals only."""
+    """A bar that counts rounds. With None for `shown`, only a terminal gets it."""
 
-    def __init__(self, recorder: Recorder, name: str) -> None:
+    def __init__(self, recorder: Recorder, name: str, shown: bool | None) -> None:
         self.recorder = recorder
         size = {"initial": recorder.played, "total": recorder.horizon}
-        self.bar = tqdm(desc=name, unit=" rounds", leave=False, disable=None, **size)
+        hidden = None if shown is None else not shown
+        self.bar = tqdm(desc=name, unit=" rounds", leave=bool(shown), disable=hidden, **size)
 
     def on_train_batch_end(self, *_: Any) -> None:
         regret = float(self.recorder.simulation.regret.mean())
@@ -88,13 +123,17 @@ class Progress(Callback):
 
 
 def play_to_horizon(
-    recorder: Recorder, charts: Charts, checkpoint: Path, checkpoint_seconds: float, name: str
+    recorder: Recorder,
+    charts: Charts,
+    save: Callable[[], None],
+    checkpoint_seconds: float,
+    name: str,
+    shown: bool | None = None,
 ) -> None:
     """Play the remaining rounds. A signal takes effect once a checkpoint has been written."""
     device = recorder.simulation.regret.device
-    save = partial(save_checkpoint, checkpoint, recorder)
     while not recorder.finished:
-        progress = Progress(recorder, name)
+        progress = Progress(recorder, name, shown)
         callbacks = [
             progress,
             Periodic(save, checkpoint_seconds, SHARE_FOR_CHECKPOINTS),
@@ -132,3 +171,31 @@ def quiet_lightning() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"lightning\.")
         yield
+
+
+class Refresh(LightningModule):
+    """One training of a learned map's networks, in the middle of a job's rounds."""
+
+    def __init__(self, loss: nn.Module, steps: int, learning_rate: float) -> None:
+        super().__init__()
+        self.loss, self.steps, self.learning_rate = loss, steps, learning_rate
+
+    def training_step(self, batch: tuple[Tensor, ...], _index: int) -> Tensor:
+        return self.loss(*batch)
+
+    def configure_optimizers(self) -> Any:
+        optimizer, schedule = optimiser_for(self.loss, self.steps, self.learning_rate)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+def train(
+    loss: nn.Module, batches: Iterable[tuple[Tensor, ...]], steps: int, learning_rate: float
+) -> None:
+    """Minimise `loss(*batch)` over the `steps` batches."""
+    device = next(loss.parameters()).device
+    refresh = Refresh(loss, steps, learning_rate)
+    # Off the main thread, gradients are on, and Lightning leaves the job's signal handlers alone.
+    with quiet_lightning(), ThreadPoolExecutor(1) as thread:
+        thread.submit(plain_trainer(device, []).fit, refresh, batches).result()
+    loss.zero_grad()
+    loss.to(device)  # Lightning leaves its module on the CPU

@@ -1,5 +1,6 @@
 """Playing rounds and keeping their figures, which are copied off the device in batches."""
 
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -7,19 +8,28 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba.core.event import install_recorder
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchbandits.evaluation import Simulation
 from torchbandits.evaluation.coverage import coverage_probe, lasso_coverage
-from torchbandits.harness.jobs.curves import Arrays, Series, standard_error
-from torchbandits.harness.jobs.weights import ARRAYS, BY_RUN, weight_figures
+from torchbandits.harness.curves import Arrays, Series, standard_error
+from torchbandits.state import restore, stored
 
 EXACT_ROUNDS = 131_072  # mean regret is kept for every round up to this horizon, then thinned
 REGRET_NUMBERS = 2**20  # about how many numbers are kept of the separate runs' regret
 QUANTILES = {"regret/p10": 0.1, "regret/median": 0.5, "regret/p90": 0.9}
 
 Samples = dict[str, dict[int, Tensor]]  # by name, then by round
+
+MOST_RUNS = 1_024
+ALL_WEIGHTS = 16_384  # runs times maps, up to which every weight is kept
+LEADERS = 16  # beyond that, how many of each run's weights are
+
+# These are kept as they are. Any other figure has an entry for each run, and its mean is kept.
+BY_RUN = ("q_by_run", "maps_by_run", "true_map_by_run")
+ARRAYS = ("q", "q_first_run", *BY_RUN)
 
 
 class Recorder:
@@ -34,38 +44,43 @@ class Recorder:
         self.exact = Series(self.horizon, EXACT_ROUNDS)
         self.by_run = Series(self.horizon, min(EXACT_ROUNDS, REGRET_NUMBERS // problem.runs + 1))
         self.sampled = Series(self.horizon, chart_points, chart_spacing)
-        self.played, self.seconds = 0, 0.0
-        self._origin: float | None = None
+        self.played, self.seconds = 0, 0.0  # `seconds` is the time of the rounds alone
 
     @property
     def finished(self) -> bool:
         return self.played >= self.horizon
 
-    def start_clock(self) -> None:
-        """From now on `seconds` counts all time, also the time between calls of `play`."""
-        self._origin = time.perf_counter() - self.seconds
-
     @torch.no_grad()
-    def play(self, seconds: float, interrupted: Callable[[], bool] = lambda: False) -> None:
-        """Play at least one round, and more until `seconds` have passed."""
+    def play(
+        self, seconds: float, interrupted: Callable[[], bool] = lambda: False, timed: bool = True
+    ) -> None:
+        """Play at least one round, and more until `seconds` have passed.
+
+        A round that imports a module, or loads or compiles a kernel, is left out of the timing.
+        """
         deadline, regrets = time.perf_counter() + seconds, []
         samples: Samples = defaultdict(dict)
         clock, held = {}, None if self.probe is None else self.probe.held
-        while True:
-            next_sample = self.sampled.rounds.item(self.sampled.count(self.played))
-            regrets.append(self.simulation.advance(next_sample - self.played, held))
-            self.played += len(regrets[-1])
-            if self.probe is not None:
-                self.probe.observe()
-            if self.played == next_sample:
-                clock[self.played] = self._elapsed()
-                for name, values in self._sample().items():
-                    samples[name][self.played] = values.clone()
-            if self.finished or time.perf_counter() > deadline or interrupted():
-                break
-        regret = torch.cat(regrets).cpu().numpy()
-        self.seconds = self._elapsed()
-        self._keep_regret(regret)
+        with install_recorder("numba:compiler_lock") as compiled:
+            stop = False
+            while not stop:
+                next_sample = self.sampled.rounds.item(self.sampled.count(self.played))
+                loaded, start = len(sys.modules) + len(compiled.buffer), time.perf_counter()
+                regrets.append(self.simulation.advance(next_sample - self.played, held))
+                self.played += len(regrets[-1])
+                stop = self.finished or time.perf_counter() > deadline or interrupted()
+                if not regrets[-1].is_cpu and (stop or self.played == next_sample):
+                    regrets[-1].sum().item()  # waits for the work that a GPU has queued
+                if timed and loaded == len(sys.modules) + len(compiled.buffer):
+                    self.seconds += time.perf_counter() - start
+                if self.probe is not None:
+                    self.probe.observe()
+                if self.played == next_sample:
+                    clock[self.played] = self.seconds
+                    for name, values in self._sample().items():
+                        samples[name][self.played] = values.clone()
+        self.simulation.checks.finish()
+        self._keep_regret(torch.cat(regrets).cpu().numpy())
         self._keep_samples(samples)
         self.sampled.record(list(clock), {"loop_seconds": np.array(list(clock.values()))})
 
@@ -86,31 +101,25 @@ class Recorder:
             figures |= _kept(name, values[None].cpu().numpy())
         return figures
 
-    def state_dict(self) -> dict[str, Any]:
+    def stored(self) -> dict[str, Any]:
+        """The fields of a checkpoint that are not the simulation's."""
         curves = {}
         for name, series in self._series().items():
             rounds, values = series.until(self.played)
             curves[name] = torch.tensor(rounds), {k: torch.tensor(v) for k, v in values.items()}
-        counters = {"played": self.played, "seconds": self.seconds}
-        modules = {name: module.state_dict() for name, module in self._modules().items()}
-        return {**counters, **modules, "curves": curves}
+        probe = {} if self.probe is None else {"probe": stored(self.probe)}
+        return {"played": self.played, "seconds": self.seconds, "curves": curves, **probe}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, module in self._modules().items():
-            module.load_state_dict(state[name])
-        self.played, self.seconds = state["played"], state["seconds"]
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        if self.probe is not None:
+            restore(self.probe, checkpoint["probe"])
+        self.played, self.seconds = checkpoint["played"], checkpoint["seconds"]
         for name, series in self._series().items():
-            rounds, values = state["curves"][name]
+            rounds, values = checkpoint["curves"][name]
             series.record(rounds.numpy(), {key: value.numpy() for key, value in values.items()})
-
-    def _modules(self) -> dict[str, nn.Module]:
-        return {"simulation": self.simulation} | ({"probe": self.probe} if self.probe else {})
 
     def _series(self) -> dict[str, Series]:
         return {"rounds": self.exact, "regret_rounds": self.by_run, "sample_rounds": self.sampled}
-
-    def _elapsed(self) -> float:
-        return self.seconds if self._origin is None else time.perf_counter() - self._origin
 
     def _sample(self) -> dict[str, Tensor]:
         """Chart figures, `[runs]`, under tags with a slash; and the arrays of q_t."""
@@ -160,3 +169,23 @@ def _over_runs(tag: str, values: NDArray) -> Arrays:
         share = 1 - finite.mean(-1)
         figures[f"{tag}_share_infinite"] = np.where(share > 0, share, np.nan)
     return figures
+
+
+def weight_figures(weights: Tensor, true_maps: Tensor | None) -> dict[str, Tensor]:
+    """`weights` is `[runs, models]`, and `true_maps` is `[runs]`."""
+    # Several times quicker than `torch.special.entr`, which is not vectorised.
+    logarithms = weights.clamp_min(torch.finfo(weights.dtype).tiny).log_()
+    figures = {"q": weights.mean(0), "q_first_run": weights[0]}
+    figures["q/entropy"] = -logarithms.mul_(weights).sum(-1)
+    if true_maps is not None:
+        figures["q/true_map"] = weights.gather(1, true_maps[:, None]).squeeze(1)
+        figures["true_map_by_run"] = figures["q/true_map"][:MOST_RUNS]
+    return figures | _runs_apart(weights[:MOST_RUNS].float())
+
+
+def _runs_apart(weights: Tensor) -> dict[str, Tensor]:
+    """`q_by_run` is `[runs, kept]`. Unless it has all maps, `maps_by_run` says which it has."""
+    if weights.numel() <= ALL_WEIGHTS or weights.shape[1] <= LEADERS:
+        return {"q_by_run": weights}
+    leading, maps = weights.topk(LEADERS)
+    return {"q_by_run": leading, "maps_by_run": maps.int()}

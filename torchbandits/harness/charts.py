@@ -6,20 +6,17 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from torch.utils.tensorboard import summary
+from tensorboard.compat.proto.summary_pb2 import Summary
+from torch.utils.tensorboard import SummaryWriter, summary
 
-from torchbandits.harness.boards.events import EventFile
-from torchbandits.harness.boards.heatmap import weights_heatmap
-from torchbandits.harness.boards.leaders import leaders, newcomers
-from torchbandits.harness.boards.pictures import confidence_ellipse
+from torchbandits.harness.curves import Arrays
 from torchbandits.harness.escape import for_markdown, for_tag
-from torchbandits.harness.jobs.curves import Arrays
-from torchbandits.harness.jobs.recorder import Recorder
-from torchbandits.harness.jobs.records import Job, flatten
-from torchbandits.harness.jobs.weights import ARRAYS
+from torchbandits.harness.pictures import confidence_ellipse, leaders_picture, weights_heatmap
+from torchbandits.harness.recorder import ARRAYS, Recorder
+from torchbandits.harness.records import EVENTS, Job, flatten
 
 LISTED_WEIGHTS = 20
-HYPERPARAMETERS = ("env", "features", "policy", "seed", "dtype")
+HYPERPARAMETERS = ("env", "features", "policy", "seed", "dtype", "delay", "batch")
 LAYOUT = {
     "regret": {
         "Mean regret, and the middle 80% of runs": [
@@ -30,6 +27,10 @@ LAYOUT = {
     "weights": {"The leading maps together": ["Multiline", ["top_maps.*/.*"]]},
 }
 
+LEADERS = 5
+LEAST_WEIGHT = 0.02  # among thousands of maps of about equal weight, the leaders change at random
+MOST_CHARTS = 20  # beyond these, only a map that comes first gets one
+
 
 class Charts:
     """Writes from the recorder's curves, so a resumed job shows its earlier rounds too.
@@ -38,7 +39,10 @@ class Charts:
     """
 
     def __init__(self, folder: Path, recorder: Recorder, job: Job) -> None:
-        self.recorder, self.events = recorder, EventFile(folder)
+        for old in folder.glob(f"{EVENTS}.*"):
+            old.unlink()
+        # `purge_step` makes a TensorBoard that is watching forget the events that were there.
+        self.recorder, self.events = recorder, SummaryWriter(folder, purge_step=0, max_queue=1000)
         self.environment = recorder.simulation.environment
         self.names = recorder.simulation.policy.candidates
         true_maps = self.environment.true_model()
@@ -48,7 +52,7 @@ class Charts:
         self._written = 0  # how many of the sampled rounds are in the event file
         self._charted: list[int] = []  # the maps that have a chart
         self._write_hyperparameters(job)
-        self.events.add_summary(summary.custom_scalars(LAYOUT))
+        self.events.add_custom_scalars(LAYOUT)
         self.events.flush()
 
     def write_scalars(self) -> None:
@@ -85,24 +89,34 @@ class Charts:
             rounds = np.r_[rounds, self.recorder.played]
             weights = np.vstack([weights, self.recorder.present()[self.shown]])
         heatmap = weights_heatmap(rounds, weights, self.names, self.true_map)
-        self.events.add_image("q/heatmap", heatmap, self.recorder.played)
+        self._write_picture("q/heatmap", heatmap)
         listed = leaders(weights[-1], LISTED_WEIGHTS)
         rows = [f"| {for_markdown(self.names[j])} | {weights[-1, j]:.3f} |" for j in listed]
         table = "\n".join(["| map | weight |", "| --- | --- |", *rows])
-        self.events.add_summary(summary.text(self.section, table), self.recorder.played)
+        self.events.add_text(self.section, table, self.recorder.played)
         self.events.flush()
 
     def write_pictures(self) -> None:
         """Those that are slow to draw."""
         if self.recorder.probe is not None and (ellipse := self.recorder.probe.ellipse()):
             picture = confidence_ellipse(*(part.numpy() for part in ellipse))
-            self.events.add_image("state/confidence/ellipse", picture, self.recorder.played)
-            self.events.flush()
+            self._write_picture("state/confidence/ellipse", picture)
+        rounds, values = self.recorder.sampled.until(self.recorder.played)
+        if self.shown in values:
+            picture = leaders_picture(rounds, values[self.shown], self.names, self.true_map)
+            self._write_picture("q/leaders", picture)
+        self.events.flush()
 
     def finish(self) -> None:
         self.write_scalars()
         self.write_weights()
         self.write_pictures()
+
+    def close(self) -> None:
+        self.events.close()
+
+    def _write_picture(self, tag: str, pixels: NDArray) -> None:
+        self.events.add_image(tag, pixels, self.recorder.played, dataformats="HWC")
 
     def _by_tag(self, values: Arrays) -> Arrays:
         charted = (name for name in values if name not in ("loop_seconds", *ARRAYS))
@@ -127,8 +141,9 @@ class Charts:
 
     def _write_point(self, curves: Arrays, row: int, step: int, wall_time: float) -> None:
         point = {tag: float(curve[row]) for tag, curve in curves.items()}
-        finite = {tag: value for tag, value in point.items() if math.isfinite(value)}
-        self.events.add_scalars(finite, step, wall_time)
+        values = [{"tag": tag, "simple_value": v} for tag, v in point.items() if math.isfinite(v)]
+        # `add_scalar` would write an event for each, which costs more than a small job's rounds.
+        self.events.file_writer.add_summary(Summary(value=values), step, wall_time)
 
     def _write_hyperparameters(self, job: Job) -> None:
         problem = self.environment.problem
@@ -142,9 +157,24 @@ class Charts:
         # The experiment's summary is left out: it would fix the table's columns at this job's,
         # and without it TensorBoard gathers them from all jobs.
         _experiment, start, _end = summary.hparams(values, {})
-        self.events.add_summary(start)
+        self.events.file_writer.add_summary(start)
 
 
 def _tag(name: str) -> str:
     """TensorBoard opens its first two sections by alphabet, so the others go under `state`."""
     return name if name.startswith(("q/", "regret/")) else f"state/{name}"
+
+
+def leaders(weights: NDArray, count: int = LEADERS) -> list[int]:
+    """The positions of the largest of `weights`, `[models]`, the largest first."""
+    return np.argsort(-weights, kind="stable")[:count].tolist()
+
+
+def newcomers(weights: NDArray, charted: list[int], final: bool) -> list[int]:
+    """The leading maps that now get a chart."""
+    leading = leaders(weights)
+    if not final:
+        room = LEADERS if len(charted) < MOST_CHARTS else 1
+        notable = [j for j in leading[:room] if weights[j] >= LEAST_WEIGHT]
+        leading = notable if notable or charted else leading[:1]
+    return [j for j in leading if j not in charted]

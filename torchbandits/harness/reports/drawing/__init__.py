@@ -1,1 +1,0 @@
-"""What is drawn in a report's figures, and how it looks."""

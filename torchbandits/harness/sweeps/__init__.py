@@ -1,1 +1,0 @@
-"""Which jobs a sweep runs, and what their folders are called."""
