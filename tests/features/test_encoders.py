@@ -13,8 +13,8 @@ from PIL import Image
 
 from torchbandits import Bandit
 from torchbandits.features import ImageEmbedding, TextEmbedding
-from torchbandits.features.encoders.cache import cache_folder
-from torchbandits.features.encoders.pretrained import Pretrained
+from torchbandits.features.cache import cache_folder
+from torchbandits.features.encoders import Pretrained
 from torchbandits.harness.building import build_simulation
 
 TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}

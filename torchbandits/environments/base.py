@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchbandits.checks import require_affordable, require_between, require_count
-from torchbandits.problem import Offer, Problem
-from torchbandits.state import Stateful, Tensors, prefixed, restore_by_name, stored, stored_by_name
+from torchbandits.problem import FixedClicks, Offer, Problem
+from torchbandits.state import Stateful
 
 Preferences = Callable[[Offer], Tensor | None]  # a policy's method of that name
 
@@ -62,6 +62,11 @@ class Environment(Stateful, ABC):
     problem: Problem  # with the horizon filled in
     terms = Terms()
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "fixed_clicks" not in vars(cls):  # a subclass may move what its parent kept still
+            cls.fixed_clicks = Environment.fixed_clicks  # type: ignore[method-assign]
+
     @abstractmethod
     def offer(self) -> Offer:
         """This round's arms."""
@@ -82,6 +87,13 @@ class Environment(Stateful, ABC):
         """`offer` as the reward of that slot is to be learned from it."""
         return offer
 
+    def fixed_clicks(self) -> FixedClicks | None:
+        """If arms and click rates never change, what a policy needs to play many rounds at once.
+
+        This is not inherited.
+        """
+        return None
+
     def true_model(self) -> Tensor | None:
         """The index of each run's true feature map, `[runs]`, if there is one."""
         return None
@@ -93,18 +105,3 @@ class Environment(Stateful, ABC):
     def facts(self) -> dict[str, float]:
         """Figures that describe the problem, for a job's summary."""
         return {}
-
-
-class MappedEnvironment(Environment):
-    """One that evaluates the user's maps, its `bank`, as the rounds go.
-
-    The maps are fitted from the seed whenever it is built, so a checkpoint holds nothing of them.
-    """
-
-    bank: nn.Module
-
-    def stored(self) -> Tensors:
-        return {k: v for k, v in stored_by_name(self).items() if not k.startswith("bank/")}
-
-    def restore(self, tensors: Tensors) -> None:
-        restore_by_name(self, tensors | prefixed("bank/", stored(self.bank)))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchbandits.checks import require_between, require_count
-from torchbandits.environments.base import MappedEnvironment, Outcome, Terms
+from torchbandits.environments.base import Environment, Outcome, Terms
 from torchbandits.features import linear_maps
 from torchbandits.features.maps.families import AUTO, AUTO_KERNELS, pair_maps
 from torchbandits.features.maps.matching import POSITIONS, position_values
@@ -20,7 +20,7 @@ from torchbandits.recipe import Recipe
 DEFAULT_HORIZON = 1_000
 
 
-class Catalogue(MappedEnvironment):
+class Catalogue(Environment):
     """Simulates clicks on slates of items that come and go.
 
     Users and items are Gaussian vectors of `dim` numbers, and each round has a new user.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchbandits.checks import require_between, require_choice, require_count
-from torchbandits.environments.base import MappedEnvironment, Outcome, Preferences
+from torchbandits.environments.base import Environment, Outcome, Preferences
 from torchbandits.environments.reward_functions import (
     NAMES,
     BuiltIn,
@@ -17,9 +17,8 @@ from torchbandits.environments.reward_functions import (
     shifted,
     sobol_points,
 )
-from torchbandits.features.maps.pairs import with_pair_defaults
-from torchbandits.features.pipeline import FIT_ROWS, Pipeline
-from torchbandits.features.preparation import Preparation, Switches
+from torchbandits.features.maps.families import with_pair_defaults
+from torchbandits.features.pipeline import FIT_ROWS, Pipeline, Preparation, Switches
 from torchbandits.limits import MAX_ARMS, MAX_COLUMNS
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import Randomness, seeded_generator
@@ -47,7 +46,7 @@ class Evaluated(NamedTuple):
     values: Tensor  # `[rounds, runs, arms]`
 
 
-class Function(MappedEnvironment):
+class Function(Environment):
     """Simulates rewards from a function of a context and an action.
 
     Contexts and actions are uniform on [−1, 1] in each dimension.

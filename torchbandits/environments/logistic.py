@@ -13,7 +13,7 @@ from torchbandits import kernels
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
 from torchbandits.environments.base import Environment, Outcome
 from torchbandits.limits import MAX_ARMS, MAX_COLUMNS
-from torchbandits.problem import Layout, Offer, Problem
+from torchbandits.problem import FixedClicks, Layout, Offer, Problem
 from torchbandits.randomness import Randomness
 
 MAX_NORM = 100.0
@@ -55,10 +55,8 @@ class Clicks(Environment):
             self._offer = Offer(self.arms, self.index)
         return self._offer
 
-    @property
-    def stands_still(self) -> bool:
-        """Whether all rounds have the same arms and `rates`. A user's subclass may move them."""
-        return False
+    def _as_fixed(self) -> FixedClicks:
+        return FixedClicks(self.offer(), *self.rates(), self.theta, self.click_random)
 
     def rates(self) -> tuple[Tensor, Tensor]:
         """This round's chances of a click, `[runs, arms]`, and the best there is, `[runs]`."""
@@ -137,9 +135,8 @@ class Logistic(Clicks):
         self.arm_set = arm_set
         self.arms = self._on_sphere(dim) if arm_set == "ball" else self._in_ball(dim)
 
-    @property
-    def stands_still(self) -> bool:
-        return type(self) is Logistic and self.arm_set == "fixed"
+    def fixed_clicks(self) -> FixedClicks | None:
+        return self._as_fixed() if self.arm_set == "fixed" else None
 
     def _largest_logit(self) -> float:
         return super()._largest_logit() if self.arm_set == "fixed" else self.norm
@@ -188,9 +185,8 @@ class RareClicks(Clicks):
         super().__init__(2**0.5 * theta, arms, runs, seed, horizon, dtype)
         self.arms = torch.nn.functional.pad(self._in_ball(dim - 1), (1, 0), value=1) / 2**0.5
 
-    @property
-    def stands_still(self) -> bool:
-        return type(self) is RareClicks
+    def fixed_clicks(self) -> FixedClicks:
+        return self._as_fixed()
 
 
 def _clicks(rates: Tensor, best: Tensor, arm: Tensor, uniform: Tensor) -> Outcome:

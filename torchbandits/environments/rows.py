@@ -12,12 +12,10 @@ from torch import Tensor
 from torchbandits.checks import require_count
 from torchbandits.environments.base import Environment, Outcome, Terms
 from torchbandits.features import linear_maps
-from torchbandits.features.described import SUFFIX, Descriptions
-from torchbandits.features.inputs.batches import as_contexts, holds_rows
-from torchbandits.features.inputs.contexts import Contexts
+from torchbandits.features.bank import SUFFIX, Descriptions
+from torchbandits.features.contexts import Contexts, as_contexts, holds_rows
 from torchbandits.features.maps.families import AUTO
-from torchbandits.features.pipeline import BLOCK, Pipeline
-from torchbandits.features.preparation import Preparation, Switches
+from torchbandits.features.pipeline import BLOCK, Pipeline, Preparation, Switches
 from torchbandits.limits import LARGEST_REWARD, MAX_ARMS, require_within
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import seeded_generator

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from torchbandits import kernels
 from torchbandits.checks import DeferredChecks, require_count, require_values
+from torchbandits.devices import require_memory
 from torchbandits.environments.base import Environment, Outcome, Terms
 from torchbandits.evaluation.slates import Slates
-from torchbandits.evaluation.stretches import play_stretch
-from torchbandits.memory import require_memory
 from torchbandits.policies.base import Policy, draw
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import Randomness
@@ -50,6 +49,10 @@ class Simulation(Stateful):
         if delay or batch > 1:
             _require_patient(policy)
             self.late = LateRewards(problem, delay, batch)
+        steps = type(self).round, type(self).choose
+        self._has_plain_rounds = steps == (Simulation.round, Simulation.choose) and not (
+            self.slates or self.late
+        )
         self.checks = DeferredChecks()
         self._checked: Offer | None = None
         self.register_buffer("regret", torch.zeros(problem.runs, dtype=torch.float64, device="cpu"))
@@ -75,11 +78,13 @@ class Simulation(Stateful):
     def advance(self, most: int, held: Tensor | None = None) -> Tensor:
         """Play from 1 to `most` rounds. Returns the regret so far after each, `[rounds, runs]`.
 
+        Several are played if the environment has `fixed_clicks` and the policy `play_rounds`.
         `held`, `[runs]`, is cleared where a certified set misses θ* between those rounds.
         """
-        if type(self) is Simulation and self.slates is None and self.late is None:
-            parts = self.policy, self.environment, self.random, self.regret
-            if (regrets := play_stretch(*parts, most, held)) is not None:
+        clicks = self.environment.fixed_clicks() if self._has_plain_rounds else None
+        if clicks is not None:
+            regrets = self.policy.play_rounds(clicks, self.random, self.regret, most, held)
+            if regrets is not None:
                 return regrets
         self.round()
         return self.regret[None].clone()

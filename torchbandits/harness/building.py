@@ -12,13 +12,13 @@ from hydra.utils import instantiate
 
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
 from torchbandits.devices import pick_device
-from torchbandits.environments.base import Environment, MappedEnvironment
+from torchbandits.environments import Catalogue, Environment, Function
 from torchbandits.environments.rows import Rows
 from torchbandits.evaluation import Hindsight, Simulation, build_policy
 from torchbandits.features.encoders import encoders_on
 from torchbandits.features.maps.families import AUTO, AUTO_KERNELS
 from torchbandits.features.maps.learned import LearnedMap, split_learned
-from torchbandits.features.preparation import Preparation
+from torchbandits.features.pipeline import Preparation
 from torchbandits.harness.errors import describe, listing
 from torchbandits.harness.records import OBJECT
 from torchbandits.policies import Policy
@@ -109,7 +109,9 @@ def build_hindsight(config: dict[str, Any], environment: Environment) -> Hindsig
     settings = Settings.of(config)
     wanted = settings.hindsight
     if wanted is None:
-        own_maps = not (environment.problem.per_arm or isinstance(environment, MappedEnvironment))
+        own_maps = not (
+            environment.problem.per_arm or isinstance(environment, Function | Catalogue)
+        )
         wanted = environment.true_model() is None and own_maps
     options = _factory("policy", config["policy"]).keywords
     agent = options.get("estimator"), options.get("exploration")

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from filelock import FileLock, Timeout
 
-from torchbandits.devices import pick_device
+from torchbandits.devices import moved, pick_device
 from torchbandits.evaluation import Hindsight
 from torchbandits.files import replacing
 from torchbandits.harness.building import (
@@ -34,7 +34,6 @@ from torchbandits.harness.records import (
     write_json,
 )
 from torchbandits.kernels import kernels_enabled, use_kernels
-from torchbandits.memory import moved
 from torchbandits.migrate.jobs import job_checkpoint, old_job
 from torchbandits.policies.tiles import set_budget
 from torchbandits.recipe import Recipe
@@ -111,7 +110,7 @@ def _prepare(
     recipe = Recipe(old.recipe if old else saved.get("recipe"))
     environment, learned = build_environment(config, recipe)
     if old:
-        saved = job_checkpoint(saved, old, environment.problem, bool(learned))
+        saved = job_checkpoint(saved, old, environment.problem)
         recipe.sections |= Recipe(saved["recipe"]).sections
     simulation = simulation_on(config, environment, learned)
     hindsight = build_hindsight(config, environment)

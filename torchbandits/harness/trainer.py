@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from torchbandits.harness.charts import Charts
 from torchbandits.harness.recorder import Recorder
-from torchbandits.policies.learned.training import optimiser_for
+from torchbandits.policies.training import optimiser_for
 
 # Submitit warns of pre-emption with SIGUSR2, which Windows lacks.
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR2")
