@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchbandits.checks import require_between, require_count
+from torchbandits.devices import require_memory
 from torchbandits.environments.base import Environment, Outcome, Terms
 from torchbandits.features import linear_maps
 from torchbandits.features.maps.families import AUTO, AUTO_KERNELS, pair_maps

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchbandits.checks import require_between, require_choice, require_count
+from torchbandits.devices import require_memory
 from torchbandits.environments.base import Environment, Outcome, Preferences
 from torchbandits.environments.reward_functions import (
     NAMES,
