@@ -12,7 +12,7 @@ import yaml
 from PIL import Image
 
 from torchbandits import Bandit
-from torchbandits.features import ImageEmbedding, TextEmbedding
+from torchbandits.features import FeatureBank, ImageEmbedding, Layer, TextEmbedding, layer_maps
 from torchbandits.features.cache import cache_folder
 from torchbandits.features.encoders import Pretrained
 from torchbandits.harness.building import build_simulation
@@ -140,6 +140,30 @@ def test_a_revision_reaches_the_hubs_client(kind, loader, monkeypatch):
     monkeypatch.setattr(loader, refuse)
     with pytest.raises(FileNotFoundError, match=r"at the revision 'v2'.*\(no v2\)"):
         _ = kind("someone/model", revision="v2").network
+
+
+def test_the_layers_of_a_text_encoder_come_from_one_pass_and_then_from_the_cache(tmp_path):
+    encoder, passes = TextEmbedding(text_model(tmp_path)), []
+    maps, model = layer_maps(encoder, [1, 0]), transformers.AutoModel.from_pretrained(tmp_path)
+    for text, found in zip(TEXTS, Layer(encoder, 1)(TEXTS), strict=True):
+        ids = torch.tensor([[WORDS.index(word) for word in text.split()]])
+        torch.testing.assert_close(found, model(ids).last_hidden_state[0].mean(0))
+    encoder.network[0].auto_model.embeddings.register_forward_hook(lambda *_: passes.append(1))
+    bank = FeatureBank(maps).fit(TEXTS)
+    assert (bank.layout.names, bank(TEXTS).shape, len(passes)) == (("1", "0"), (2, 16), 1)
+    assert not maps["0"](TEXTS).allclose(maps["1"](TEXTS))
+    with pytest.raises(ValueError, match="no layer '2'; its layers are 0, 1"):
+        layer_maps(encoder, [2])
+
+
+def test_the_layers_of_an_image_encoder_may_differ_in_width(tmp_path):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 12], depths=[1, 1])
+    inputs = saved(network := transformers.ResNetModel(config), tmp_path)
+    states = network(**inputs, output_hidden_states=True).hidden_states
+    maps = layer_maps(ImageEmbedding(tmp_path))
+    assert list(maps) == ["1", "2"]
+    for name, module in maps.items():
+        torch.testing.assert_close(module(PICTURES), states[int(name)].mean((2, 3)))
 
 
 def test_a_service_neither_hashes_its_encoder_nor_fills_the_cache(tmp_path, monkeypatch):

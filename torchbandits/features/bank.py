@@ -17,8 +17,10 @@ from torchbandits.features.contexts import (
     as_contexts,
     first_bad_row,
     holds_rows,
+    mixed_batch,
     require_sound,
 )
+from torchbandits.features.encoders import Pretrained, uncached
 from torchbandits.features.maps.compose import (
     Chain,
     Composite,
@@ -28,13 +30,16 @@ from torchbandits.features.maps.compose import (
     kernel_of,
     wrong_shape,
 )
+from torchbandits.features.maps.network import EncoderLayers, Pick
 from torchbandits.features.maps.steps import Fitted, Step, unit_length
+from torchbandits.features.pictures import Pixels
 from torchbandits.features.rows import RowEncoder, Split
 from torchbandits.limits import MAX_MAPS, require_within
 from torchbandits.problem import Layout
 from torchbandits.state import Stateful, Tensors, under
 
 SUFFIX = "+described"
+ROUNDING = 0.02  # of the features' length; half precision comes near it
 
 Descriptions = bool | Mapping[str, str]
 
@@ -167,6 +172,8 @@ class FeatureBank(Stateful):
         require_sound(contexts)
         evaluation = Evaluation(self.like, learn, self.split)
         with self.evaluating():
+            if learn or not len(self.widths):
+                self._require_independent(contexts)
             blocks = {
                 name: self._features(name, module, contexts, evaluation)
                 for name, module in self._usable(contexts).items()
@@ -176,6 +183,28 @@ class FeatureBank(Stateful):
             _blame(blocks, contexts)
         self._record_widths(blocks, anew=learn == "fit")
         return columns
+
+    def _require_independent(self, contexts: Contexts) -> None:
+        """Refuse a map that gives a context other features in a batch than alone."""
+        if not (maps := {n: m for n, m in self._usable(contexts).items() if _is_untried(m)}):
+            return
+        batch = mixed_batch(contexts)
+        first = batch.take(torch.zeros(1, dtype=torch.long, device="cpu"))
+        together, alone, again = (Evaluation(self.like, split=self.split) for _ in range(3))
+        for name, module in maps.items():
+            # A fault is named by the evaluation that follows, if the real contexts have it.
+            try:
+                with uncached():
+                    found = self._features(name, module, batch, together)[:1]
+            except ValueError:
+                continue
+            own = self._features(name, module, first, alone)
+            # A map that draws random numbers does not even repeat itself.
+            if _differ(found, own) and not _differ(own, self._features(name, module, first, again)):
+                raise ValueError(
+                    f"feature map {name!r} gives a context other features in a batch than alone: "
+                    "it must not average over padding, or take statistics of its batch"
+                )
 
     def _usable(self, contexts: Contexts) -> dict[str, nn.Module]:
         named = zip(self.names, self.maps, strict=True)
@@ -264,6 +293,24 @@ def flatten(maps: Any, prefix: str = "") -> dict[str, nn.Module]:
         named |= members
         require_within(MAX_MAPS, len(named), "the bank", "feature maps")
     return named
+
+
+def _is_untried(module: nn.Module) -> bool:
+    """A map is tried before it has statistics, which may magnify the rounding of a batch."""
+    has_statistics = any(isinstance(part, Fitted) and part.seen for part in module.modules())
+    return not has_statistics and not all(map(_is_rowwise, module.modules()))
+
+
+def _is_rowwise(module: nn.Module) -> bool:
+    """Whether this module, apart from its submodules, is known to treat each context alone."""
+    is_ours = isinstance(module, Step | Composite | Pretrained | Pixels | EncoderLayers | Pick)
+    return is_ours or type(module) in (nn.Identity, nn.Linear, nn.ModuleList, nn.Sequential)
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return True
+    return bool((first - second).norm() > ROUNDING * max(first.norm(), second.norm()))
 
 
 def _needs_numbers(module: nn.Module) -> bool:

@@ -1,7 +1,7 @@
 """A batch of contexts as users give it, sorted into the kinds of input that maps read."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any, Literal
 
@@ -33,7 +33,7 @@ class Contexts:
 
     `images` holds PIL images or paths. `names` is what messages call each context. `late`,
     `[batch, late columns]`, encodes the columns and categories that `numbers` has no place for.
-    `raw` holds the first of `numbers`, a row's numeric columns, before they were standardised.
+    `raw` is `numbers` with a row's numeric columns as they were before they were standardised.
     """
 
     numbers: Tensor | None = None
@@ -112,6 +112,19 @@ def as_contexts(batch: Any) -> Contexts:
     if kinds == {"texts"}:
         return Contexts(texts=items)
     return Contexts(images=items) if kinds == {"images"} else Contexts(_as_tensor(items))
+
+
+def mixed_batch(contexts: Contexts) -> Contexts:
+    """A few of `contexts`, with a short text first. Beside a single one, another is made up."""
+    lengths = torch.tensor(list(map(len, contexts.texts or [""] * len(contexts))), device="cpu")
+    picked = torch.linspace(0, len(contexts) - 1, min(len(contexts) + 1, 4), device="cpu").long()
+    batch = contexts.take(lengths.argsort(stable=True)[picked])
+    if batch.texts is not None:
+        short, *others = batch.texts
+        batch = replace(batch, texts=[short, *(f"{text} and a few more words" for text in others)])
+    if len(contexts) == 1 and (x := batch.numbers) is not None and x.is_floating_point():
+        batch = replace(batch, numbers=torch.cat([x[:1], x[1:] / 2]))
+    return batch
 
 
 def require_sound(contexts: Contexts) -> None:

@@ -63,6 +63,7 @@ class Pretrained(nn.Module, ABC):
     With `cache`, batches are kept on disk. Single contexts and those of `choose_batch` never are.
     """
 
+    reads: str
     batches_itself = True
 
     def __init__(
@@ -98,6 +99,20 @@ class Pretrained(nn.Module, ABC):
     def encode(self, items: Sequence[Any]) -> Tensor:
         """Run the network on one batch."""
 
+    @abstractmethod
+    def encode_layers(self, items: Sequence[Any]) -> list[Tensor]:
+        """Each hidden state's mean over tokens or pixels, `[batch, width]`, from one pass."""
+
+    @abstractmethod
+    def example(self) -> Any:
+        """Any input."""
+
+    @cached_property
+    def layer_widths(self) -> list[int]:
+        """Layer 0 is the input's embedding, and layer n the output of block n."""
+        with torch.device("cpu"), torch.no_grad():
+            return [layer.shape[1] for layer in self.encode_layers([self.example()])]
+
     def size(self, item: Any) -> int:
         """Inputs are batched in order of size, which saves padding."""
         return 0
@@ -126,18 +141,21 @@ class Pretrained(nn.Module, ABC):
             digest.update(weight.cpu().contiguous().numpy())
         return digest.digest()
 
-    def forward(self, items: Sequence[Any]) -> Tensor:
+    def forward(self, items: Sequence[Any], layers: tuple[int, ...] = ()) -> Tensor:
+        """With `layers`, those side by side in place of the model's own vector."""
         if len(items) == 1:
-            return self._encode(items)
+            return self._encode(items, layers)
         keys = [self.key(item) for item in items]
         distinct = dict(zip(keys, items, strict=True))
-        cache = EmbeddingCache(self._cache_name()) if self.cache and MAY_CACHE.get() else None
+        cache = EmbeddingCache(self._cache_name(layers)) if self.cache and MAY_CACHE.get() else None
         found = cache.read(keys) if cache else {}
         if missing := {key: item for key, item in distinct.items() if key not in found}:
-            found |= self._embed(missing, cache)
+            found |= self._embed(missing, layers, cache)
         return torch.stack([found[key] for key in keys])
 
-    def _embed(self, items: dict[bytes, Any], cache: EmbeddingCache | None) -> dict[bytes, Tensor]:
+    def _embed(
+        self, items: dict[bytes, Any], layers: tuple[int, ...], cache: EmbeddingCache | None
+    ) -> dict[bytes, Tensor]:
         keys = sorted(items, key=lambda key: self.size(items[key]))
         title = f"Embedding with {Path(self.name).name}"
         with tqdm(desc=title, total=len(keys), delay=1, leave=False, disable=None) as progress:
@@ -146,7 +164,7 @@ class Pretrained(nn.Module, ABC):
                 vectors = []
                 for start in range(0, len(keys), self.batch_size):
                     batch = keys[start : start + self.batch_size]
-                    vectors.append(self._encode([items[key] for key in batch]))
+                    vectors.append(self._encode([items[key] for key in batch], layers))
                     progress.update(len(batch))
                 return torch.cat(vectors)
 
@@ -154,11 +172,16 @@ class Pretrained(nn.Module, ABC):
                 return cache.complete(keys, compute)
             return dict(zip(keys, compute(keys), strict=True))
 
-    def _encode(self, items: Sequence[Any]) -> Tensor:
+    def _encode(self, items: Sequence[Any], layers: tuple[int, ...]) -> Tensor:
         with torch.device("cpu"), torch.no_grad():
             if not self._is_checked:
                 self._check(items[:1])
-            return self.encode(items).to("cpu", torch.float32, copy=True)
+            if not layers:
+                return self.encode(items).to("cpu", torch.float32, copy=True)
+            every = self.encode_layers(items)
+            return torch.cat([every[layer] for layer in layers], -1).to(
+                "cpu", torch.float32, copy=True
+            )
 
     def _check(self, items: Sequence[Any]) -> None:
         first, second = self.encode(items), self.encode(items)
@@ -171,9 +194,9 @@ class Pretrained(nn.Module, ABC):
             raise ValueError(f"{self.name!r} draws random numbers, so an input has no one vector")
         self._is_checked = True
 
-    def _cache_name(self) -> str:
+    def _cache_name(self, layers: tuple[int, ...]) -> str:
         settings = json.dumps(
-            [type(self).__name__, self.preprocessing()], sort_keys=True, default=str
+            [type(self).__name__, self.preprocessing(), *layers], sort_keys=True, default=str
         )
         return hashlib.sha256(self.weights_digest + settings.encode()).hexdigest()[:32]
 
@@ -203,6 +226,16 @@ class Pretrained(nn.Module, ABC):
 
     def extra_repr(self) -> str:
         return repr(self.name)
+
+
+def mean_of(state: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Of `[batch, tokens, width]` over the tokens in `mask`, or of `[batch, channels, ...]`."""
+    if state.ndim > 3:
+        return state.flatten(2).mean(2)
+    if mask is None:
+        return state.mean(1)
+    mask = mask.to(state.device, torch.bool).unsqueeze(-1)
+    return state.where(mask, 0).sum(1) / mask.sum(1).clamp_min(1)
 
 
 def _blank_differences(network: nn.Module, twin: nn.Module) -> list[str]:
@@ -282,6 +315,19 @@ class TextEmbedding(Pretrained):
         options = {"convert_to_tensor": True, "show_progress_bar": False}
         return self.network.encode(texts, prompt=prompt, batch_size=len(texts), **options)
 
+    def encode_layers(self, items: Sequence[str]) -> list[Tensor]:
+        network, (prefix, prompt) = self.network, self._openings()
+        if not hasattr(network[0], "auto_model"):
+            raise ValueError(f"{self.name!r} is not a transformer, and has no layers")
+        texts = [(prompt or "") + prefix + text.encode(errors="replace").decode() for text in items]
+        options = {"padding": True, "truncation": True, "max_length": network.max_seq_length}
+        tokens = network.tokenizer(texts, return_tensors="pt", **options).to(self.device)
+        states = network[0].auto_model(**tokens, output_hidden_states=True).hidden_states
+        return [mean_of(state, tokens["attention_mask"]) for state in states]
+
+    def example(self) -> str:
+        return "a"
+
     def _openings(self) -> tuple[str, str | None]:
         """The prefix, and the model's own prompt, which its pooling may leave out."""
         prompts = self.network.prompts
@@ -290,10 +336,10 @@ class TextEmbedding(Pretrained):
             return "", own
         return self.prefix, prompt
 
-    def forward(self, items: Sequence[str]) -> Tensor:
+    def forward(self, items: Sequence[str], layers: tuple[int, ...] = ()) -> Tensor:
         if isinstance(items, str) or not all(isinstance(item, str) for item in items):
             raise ValueError("TextEmbedding takes a list of strings")
-        return super().forward(items)
+        return super().forward(items, layers)
 
 
 def _is_e5(model: str) -> bool:
@@ -350,10 +396,25 @@ class ImageEmbedding(Pretrained):
             return hashlib.file_digest(file, "sha256").digest()
 
     def encode(self, items: Sequence[Picture]) -> Tensor:
+        return torch.cat([self._vectors(inputs) for inputs in self._batches(items)])
+
+    def encode_layers(self, items: Sequence[Picture]) -> list[Tensor]:
+        found = []
+        for inputs in self._batches(items):
+            arguments = self._arguments(inputs)
+            states = self.network(**arguments, output_hidden_states=True).hidden_states
+            mask = arguments.get("pixel_attention_mask", arguments.get("attention_mask"))
+            found.append([mean_of(state, mask) for state in states])
+        return [torch.cat(layer) for layer in zip(*found, strict=True)]
+
+    def example(self) -> Picture:
+        return Image.new("RGB", (224, 224))
+
+    def _batches(self, items: Sequence[Picture]) -> list[list[Any]]:
+        """What the processor makes of each image. Those of unequal shape go one by one."""
         inputs = [self.processor(upright_rgb(item), return_tensors="pt") for item in items]
-        if len({each.pixel_values.shape for each in inputs}) > 1:
-            return torch.cat([self._vectors([each]) for each in inputs])
-        return self._vectors(inputs)
+        is_even = len({each.pixel_values.shape for each in inputs}) == 1
+        return [inputs] if is_even else [[each] for each in inputs]
 
     def _vectors(self, inputs: Sequence[Any]) -> Tensor:
         output = self.network(**self._arguments(inputs))
@@ -362,9 +423,7 @@ class ImageEmbedding(Pretrained):
             return pooled.flatten(1)
         if (hidden := getattr(output, "last_hidden_state", None)) is None:
             raise ValueError(f"{self.name!r} returns no hidden state to take as an image's vector")
-        if hidden.ndim > 3:
-            return hidden.flatten(2).mean(2)
-        return hidden[:, 0] if self._has_class_token else hidden.mean(1)
+        return hidden[:, 0] if hidden.ndim == 3 and self._has_class_token else mean_of(hidden)
 
     def _arguments(self, inputs: Sequence[Any]) -> dict[str, Tensor]:
         """What the processor made, joined into a batch, as far as the network takes it."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from operator import itemgetter
 from typing import Any
@@ -17,8 +17,10 @@ from torchbandits import kernels
 from torchbandits.features.bank import FeatureBank
 from torchbandits.features.contexts import Contexts
 from torchbandits.features.maps.compose import (
+    BothForms,
     Concatenate,
     Evaluation,
+    RawRow,
     cast_for,
     first_weight,
     keeps_length,
@@ -38,20 +40,27 @@ class FusedMaps:
     it returns None, and the bank then names it.
     """
 
-    def __init__(self, bank: FeatureBank, shape: tuple[int, ...], bounded: bool = False) -> None:
+    def __init__(
+        self,
+        bank: FeatureBank,
+        shape: tuple[int, ...],
+        bounded: bool = False,
+        has_raw: bool = False,
+    ) -> None:
         """`bank` has read contexts of this `shape`, so it knows its widths."""
         self.bank, self.shape, self.like = bank, shape, bank.like
-        self.dtype = bank.like.numpy().dtype
+        self.dtype, self.has_raw = bank.like.numpy().dtype, has_raw
         self.unit = np.array([bank.unit_length and not keeps_length(m) for m in bank.maps])
-        self.calls: list[tuple[Callable[[Any], Any], int]] = []  # each with its input's slot
+        # Each call's result is the next slot, after those of the contexts and of their raw form.
+        self.calls: list[tuple[Callable[[Any], Any], int | slice]] = []  # with its input's slot
         self.calls_modules = False
-        self.outputs: list[int] = []  # each map's slot; the contexts are slot 0
+        self.outputs: list[int] = []  # each map's slot
         self._slots: dict[tuple[int, int], int] = {}
         self._layers: dict[int, tuple[SmallLayers, int]] = {}  # by their input, with their slot
         self._inputs: dict[Fitted, int] = {}  # the slot that each fitted step reads
         scalings, constants, self.widths = [], [], []
         for module, width in zip(bank.maps, bank.widths.tolist(), strict=True):
-            links, scale, constant = _split(_unrolled(module))
+            links, scale, constant = _split(self._unrolled(module))
             self.outputs.append(self._slot(links))
             self._inputs |= {} if scale is None else {scale: self.outputs[-1]}
             self.widths.append(width - len(constant))
@@ -66,20 +75,19 @@ class FusedMaps:
         self.ranges = {s: usual for s, usual in ranges.items() if usual is not None or s.has_quiet}
         self.finish = kernels.features.finish
 
-    def __call__(self, numbers: ndarray) -> ndarray | None:
+    def __call__(self, numbers: ndarray, raw: ndarray | None = None) -> ndarray | None:
         """`[batch, *shape]` -> `[batch, columns]`"""
         if numbers.shape[1:] != self.shape:
             return None
-        raw = numbers if numbers.ndim == 2 else numbers.reshape(len(numbers), -1)
+        flat = numbers if numbers.ndim == 2 else numbers.reshape(len(numbers), -1)
         if self.outputs != [0]:
-            if (values := self._run(numbers, raw, self.outputs)) is None:
+            values = self._run(numbers, flat, self.outputs, raw) or []
+            if [each.shape for each in values] != [(len(flat), width) for width in self.widths]:
                 return None
-            if [each.shape for each in values] != [(len(raw), width) for width in self.widths]:
-                return None
-            raw = np.concatenate(values, 1)
-        raw = np.ascontiguousarray(raw, self.dtype)
-        columns = np.empty((len(raw), len(self.constants)), self.dtype)
-        is_finite = self.finish(raw, self.scaling, self.ends, self.constants, self.unit, columns)
+            flat = np.concatenate(values, 1)
+        flat = np.ascontiguousarray(flat, self.dtype)
+        columns = np.empty((len(flat), len(self.constants)), self.dtype)
+        is_finite = self.finish(flat, self.scaling, self.ends, self.constants, self.unit, columns)
         return columns if is_finite else None
 
     def is_calm(self, numbers: ndarray) -> bool:
@@ -96,11 +104,13 @@ class FusedMaps:
             for (step, usual), x in zip(self.ranges.items(), values, strict=True)
         )
 
-    def _run(self, numbers: ndarray, flat: ndarray, slots: list[int]) -> list[ndarray] | None:
+    def _run(
+        self, numbers: ndarray, flat: ndarray, slots: list[int], raw: ndarray | None = None
+    ) -> list[ndarray] | None:
         """The values in `slots`, as arrays."""
         if not math.isfinite(np.vdot(flat, flat)):
             return None
-        values: list[Any] = [numbers]
+        values: list[Any] = [numbers, raw]
         try:
             with self.bank.evaluating() if self.calls_modules else nullcontext():
                 for call, source in self.calls:
@@ -108,6 +118,13 @@ class FusedMaps:
             return [_array(values[slot]) if slot else flat for slot in slots]
         except Exception:
             return None
+
+    def _unrolled(self, module: nn.Module) -> list[nn.Module]:
+        if isinstance(module, BothForms) and not self.has_raw:
+            return self._unrolled(module.parts[0])
+        if links := links_of(module):
+            return [leaf for link in links for leaf in self._unrolled(link)]
+        return [] if type(module) is nn.Identity else [module]
 
     def _slot(self, links: list[nn.Module]) -> int:
         slot = 0
@@ -118,17 +135,23 @@ class FusedMaps:
         return slot
 
     def _add(self, module: nn.Module, source: int) -> int:
+        if isinstance(module, RawRow):
+            return 1
+        if isinstance(module, BothForms):
+            forms = [self._slot(self._unrolled(part)) for part in module.parts]
+            self.calls.append((partial(_joined, module, forms, self.like), slice(None)))
+            return len(self.calls) + 1
         call = self._call(module)
         if isinstance(module, Fitted):
             self._inputs[module] = source
         if is_small_layer(module, self.like.dtype):
             if source not in self._layers:
                 self.calls.append((layers := SmallLayers(self.dtype), source))
-                self._layers[source] = layers, len(self.calls)
+                self._layers[source] = layers, len(self.calls) + 1
             layers, source = self._layers[source]
             call = layers.add(module, call)
         self.calls.append((call, source))
-        return len(self.calls)
+        return len(self.calls) + 1
 
     def _call(self, module: nn.Module) -> Callable[[Any], Any]:
         if isinstance(module, Step) and (quick := module.on_arrays(self.like)):
@@ -153,10 +176,8 @@ def _array(values: Tensor | ndarray) -> ndarray:
     return values if isinstance(values, ndarray) else values.numpy()
 
 
-def _unrolled(module: nn.Module) -> list[nn.Module]:
-    if links := links_of(module):
-        return [leaf for link in links for leaf in _unrolled(link)]
-    return [] if type(module) is nn.Identity else [module]
+def _joined(module: BothForms, slots: list[int], like: Tensor, values: list[Any]) -> Tensor:
+    return module.join([torch.as_tensor(values[slot]).to(like) for slot in slots])
 
 
 def _split(links: list[nn.Module]) -> tuple[list[nn.Module], Scale | None, list[float]]:

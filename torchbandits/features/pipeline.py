@@ -16,7 +16,16 @@ from torchbandits.features.bank import Descriptions, FeatureBank, describe, flat
 from torchbandits.features.contexts import Contexts, Kind, as_contexts, holds_rows
 from torchbandits.features.encoders import Pretrained, uncached
 from torchbandits.features.fused import FusedMaps
-from torchbandits.features.maps.compose import BATCH, Chain
+from torchbandits.features.maps.compose import (
+    BATCH,
+    BothForms,
+    Chain,
+    Composite,
+    IfNumbers,
+    RawRow,
+    first_link,
+    takes_pairs,
+)
 from torchbandits.features.maps.families import with_defaults
 from torchbandits.features.maps.learned import NetworkInputs
 from torchbandits.features.maps.matching import Bilinear
@@ -71,6 +80,7 @@ class PipelineConstants:
 
     intercept: float = 0.3  # beside features of mean square length 1
     fit_rows: int = FIT_ROWS
+    both_forms: bool = True  # whether a network reads a row both standardised and as given
     fit_stream: str = "fit"  # of random numbers, which draws those rows
 
 
@@ -160,7 +170,7 @@ class Pipeline:
         drawn = order[: self.constants.fit_rows].tolist()
         if self.rows.has_times:
             rows = sample.iloc[drawn] if hasattr(sample, "iloc") else [sample[at] for at in drawn]
-            self.bank.fit(self.rows(rows, whole_cycles=True))
+            self.bank.fit(self.rows(rows, self._reads_raw, whole_cycles=True))
         else:
             self.bank.fit(contexts.take(order[: len(drawn)]))
         return contexts
@@ -169,7 +179,7 @@ class Pipeline:
         """Take the statistics from a stream's first contexts."""
         if holds_rows(batch):
             self.rows.fit_open(batch, None if columns_like is None else columns_like.rows)
-            batch = self.rows(batch, whole_cycles=True)
+            batch = self.rows(batch, self._reads_raw, whole_cycles=True)
         self.bank(as_contexts(batch), adapt=True)
 
     def reviewed(self, batch: Any) -> Self | None:
@@ -186,7 +196,12 @@ class Pipeline:
             other.rows, other._fused = self.rows.copied(), fused
             other.revision += other.rows.review(batch)
         contexts = (other or self).encode(batch)
-        if other is not None and fused is not None and fused.is_calm(contexts.read().numpy()):
+        if (
+            other is not None
+            and fused
+            and not fused.has_raw
+            and fused.is_calm(contexts.read().numpy())
+        ):
             return other
         with uncached():
             if self.bank.is_calm(contexts, bounded):
@@ -207,8 +222,12 @@ class Pipeline:
         """Whether the maps read rows whose numbers have been standardised, and so are bounded."""
         return bool(self.rows.width) and self.rows.scaled
 
+    @property
+    def _reads_raw(self) -> bool:
+        return any(isinstance(first_link(module), BothForms) for module in self.bank.maps)
+
     def encode(self, batch: Any) -> Contexts:
-        return self.rows(batch) if holds_rows(batch) else as_contexts(batch)
+        return self.rows(batch, self._reads_raw) if holds_rows(batch) else as_contexts(batch)
 
     def __call__(self, batch: Any) -> Tensor:
         """`[batch, layout.columns]`"""
@@ -231,7 +250,8 @@ class Pipeline:
         contexts = self.encode(batch)
         columns = self(contexts).cpu().numpy()
         if self._fused is None and contexts.kind == "numbers" and kernels.applies(self.bank.like):
-            self._fused = FusedMaps(self.bank, tuple(contexts.read().shape[1:]), self._is_bounded)
+            shape, has_raw = tuple(contexts.read().shape[1:]), contexts.raw is not None
+            self._fused = FusedMaps(self.bank, shape, self._is_bounded, has_raw)
             return self.arrays(batch)  # rounding must not depend on which call came first
         return columns
 
@@ -241,8 +261,8 @@ class Pipeline:
         if not ((type(batch) is list and type(batch[0]) is dict) or holds_rows(batch)):
             numbers = as_contexts(batch).numbers
             return None if numbers is None else fused(numbers.numpy())
-        vectors, _, late, _ = self.rows.arrays(batch)
-        if vectors is None or (columns := fused(vectors)) is None:
+        vectors, _, late, raw = self.rows.arrays(batch, fused.has_raw)
+        if vectors is None or (columns := fused(vectors, raw)) is None:
             return None
         if late is None:
             return columns
@@ -299,12 +319,18 @@ class Pipeline:
         A map that takes statistics of its own is trusted to have centred what it should. Any other
         needs an intercept once it is centred, or it could not say that an arm is better on average.
         """
-        prepared = {}
+        steps, twins, raw_row, prepared = self.preparation, _copied(modules), RawRow(), {}
+        has_two_forms = self.constants.both_forms and self.rows.scaled and self.rows.text is None
         for name, module in _copied(modules).items():
-            steps: list[nn.Module] = [Rescale()] if self.preparation.centre_outputs else []
-            steps += [Intercept(self.constants.intercept)] if self.preparation.intercept else []
             is_ready = isinstance(module, Constant | NetworkInputs) or _holds(module, Fitted)
-            prepared[name] = Chain(module, *steps) if steps and not is_ready else module
+            forms = [module]
+            if has_two_forms and _starts_with_network(module):
+                forms.append(Chain(raw_row, twins[name]))
+            if steps.centre_outputs and not is_ready:
+                forms = [Chain(form, Rescale()) for form in forms]
+            prepared[name] = BothForms(*forms) if len(forms) > 1 else forms[0]
+            if steps.intercept and not is_ready:
+                prepared[name] = Chain(prepared[name], Intercept(self.constants.intercept))
         use_recipe(nn.ModuleList(prepared.values()), self.recipe)
         return prepared
 
@@ -315,6 +341,14 @@ def _copied(modules: Modules) -> Modules:
     shared: list[Any] = [part for part in parts if not _holds(part, Step)]
     shared += [part.sample for part in parts if isinstance(part, Bilinear)]
     return copy.deepcopy(modules, {id(each): each for each in shared})
+
+
+def _starts_with_network(module: nn.Module) -> bool:
+    """Whether the numbers go straight to weights, which may have been trained on either form."""
+    first = first_link(module)
+    reads_numbers = getattr(first, "reads", None) in (None, "numbers") and not takes_pairs(first)
+    is_own = isinstance(first, Composite) or isinstance(module, NetworkInputs | IfNumbers)
+    return reads_numbers and not is_own and next(first.parameters(), None) is not None
 
 
 def _holds(module: nn.Module, kind: type) -> bool:

@@ -157,17 +157,17 @@ class RowEncoder(nn.Module):
         self._place_the_rest(columns, len(rows))
         return self
 
-    def forward(self, rows: Any, whole_cycles: bool = False) -> Contexts:
+    def forward(self, rows: Any, with_raw: bool = False, whole_cycles: bool = False) -> Contexts:
         """`whole_cycles` is for taking statistics: see `with_whole_cycles`."""
-        numbers, texts, late, raw = self.arrays(rows, whole_cycles)
+        numbers, texts, late, raw = self.arrays(rows, with_raw, whole_cycles)
         tensors = (x if x is None else torch.from_numpy(x) for x in (numbers, late, raw))
         names = rows.index if hasattr(rows, "columns") else None
         return Contexts(next(tensors), texts, None, names, *tensors)
 
     def arrays(
-        self, rows: Any, whole_cycles: bool = False
+        self, rows: Any, with_raw: bool = False, whole_cycles: bool = False
     ) -> tuple[ndarray | None, list[str] | None, ndarray | None, ndarray | None]:
-        """The vectors, the texts, the late columns, and the numeric columns as they were given."""
+        """The parts of `Contexts`: `numbers`, `texts`, `late` and `raw`."""
         columns, texts = self._columns(rows)
         if self.text is not None and texts is None:
             raise ValueError(f"the rows have no text column {self.text!r}")
@@ -177,10 +177,13 @@ class RowEncoder(nn.Module):
             columns = cells.with_whole_cycles(columns)
         if not self.width and texts is None:
             raise ValueError("the rows have no column of numbers or of categories that repeat")
-        raw = as_numbers(columns, self.layout.numeric, len(rows))
-        numbers = self._vectors(columns, raw) if self.width else None
+        given = as_numbers(columns, self.layout.numeric, len(rows))
+        vectors, raw = self._vectors(columns, given) if self.width else None, None
+        if with_raw and self.scaled and vectors is not None and given.size:
+            raw = vectors.copy()
+            raw[:, : given.shape[1]] = np.where(np.isnan(given), 0, given.clip(-1e30, 1e30))
         late = self._late_vectors(columns, len(rows)) if self.late and self.late.width else None
-        return numbers, texts, late, raw if self.scaled and raw.size else None
+        return vectors, texts, late, raw
 
     def copied(self) -> Self:
         """A copy that may be reviewed while this one serves. It is far quicker than a deep one."""

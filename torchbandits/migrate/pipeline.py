@@ -14,7 +14,7 @@ CLIP = 6.0
 
 # The defaults of version 0.2.0, as sections of a recipe.
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "pipeline": {"intercept": 0.3, "fit_rows": 1_024, "fit_stream": "fit"},
+    "pipeline": {"intercept": 0.3, "fit_rows": 1_024, "fit_stream": "fit", "both_forms": False},
     "maps": {
         **{"width": 256, "scales": [0.25, 0.5, 1, 2, 4, 8], "depths": [1, 2, 4]},
         **{"linear_width": 512, "joined_width": 128},

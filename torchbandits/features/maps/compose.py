@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from torchbandits.checks import require_choice
 from torchbandits.features.contexts import Contexts, Kind
-from torchbandits.features.maps.steps import Fitted, Following, Step
+from torchbandits.features.maps.steps import Fitted, Following, Numbers, Step
 from torchbandits.features.pictures import Pixels, upright_rgb
 from torchbandits.features.rows import Split
 
@@ -44,6 +44,24 @@ class Concatenate(Composite):
         return torch.cat(list(features), -1)
 
 
+class BothForms(Concatenate):
+    """A network's features of a standardised row, beside those of the row as it was given.
+
+    Nothing says which form it was trained on, so the agents find that out. Where the contexts are
+    not rows with numbers, there is only the first part.
+    """
+
+    def join(self, features: Sequence[Tensor]) -> Tensor:
+        standardised, raw = features  # raw numbers may be too large for a network
+        return torch.cat([standardised, raw.nan_to_num(0, 0, 0)], -1).mul_(0.5**0.5)
+
+
+class RawRow(Numbers):
+    """A row's vector, with its numbers as they were given."""
+
+    reads = "raw"  # type: ignore[assignment]
+
+
 class IfNumbers(Chain):
     """A candidate that a bank leaves out when its contexts have no numbers."""
 
@@ -71,7 +89,7 @@ class KernelMap(Chain):
 
 def kernel_of(module: nn.Module) -> str | None:
     """The kernel of a map that is a `KernelMap`, or a chain that starts with one."""
-    while isinstance(module, Chain) and not isinstance(module, KernelMap):
+    while isinstance(module, Chain | BothForms) and not isinstance(module, KernelMap):
         module = module.parts[0]
     return module.kernel if isinstance(module, KernelMap) else None
 
@@ -142,7 +160,7 @@ class Evaluation:
             if module.has_quiet or (isinstance(module, Following) and _has_numbers(x)):
                 yield module, self._suited(x, module)
         elif isinstance(module, Concatenate):
-            for part in module.parts:
+            for part in _in_use(module, x):
                 yield from self.watched(part, x, follow)
         for position, link in enumerate(links := links_of(module)):
             steps = [part for part in link.modules() if isinstance(part, Fitted)]
@@ -152,7 +170,8 @@ class Evaluation:
 
     def _evaluate(self, module: nn.Module, x: Any) -> Any:
         if isinstance(module, Concatenate):
-            return module.join([self._rows(self.run(part, x)) for part in module.parts])
+            features = [self._rows(self.run(part, x)) for part in _in_use(module, x)]
+            return module.join(features) if len(features) > 1 else features[0]
         if links := links_of(module):
             for link in links:
                 x = self.run(link, x)
@@ -206,6 +225,17 @@ def links_of(module: nn.Module) -> Sequence[nn.Module]:
     ):
         return list(module)
     return ()
+
+
+def _in_use(module: Concatenate, x: Any) -> list[nn.Module]:
+    has_one_form = isinstance(module, BothForms) and getattr(x, "raw", None) is None
+    return list(module.parts)[: 1 if has_one_form else None]
+
+
+def first_link(module: nn.Module) -> nn.Module:
+    while links := links_of(module):
+        module = links[0]
+    return module
 
 
 def _has_numbers(x: Any) -> bool:

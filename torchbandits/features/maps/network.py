@@ -1,5 +1,6 @@
-"""A user's own network as feature maps: its inner layers, and its trained weights."""
+"""A network or a pretrained encoder as feature maps: its inner layers, and trained weights."""
 
+import math
 import pickle
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -12,30 +13,58 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from torchbandits.checks import require_choice
-from torchbandits.features.maps.compose import Chain
+from torchbandits.features.encoders import Pretrained, mean_of
+from torchbandits.features.maps.compose import Chain, KernelMap
+from torchbandits.features.maps.steps import Centre
+
+MOST_DEFAULT_LAYERS = 13
+
+Layers = Sequence[str | int]
 
 
 class Activations(nn.Module):
-    """Runs a network once, and returns `[batch, width]` for each of the named layers."""
+    """Runs a network once, and returns `[batch, width]` for each of the named layers.
+
+    A mean over tokens leaves out the padding, where the network marks it in a usual way. Texts
+    that it pads in some other way are run one by one.
+    """
 
     def __init__(self, network: nn.Module, layers: Sequence[str], pool: str) -> None:
         super().__init__()
-        require_choice("pool", pool, ("mean", "flatten"))
         known = [name for name, _ in network.named_modules() if name]
         if unknown := [layer for layer in layers if layer not in known]:
             shown = ", ".join(known[:20]) + (", …" if len(known) > 20 else "")
-            raise ValueError(f"the network has no layer {unknown[0]!r}; its layers are {shown}")
+            have = f"its layers are {shown}" if known else "it has no submodules"
+            raise ValueError(f"the network has no layer {unknown[0]!r}; {have}")
         self.network, self.layers, self.pool = network, tuple(layers), pool
         self.reads = getattr(network, "reads", None)
 
     def forward(self, contexts: Any) -> dict[str, Tensor]:
+        outputs, masks = self._run(contexts)
+        of_tokens = [x for x in outputs.values() if x.ndim == 3 and self.pool == "mean"]
+        is_texts = isinstance(contexts, list) and len(contexts) > 1 and isinstance(contexts[0], str)
+        if is_texts and any(x.shape[:2] not in masks for x in of_tokens):
+            alone = [self.forward([text]) for text in contexts]
+            return {name: torch.cat([each[name] for each in alone]) for name in outputs}
+        if self.pool == "mean":
+            outputs |= {
+                n: mean_of(x, masks.get(x.shape[:2])) for n, x in outputs.items() if x.ndim > 2
+            }
+        return {name: output.flatten(1) for name, output in outputs.items()}
+
+    def _run(self, contexts: Any) -> tuple[dict[str, Tensor], dict[torch.Size, Tensor]]:
+        """The layers' outputs, and by their shapes the masks of real tokens that were seen."""
         outputs: dict[str, Tensor] = {}
-        hooks = [
-            self.network.get_submodule(name).register_forward_hook(
-                partial(self._keep, outputs, name)
-            )
-            for name in self.layers
-        ]
+        masks: dict[torch.Size, Tensor] = {}
+        layers = {name: self.network.get_submodule(name) for name in self.layers}
+        hooks = [m.register_forward_hook(partial(_keep, outputs, n)) for n, m in layers.items()]
+        # A matrix of floats holds no tokens, and hooks would slow its small networks.
+        if not (
+            isinstance(contexts, Tensor) and contexts.is_floating_point() and contexts.ndim < 3
+        ):
+            parts = (m for m in self.network.modules() if not isinstance(m, torch.jit.ScriptModule))
+            watch = partial(_keep_mask, masks)
+            hooks += [part.register_forward_pre_hook(watch, with_kwargs=True) for part in parts]
         try:
             self.network(contexts)
         finally:
@@ -43,13 +72,47 @@ class Activations(nn.Module):
                 hook.remove()
         if idle := set(self.layers) - outputs.keys():
             raise ValueError(f"the network's forward pass does not use the layer {min(idle)!r}")
-        return outputs
+        return outputs, masks
 
-    def _keep(self, outputs: dict, name: str, _layer: nn.Module, _inputs: Any, output: Any) -> None:
-        output = output if isinstance(output, Tensor) else output[0]
-        if self.pool == "mean" and output.ndim > 2:
-            output = output.mean(1) if output.ndim == 3 else output.flatten(2).mean(2)
-        outputs[name] = output.flatten(1).clone()  # the next layer may work in place
+
+def _keep(outputs: dict, name: str, _layer: nn.Module, _inputs: Any, output: Any) -> None:
+    output = output if isinstance(output, Tensor) else output[0]
+    output = output.to_padded_tensor(0) if output.is_nested else output
+    outputs[name] = output.clone()  # the next layer may work in place
+
+
+def _keep_mask(masks: dict, module: nn.Module, args: tuple, named: dict[str, Any]) -> None:
+    """By the conventions of transformers, of `nn.Transformer` and of `nn.Embedding`."""
+    named = {**args[0], **named} if args and isinstance(args[0], Mapping) else named
+    padding = named.get("src_key_padding_mask", named.get("key_padding_mask"))
+    mask = named.get("attention_mask") if padding is None else padding == 0
+    if args and isinstance(module, nn.Embedding) and module.padding_idx is not None:
+        mask = args[0] != module.padding_idx
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        masks.setdefault(mask.shape, mask)
+
+
+class EncoderLayers(nn.Module):
+    """The same for a pretrained encoder, whose layers are numbered, and through its cache."""
+
+    batches_itself = opens_files = True
+
+    def __init__(self, encoder: Pretrained, layers: Sequence[str], pool: str) -> None:
+        super().__init__()
+        require_choice("the pool of a pretrained encoder", pool, ("mean",))
+        known = list(map(str, range(len(encoder.layer_widths))))
+        if unknown := [layer for layer in layers if layer not in known]:
+            raise ValueError(
+                f"{encoder.name!r} has no layer {unknown[0]!r}; its layers are {', '.join(known)}, "
+                "of which 0 comes before the first block"
+            )
+        self.encoder, self.layers, self.reads = encoder, tuple(layers), encoder.reads
+
+    def forward(self, items: Sequence[Any]) -> dict[str, Tensor]:
+        numbers = tuple(sorted(set(map(int, self.layers))))
+        widths = [self.encoder.layer_widths[number] for number in numbers]
+        parts = self.encoder(items, numbers).split(widths, -1)
+        return dict(zip(map(str, numbers), parts, strict=True))
 
 
 class Pick(nn.Module):
@@ -64,20 +127,71 @@ class Pick(nn.Module):
 class Layer(Chain):
     """The output of the submodule `layer`, as `network.named_modules()` names it.
 
-    `pool="mean"` averages `[batch, tokens, width]` over its tokens, and `[batch, channels,
-    height, width]` over its pixels. `pool="flatten"` keeps every number.
+    `pool="mean"` averages `[batch, tokens, width]` over its tokens without the padding, and
+    `[batch, channels, height, width]` over its pixels. `pool="flatten"` keeps every number. The
+    layers of a `TextEmbedding` or an `ImageEmbedding` are numbered: n is the output of block n.
     """
 
     def __init__(self, network: nn.Module, layer: str | int, pool: str = "mean") -> None:
-        super().__init__(Activations(network, [str(layer)], pool), Pick(str(layer)))
+        super().__init__(_one_pass(network, [layer], pool), Pick(str(layer)))
 
 
 def layer_maps(
-    network: nn.Module, layers: Sequence[str | int], pool: str = "mean"
+    network: nn.Module | Mapping[str, nn.Module], layers: Layers | None = None, pool: str = "mean"
 ) -> dict[str, nn.Module]:
-    """A `Layer` for each of `layers`, all from one pass through the network."""
-    activations = Activations(network, [str(layer) for layer in layers], pool)
-    return {layer: Chain(activations, Pick(layer)) for layer in activations.layers}
+    """A `Layer` for each of `layers`, all from one pass through the network.
+
+    None takes each block of an encoder, or a network's activations or else its blocks. A mapping
+    of networks, such as checkpoints, gives maps named `NAME.LAYER`. An encoder's layers are
+    centred, as its embedding is in `text_maps`.
+    """
+    if isinstance(network, Mapping):
+        families = {name: layer_maps(each, layers, pool) for name, each in network.items()}
+        return {f"{name}.{key}": m for name, maps in families.items() for key, m in maps.items()}
+    shared = _one_pass(network, layers, pool)
+    if isinstance(shared, EncoderLayers):
+        return {n: KernelMap(shared, Pick(n), Centre(), kernel="embedding") for n in shared.layers}
+    return {layer: Chain(shared, Pick(layer)) for layer in shared.layers}
+
+
+def _one_pass(network: Any, layers: Layers | None, pool: str) -> Activations | EncoderLayers:
+    if not isinstance(network, nn.Module):
+        raise ValueError(f"a layer's network must be a torch module, not {network!r:.60}")
+    require_choice("pool", pool, ("mean", "flatten"))
+    layers = _default_layers(network) if layers is None else layers
+    if not (names := [str(layers)] if isinstance(layers, str | int) else list(map(str, layers))):
+        raise ValueError("layers must name at least one submodule of the network")
+    if isinstance(network, Pretrained):
+        return EncoderLayers(network, names, pool)
+    return Activations(network, names, pool)
+
+
+def _default_layers(network: nn.Module) -> Layers:
+    """Where there are too many, they are taken evenly, and the last one is among them."""
+    found: Layers
+    if isinstance(network, Pretrained):
+        found = range(1, len(network.layer_widths))
+    else:
+        blocks = _blocks(network)
+        found = [name for name, block in blocks.items() if _is_activation(block)]
+        weighted = [name for name, block in blocks.items() if list(block.parameters())]
+        has_deep_blocks = any(list(blocks[name].children()) for name in weighted)
+        found = found if found and not has_deep_blocks else weighted or list(blocks)
+    return found[:: -max(math.ceil(len(found) / MOST_DEFAULT_LAYERS), 1)][::-1]
+
+
+def _blocks(network: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """The children, with the members of a container in its place."""
+    blocks: dict[str, nn.Module] = {}
+    for name, child in network.named_children():
+        is_container = isinstance(child, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+        blocks |= _blocks(child, f"{prefix}{name}.") if is_container else {prefix + name: child}
+    return blocks
+
+
+def _is_activation(module: nn.Module) -> bool:
+    is_attention = isinstance(module, nn.MultiheadAttention)
+    return type(module).__module__ == nn.ReLU.__module__ and not is_attention
 
 
 def load_weights(module: nn.Module, path: str | Path, prefix: str | None = None) -> nn.Module:
