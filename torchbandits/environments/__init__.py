@@ -2,7 +2,7 @@
 
 from torchbandits.environments.base import Environment, Outcome
 from torchbandits.environments.catalogue import Catalogue
-from torchbandits.environments.datasets import Digits, Images, Rewards, Table
+from torchbandits.environments.datasets import Digits, Images, Rewards, Table, digit_checkpoints
 from torchbandits.environments.function import Function
 from torchbandits.environments.legendre import Legendre
 from torchbandits.environments.logistic import Drifting, Logistic, RareClicks
@@ -25,4 +25,5 @@ __all__ = [
     "Replay",
     "Rewards",
     "Table",
+    "digit_checkpoints",
 ]

@@ -1,28 +1,64 @@
 """Data sets from scikit-learn, from a user's table and from a folder of images."""
 
+import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from torchbandits.data.images import read_images
 from torchbandits.environments.rows import KnownRewards, Labelled
 
+TRAINING_DIGITS = 600  # the first rows, on which `digit_checkpoints` trains
+
 
 class Digits(Labelled):
-    """scikit-learn's 1,797 handwritten digits of 8 × 8 pixels. The options are `Labelled`'s."""
+    """scikit-learn's 1,797 handwritten digits of 8 × 8 pixels. The options are `Labelled`'s.
 
-    def __init__(self, *, features: Mapping[str, Any] | None = None, **options: Any) -> None:
-        try:
-            from sklearn.datasets import load_digits
-        except ImportError:
-            raise ImportError("`Digits` needs: pip install 'torchbandits[digits]'") from None
-        pixels, labels = load_digits(return_X_y=True)
-        super().__init__(
-            torch.from_numpy(pixels).float() / 16, labels, features=features, **options
-        )
+    `held_out` leaves out the rows that `digit_checkpoints` was trained on.
+    """
+
+    def __init__(
+        self, *, features: Mapping[str, Any] | None = None, held_out: bool = False, **options: Any
+    ) -> None:
+        pixels, labels = (part[TRAINING_DIGITS if held_out else 0 :] for part in _digits())
+        super().__init__(pixels, labels, features=features, **options)
+
+
+def digit_checkpoints(epochs: Sequence[int] = (1, 5, 40)) -> dict[str, nn.Module]:
+    """A perceptron of three hidden layers, after each of `epochs` passes over the first 600 digits.
+
+    It stands in for a user's own network. Its weights follow from torch's global seed.
+    """
+    pixels, labels = (part[:TRAINING_DIGITS] for part in _digits())
+    network, checkpoints = nn.Sequential(), {}
+    for number, sizes in enumerate(pairwise((64, 64, 48, 32)), 1):
+        network.add_module(f"linear{number}", nn.Linear(*sizes))
+        network.add_module(f"layer{number}", nn.ReLU())
+    network.add_module("head", nn.Linear(32, 10))
+    optimiser = torch.optim.AdamW(network.parameters(), 0.005)
+    for epoch in range(max(epochs) + 1):
+        if epoch in epochs:
+            checkpoints[f"epoch{epoch}"] = copy.deepcopy(network).eval()
+        for batch, classes in zip(pixels.split(120), labels.split(120), strict=True):
+            with torch.enable_grad():
+                nn.functional.cross_entropy(network(batch), classes).backward()
+            optimiser.step()
+            optimiser.zero_grad()
+    return checkpoints
+
+
+def _digits() -> tuple[Tensor, Tensor]:
+    try:
+        from sklearn.datasets import load_digits
+    except ImportError:
+        raise ImportError("`Digits` needs: pip install 'torchbandits[digits]'") from None
+    pixels, labels = load_digits(return_X_y=True)
+    return torch.from_numpy(pixels).float() / 16, torch.from_numpy(labels)
 
 
 class Table(Labelled):

@@ -108,7 +108,8 @@ def _override(code: str, section: str) -> str:
     """Code that is not the library's, as in another package's message, keeps its backticks."""
     conf, (name, equals, value) = Path(config_path()), code.partition("=")
     environments = {path.stem: _read(path) for path in sorted(conf.glob("env/*.yaml"))}
-    by_class = {node["_target_"].rpartition(".")[2]: key for key, node in environments.items()}
+    targets = {key: node["_target_"] for key, node in environments.items() if "_target_" in node}
+    by_class = {target.rpartition(".")[2]: key for key, target in targets.items()}
     nodes = environments.values() if section == "env" else [_read(conf / "rank.yaml")[section]]
     if code in OTHER_NAMES:
         return OTHER_NAMES[code]
