@@ -105,7 +105,14 @@ class Compiled:
             self.on_gpu = next(self.method.__self__.buffers()).is_cuda
             # Inductor's heuristics leave a loop with strided loads scalar, exponentials included.
             options: Any = {"cpp.enable_tiling_heuristics": False, "triton.cudagraphs": self.on_gpu}
-            self.graph = torch.compile(self.method, fullgraph=True, dynamic=False, options=options)
+            method = self.method
+
+            def call(*arguments: Any) -> Any:
+                return method(*arguments)
+
+            # Torch allows eight graphs for each code object, and a sweep has more shapes than that.
+            call.__code__ = call.__code__.replace()
+            self.graph = torch.compile(call, fullgraph=True, dynamic=False, options=options)
         found = self.graph(*arguments)
         # The next replay overwrites what this one returned.
         return tree_map_only(torch.Tensor, torch.clone, found) if self.on_gpu else found

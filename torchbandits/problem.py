@@ -109,9 +109,16 @@ class Offer:
     index: Tensor
     available: Tensor | None = None
 
-    @cached_property
+    @property
     def features(self) -> Tensor:
         """Each map's features, `[runs or 1, models, arms or 1, width]`."""
+        return self._gather() if torch.compiler.is_compiling() else self._gathered
+
+    @cached_property
+    def _gathered(self) -> Tensor:
+        return self._gather()
+
+    def _gather(self) -> Tensor:
         return self.columns.mT[:, self.index].mT
 
     def played(self, arm: Tensor) -> Tensor:
@@ -119,7 +126,8 @@ class Offer:
         runs = len(arm)
         if self.columns.shape[1] == 1:
             return self.columns[:, 0].expand(runs, -1)
-        return self.columns.expand(runs, -1, -1)[torch.arange(runs, device=arm.device), arm]
+        rows = arm[:, None, None].expand(-1, 1, self.columns.shape[2])
+        return self.columns.expand(runs, -1, -1).gather(1, rows).squeeze(1)
 
 
 class LastOffer(Generic[Derived]):
@@ -129,6 +137,8 @@ class LastOffer(Generic[Derived]):
         self.offer: Offer | None = None
 
     def derived(self, offer: Offer, derive: Callable[[Offer], Derived]) -> Derived:
+        if torch.compiler.is_compiling():
+            return derive(offer)
         if offer is not self.offer:
             self.value, self.offer = derive(offer), offer
         return self.value

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from torchbandits.checks import require_between, require_count, require_finite
 from torchbandits.devices import Compiled
@@ -128,10 +129,14 @@ class OnlineEstimator(Stateful, ABC):
         Estimators where the boolean `active` is False stay as they are. In the per-arm form
         with no `arm`, `reward` and `active` are `[..., arms]`, and every arm learns.
         """
-        step = self._step_fused if self.fuses(x, reward, arm, active) else self.step
-        forecast = step(x, reward, arm, active)
-        self._count(1)
+        forecast = self._advance(x, reward, arm, active)
+        if not is_compiling():
+            self.count_step()
         return forecast
+
+    def count_step(self) -> None:
+        """The host's part of `learn`. Whoever compiles `learn` calls this after the graph."""
+        self._count(1)
 
     def learn_block(
         self, x: Tensor, reward: Tensor, arm: Tensor | None = None, active: Tensor | None = None
@@ -170,6 +175,13 @@ class OnlineEstimator(Stateful, ABC):
                 buffer[target] = 0  # it may hold more rows than it is given
             buffer[*target, *corner] = kept[..., *corner]
         self.updates = max(self.updates, old.updates)
+
+    def _advance(
+        self, x: Tensor, reward: Tensor, arm: Tensor | None, active: Tensor | None
+    ) -> Forecast:
+        """The tensors' part of `learn`, and the one switch between the kernel and torch."""
+        step = self._step_fused if self.fuses(x, reward, arm, active) else self.step
+        return step(x, reward, arm, active)
 
     def _kernel(self, views: BeliefViews) -> Kernel:
         """The fused `step`, and its arguments after the belief and the samples."""
@@ -213,6 +225,9 @@ class OnlineEstimator(Stateful, ABC):
         """Run `step` through `torch.compile`, as one graph of fixed shapes."""
         if isinstance(self.belief, PerArmGaussian):
             self.belief.make_square()
+        for part in self.children():
+            if isinstance(part, OnlineEstimator):
+                part.compile_step()
         self.step = Compiled(self.step)  # type: ignore[method-assign]
         self._steps_by_kernel = False
 

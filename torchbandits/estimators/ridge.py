@@ -131,18 +131,22 @@ class CalibratedRidge(Ridge):
             counts = 1 / (spread.square() * self.weights[where][..., :1]).clamp_min(1e-12)
         return ((share / (counts + 1)).clamp_min(1).log() / (counts + 1) + 1e-12).sqrt()
 
-    def learn(
-        self, x: Tensor, reward: Tensor, arm: Tensor | None = None, active: Tensor | None = None
+    def count_step(self) -> None:
+        super().count_step()
+        self.rival.count_step()
+        if self.updates % self.constants.compare_every == 0:
+            self._lead_with_the_better()
+
+    def _advance(
+        self, x: Tensor, reward: Tensor, arm: Tensor | None, active: Tensor | None
     ) -> Forecast:
         at = () if arm is None else self.belief.locate(arm)  # type: ignore[operator]
         weights = self.weights[at]
         given = torch.ones_like(weights[..., 0]) * (1 if active is None else active)
-        forecast = super().learn(x, reward, arm, weights[..., 0] * given)
-        other = self.rival.learn(x, reward, arm, weights[..., 1] * given)
+        forecast = super()._advance(x, reward, arm, weights[..., 0] * given)
+        other = self.rival._advance(x, reward, arm, weights[..., 1] * given)
         parts = forecast.error.square(), other.error.square(), torch.ones_like(given)
         self.sums[at] += torch.stack(parts, -1) * given.unsqueeze(-1)
-        if self.updates % self.constants.compare_every == 0:
-            self._lead_with_the_better()
         return forecast
 
     def _by_arm(self, values: Tensor) -> Tensor:

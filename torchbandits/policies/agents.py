@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from operator import iadd
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -17,12 +17,12 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from torchbandits import kernels
-from torchbandits.devices import require_memory
+from torchbandits.devices import Compiled, require_memory
 from torchbandits.estimators import Forecast, OnlineEstimator
 from torchbandits.policies.base import Answer, OneRun, Policy, share_best
 from torchbandits.policies.blocks import AgentKind, Block, Statistic, bytes_needed
 from torchbandits.policies.defaults import EstimatorFactory
-from torchbandits.policies.exploration import UCB, Exploration
+from torchbandits.policies.exploration import UCB, Exploration, Greedy
 from torchbandits.problem import LastOffer, Layout, Offer, Problem
 from torchbandits.randomness import Randomness
 from torchbandits.reindexing import Change, Reindex
@@ -162,10 +162,6 @@ class Agents(Composite):
             for block in self.blocks
         ]
         return Forecast(*map(self._in_order, zip(*forecasts, strict=True)))
-
-    def compile_rounds(self) -> None:
-        for block in self.blocks:
-            block.compile_rounds(scoring=self.shape[1] == 1)
 
     def inherit(self, old: "Agents", change: Change) -> None:
         self.random.set_extra_state(old.random.get_extra_state())
@@ -310,6 +306,8 @@ class AgentPolicy(Policy):
     """Plays the mixture of its agents' distributions under `following`."""
 
     agents: Agents
+    # Whether a round reads nothing on the host, so that it can be compiled. It is not inherited.
+    tensors_only: ClassVar[bool] = False
 
     @abstractmethod
     def following(self) -> Tensor:
@@ -356,10 +354,40 @@ class AgentPolicy(Policy):
         return Answer(chances, scores, lows, highs, self._is_certified(), maps)
 
     def compile_rounds(self) -> None:
-        self.agents.compile_rounds()
+        """The choice as one graph and the update as another, or else each estimator's step."""
+        blocks = self.agents.blocks
+        for block in blocks:
+            block.estimator.compile_step()
+        if not vars(type(self)).get("tensors_only"):
+            return
+        if all(type(block.exploration) in (UCB, Greedy) for block in blocks):  # they draw nothing
+            self._choice = Compiled(self._choose_on_tensors)
+            self.distribution = self._compiled_distribution  # type: ignore[method-assign]
+        if all(type(block.estimator).learn is OnlineEstimator.learn for block in blocks):
+            self._update = Compiled(self._update_on_tensors)
+            self.update = self._compiled_update  # type: ignore[method-assign]
 
     def one_run(self) -> OneRun:
         return _LeadersScores(self) if type(self).answer is AgentPolicy.answer else OneRun(self)
+
+    def _compiled_distribution(self, offer: Offer) -> Tensor:
+        self.check_offer(offer)
+        return self._choice(offer.columns, offer.available)
+
+    def _choose_on_tensors(self, columns: Tensor, available: Tensor | None) -> Tensor:
+        return type(self).distribution(self, Offer(columns, self.layout_index, available))
+
+    def _compiled_update(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
+        arm = self.checked_arm(offer, arm, reward)
+        self.rounds += 1
+        self._update(offer.columns, offer.available, arm, reward)
+        for block in self.agents.blocks:
+            block.estimator.count_step()
+
+    def _update_on_tensors(
+        self, columns: Tensor, available: Tensor | None, arm: Tensor, reward: Tensor
+    ) -> None:
+        type(self).update(self, Offer(columns, self.layout_index, available), arm, reward)
 
     def _describe(self, offer: Offer, run: int, agent: int) -> tuple[Tensor, Tensor | None]:
         """An agent's scores and bounds, `[3, 1, arms]`, and its UCB scores if it has them."""

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from torchbandits import kernels
 from torchbandits.checks import require_values
@@ -148,8 +149,9 @@ class Policy(Stateful, ABC):
 
         A round that does not fit the problem raises `ValueError`, and changes nothing.
         """
-        arm = self.checked_arm(offer, arm, reward)
-        self.rounds += 1
+        if not is_compiling():  # whoever compiles this does the host's part before the graph
+            arm = self.checked_arm(offer, arm, reward)
+            self.rounds += 1
         if self.units is not None:
             reward = self.units.standardise(reward).to(offer.columns.dtype)
         self.learn(offer, arm, reward)
@@ -425,29 +427,27 @@ class _Forwarding(_Plain):
 class RunningUnits(Stateful):
     """Centres and scales each run's rewards by the mean and deviation of those seen so far."""
 
-    counters = ("count",)
-    precise = ("mean", "squares")
+    precise = ("count", "mean", "squares")
+    count: Tensor
     mean: Tensor
     squares: Tensor
 
     def __init__(self, runs: int) -> None:
         super().__init__()
-        self.count = 0
-        for name in self.precise:
-            self.register_buffer(name, torch.zeros(runs, dtype=torch.float64, device="cpu"))
+        for name, shape in zip(self.precise, ((), (runs,), (runs,)), strict=True):
+            self.register_buffer(name, torch.zeros(shape, dtype=torch.float64, device="cpu"))
 
     @property
     def unit(self) -> Tensor:
         """One standard unit, in the rewards' own, `[runs]`; 1 until they differ."""
-        unit = (self.squares / max(self.count, 1)).sqrt() / SPREAD
+        unit = (self.squares / self.count.clamp_min(1)).sqrt() / SPREAD
         return unit.where(unit > 0, 1)
 
     def standardise(self, reward: Tensor) -> Tensor:
         """Count `reward`, `[runs]`, in, and return it in standard units."""
-        self.count += 1
         surprise = reward - self.mean
-        self.mean += surprise / self.count
-        self.squares += surprise * (reward - self.mean)
+        self.mean.addcdiv_(surprise, self.count.add_(1))
+        self.squares.addcmul_(surprise, reward - self.mean)
         return self.convert(reward)
 
     def convert(self, reward: Tensor) -> Tensor:
@@ -493,9 +493,9 @@ def draw(probabilities: Tensor, random: Randomness) -> Tensor:
             raise ValueError(NO_CHANCE)
         return torch.from_numpy(chosen)
     cumulative = probabilities.cumsum(-1)
-    mass = cumulative[:, -1:].clone()
-    require_values(mass, lambda values: (values > 0).all(), NO_CHANCE)
-    chosen = torch.searchsorted(cumulative, (1 - uniform) * mass).squeeze(-1)
+    level = (1 - uniform) * cumulative[:, -1:]
+    require_values(level, lambda values: (values > 0).all(), NO_CHANCE)
+    chosen = torch.searchsorted(cumulative, level).squeeze(-1)
     return chosen.clamp_max_(probabilities.shape[-1] - 1)  # a NaN's error may be deferred
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from torchbandits import kernels
-from torchbandits.devices import Compiled
 from torchbandits.estimators import Forecast, OnlineEstimator, Ridge
 from torchbandits.estimators.gaussian import MOST_SHARED_DIM, Where
 from torchbandits.policies.base import mark_best
@@ -84,20 +84,10 @@ class Block(Composite):
         available = offer.available
         if available is not None and where:
             available = available[where[0]]
-        return self._best_shares(self.features(offer, where), available, where, random)
-
-    def _best_shares(
-        self, x: Tensor, available: Tensor | None, where: Where, random: Randomness
-    ) -> Tensor:
+        x = self.features(offer, where)
         best = mark_best(self.exploration(self.estimator, x, where, random), available)
         shares = best.div_(best.sum(-1, keepdim=True))
         return shares.squeeze(-2) if shares.shape[-2] == 1 else shares.mean(-2)
-
-    def compile_rounds(self, scoring: bool) -> None:
-        """Compile the update, and with `scoring` the choice of arms too."""
-        self.estimator.compile_step()
-        if scoring and self.fits_one_tile and isinstance(self.exploration, UCB | Greedy):
-            self._best_shares = Compiled(self._best_shares)  # type: ignore[method-assign]
 
     def tiles(self) -> Iterator[tuple[slice, slice]]:
         """All agents, in groups whose scores fit the memory budget."""
@@ -110,7 +100,7 @@ class Block(Composite):
 
     def holding(self, weights: Tensor) -> Iterator[Where]:
         """Groups of agents that cover all of `weights`, `[runs, models]`, that are not 0."""
-        if not weights.is_cpu:  # finding the others would wait for the device
+        if not weights.is_cpu or is_compiling():  # finding the others would wait for the values
             yield from self.tiles()
             return
         runs, models = weights.nonzero(as_tuple=True)

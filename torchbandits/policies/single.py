@@ -26,6 +26,7 @@ class SingleAgent(AgentPolicy):
     `map` may also hold an index for each run, `[runs]`.
     """
 
+    tensors_only = True
     picked: Tensor
     gains: Tensor
     own_index: Tensor
@@ -132,6 +133,8 @@ class SingleAgent(AgentPolicy):
 
 class Oracle(SingleAgent):
     """The agent of each run's true map, `true_model`, `[runs]`."""
+
+    tensors_only = True
 
     def __init__(
         self,

@@ -32,6 +32,7 @@ class Evidence(Selector):
     go on learning, but do not score arms.
     """
 
+    tensors_only = True
     precise = ("losses", "counted")
     losses: Tensor  # summed squared errors or negative log likelihoods, `[runs, agents]`
     counted: Tensor  # how many rewards the sums hold, after discounting
