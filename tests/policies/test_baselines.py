@@ -119,7 +119,7 @@ def test_a_bandit_keeps_its_network_through_changes_and_a_restart(name, encoding
     bandit.add_map("other", nn.Identity())
     after = bandit.choose(contexts[0]).scores
     assert [after["b"], after["c"]] == pytest.approx([before["b"], before["c"]], abs=1e-6)
-    assert bandit.policy.history.arms.tolist() == [[0, 1] * 4]
+    assert bandit.policy.history.rows.arms.tolist() == [[0, 1] * 4]
     with pytest.raises(ValueError, match="reads the map 'linear'"):
         bandit.remove_map("linear")
     bandit.save(tmp_path / "saved")
