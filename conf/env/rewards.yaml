@@ -13,7 +13,8 @@ shuffle: true  # false shows the rows in their own order
 
 header: null  # null expects a header, and refuses one that looks like data
 separator: null  # null finds commas, semicolons, tabs, bars or spaces
-decimal: "."
+decimal: null  # null tells a point from a comma by the numbers
 thousands: null
 encoding: utf-8
 skip_rows: 0  # lines above the header
+sheet: null  # of a workbook that has several

@@ -1,5 +1,7 @@
 """Any context or arm that a bandit takes, for property tests."""
 
+import datetime as dt
+
 import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -18,6 +20,19 @@ tensors = arrays.arrays(
 )
 contexts = st.none() | texts | rows | tensors
 
+ZONES = st.sampled_from([None, dt.UTC, dt.timezone(dt.timedelta(hours=-5.5))])
+moments = st.datetimes(timezones=ZONES) | st.times(timezones=ZONES)
+moments = moments.map(lambda moment: moment.replace(fold=0)) | st.dates() | st.timedeltas()
+keys = st.sampled_from(["a", "a.b", "set", "dict", "date", "float32"])  # some name types
+nested = st.recursive(
+    cells | moments | st.sets(texts, max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.tuples(inner) | st.dictionaries(keys, inner, max_size=2)
+    ),
+    max_leaves=4,
+)
+nested_rows = st.dictionaries(keys, nested, max_size=3)
+
 
 def assert_same(found, given):
     assert type(found) is type(given)
@@ -27,5 +42,10 @@ def assert_same(found, given):
         assert found.keys() == given.keys()
         for name, cell in given.items():
             assert_same(found[name], cell)
+    elif isinstance(given, list | tuple):
+        for one, other in zip(found, given, strict=True):
+            assert_same(one, other)
+    elif isinstance(given, set):
+        assert found == given
     else:
         assert repr(found) == repr(given)

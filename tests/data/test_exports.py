@@ -24,8 +24,8 @@ def test_json_lines_name_nested_fields_by_their_path(saved):
         for n in range(6)
     ]
     log = read_log(saved(["", *map(json.dumps, rows)]), arm="act.id", propensity=0.5)
-    assert log.context_names == ["user.age", "user.sizes.0", "user.sizes.1"]
-    assert log.contexts.iloc[5].tolist() == [25, 1, 2]
+    assert log.context_names == ["user.age", "user.sizes"]
+    assert log.contexts.iloc[5].tolist() == [25, [1, 2]]
     assert (log.arms, log.reward.tolist()) == (("a", "b"), list(range(6)))
 
 
@@ -40,18 +40,6 @@ def test_json_lines_name_nested_fields_by_their_path(saved):
 def test_faulty_json_is_refused_by_its_line(saved, lines, message):
     with pytest.raises(ValueError, match=message):
         read_log(saved(lines))
-
-
-def test_dsjson_needs_no_keys_and_its_cost_is_a_cost(saved):
-    label = [{"_label_cost": -n, "_label_probability": 0.5, "_label_Action": n + 1} for n in (0, 1)]
-    rest = [{"a": [1, 2], "c": {"day": "mon"}, "p": [0.5, 0.5]}, {"a": [2, 3], "c": {"day": "tue"}}]
-    log = read_log(saved(json.dumps(a | b) for a, b in zip(label, rest, strict=True)))
-    assert (log.arms, log.reward.tolist(), log.context_names) == (
-        ("1", "2", "3"),
-        [0, 1],
-        ["c.day"],
-    )
-    assert log.available.tolist() == [[True, True, False], [False, True, True]]
 
 
 def test_any_column_can_be_marked_as_a_cost(saved):
@@ -117,18 +105,42 @@ def test_a_log_in_the_open_bandit_layout_has_positions_and_items(saved):
     keys = {"arm": "item_id", "reward": "click", "propensity": "propensity_score"}
     log = read_log(saved([header, *rows]), **keys, slot="position", arm_features=items)
     assert (log.slot.tolist(), log.propensity_kind) == ([2, 1, 0] * 2, "marginal")
-    assert log.context_names == ["user_feature_0"]
+    assert log.context_names == ["timestamp", "user_feature_0"]
     assert log.arm_features == {
         "0": {"price": -0.5, "brand": "y"},
         "1": {"price": 0.5, "brand": "x"},
     }
 
 
-@pytest.mark.parametrize("twin", ["CAFÉ", "cafe\u0301"])
-def test_arms_that_may_be_one_are_warned_of(saved, twin):
-    with pytest.warns(UserWarning, match="two arms"):
-        log = read_log(saved(["arm,reward", "café,1", f"{twin},0"]), propensity=None)
-    assert len(log.arms) == 2
+def test_arms_that_look_alike_are_one_and_those_in_another_case_are_refused(saved):
+    lines = ["arm,reward", "café,1", "café,1", "cafe\u0301,0"]
+    assert read_log(saved(lines), propensity=None).arms == ("café",)
+    path = saved([*lines[:3], "CAFÉ,0"])
+    with pytest.raises(ValueError, match=r"row 4 has 'CAFÉ'.*`categories`"):
+        read_log(path, propensity=None)
+    assert read_log(path, propensity=None, categories="arm").arms == ("CAFÉ", "café")
+
+
+def test_a_folder_of_parquet_files_keeps_its_partitions_and_nested_columns(tmp_path):
+    for day, more in (1, {}), (2, {"late": [0.5, 1.5]}):
+        users = [{"age": 30 + day, "tags": ["a", "b"]}, {"age": 40, "tags": []}]
+        (folder := tmp_path / f"day={day}").mkdir()
+        frame = pd.DataFrame({"user": users, "arm": ["a", "b"], "reward": [1, 0], **more})
+        frame.set_axis([7, 5]).to_parquet(folder / "part-0.parquet")
+    (tmp_path / "_SUCCESS").touch()
+    assert read_log(tmp_path, propensity=0.5).given_contexts()[2:] == [
+        {"user.age": 32, "user.tags": ["a", "b"], "day": 2, "late": 0.5},
+        {"user.age": 40, "user.tags": [], "day": 2, "late": 1.5},
+    ]
+
+
+@pytest.mark.parametrize("times", [["2026-01-02", "2026-01-01T23:00+02:00"], [1.8e12, 1.7e12]])
+def test_a_table_keeps_its_order_and_knows_that_of_its_times(times):
+    frame = pd.DataFrame({"timestamp": times, "arm": ["late", "early"], "reward": [0, 1]})
+    log = read_log(frame, propensity=None)
+    assert (log.reward.tolist(), log.in_order().reward.tolist()) == ([0, 1], [1, 0])
+    assert 1.7e9 <= log.time[1] < log.time[0] <= 1.8e9
+    assert read_log(frame.drop(columns="timestamp"), propensity=None).time is None
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ RANDOM = np.random.default_rng(0)
 ARM, CLICK = RANDOM.integers(3, size=ROWS), RANDOM.integers(2, size=ROWS)
 NOISE, FEW = RANDOM.random(ROWS), RANDOM.integers(4, size=ROWS)
 SHUFFLED = RANDOM.permutation(ROWS)
+UNREADABLE = "holds times in another form than ISO 8601"
 
 
 def log_with(name, column, reward=CLICK, rows=ROWS, **options):
@@ -21,8 +22,10 @@ def log_with(name, column, reward=CLICK, rows=ROWS, **options):
 @pytest.mark.parametrize(
     ("name", "column", "reason"),
     [
-        ("created_at", NOISE, "holds times"),
-        ("day", [f"2024-05-{day + 1:02}" for day in FEW], "holds times"),
+        ("created_at", NOISE, UNREADABLE),
+        ("day", [f"{day + 1:02}/05/2024" for day in FEW], UNREADABLE),
+        ("clicked_at", np.where(CLICK, "2024-05-01T10:00", ""), "follows from the reward"),
+        ("basket", [["tea"] * click for click in CLICK], "follows from the reward"),
         ("pscore", NOISE, "holds propensities"),
         ("id", FEW, "is an identifier"),
         ("userId", SHUFFLED, "is an identifier"),
@@ -33,7 +36,7 @@ def log_with(name, column, reward=CLICK, rows=ROWS, **options):
         ("outcome", np.array(["left", "bought"])[CLICK], "follows from the reward"),
         ("revenue", CLICK * NOISE, "follows from the reward"),
         ("seconds_on_page", np.where(CLICK, NOISE, np.nan), "follows from the reward"),
-        ("comment", [f"note {number}" for number in SHUFFLED], "is an identifier or free text"),
+        ("session", [f"s{number}" for number in SHUFFLED], "is an identifier"),
     ],
 )
 def test_a_column_that_is_no_context_is_left_out_with_its_reason(name, column, reason):
@@ -49,6 +52,9 @@ def test_a_real_reward_in_another_unit_is_left_out():
     ("name", "column"),
     [
         ("country_id", FEW),
+        ("comment", [f"note {number}" for number in SHUFFLED]),
+        ("shown_at", pd.date_range("2024-05-01", periods=ROWS, freq="h")),
+        ("tags", [["news", f"t{number}"] for number in SHUFFLED]),
         ("paid", NOISE),  # its name ends in "id"
         ("visits", SHUFFLED),
         ("temperature", np.sort(NOISE)),

@@ -11,8 +11,7 @@ import pytest
 
 from torchbandits import Bandit
 from torchbandits.data import LogRow, read_log
-from torchbandits.data.own_log.file import LogFile
-from torchbandits.data.own_log.writer import LogWriter
+from torchbandits.data.csv_log import LogFile, LogWriter
 
 
 @pytest.fixture
@@ -100,11 +99,11 @@ def test_half_a_row_from_a_killed_writer_is_dropped(path, kept):
     assert numbers(path) == [0, 1, 3]
 
 
-@pytest.mark.parametrize("content", ["a,b\n1,2\n", "{header}3,later\n", "{header}1,half"])
+@pytest.mark.parametrize("content", ["a,b\n1,2\n", "{header}4,later\n", "{header}1,half"])
 def test_a_file_that_is_no_whole_log_is_left_alone(path, content):
     content = content.format(header="torchbandits_log,id,time,arm,propensity,reward,available\n")
     path.write_text(content)
-    with pytest.raises(ValueError, match=r"not a log of format 2|half a row"):
+    with pytest.raises(ValueError, match=r"not a log of format 3|half a row"):
         LogWriter(path)
     assert path.read_text() == content
 
@@ -121,7 +120,7 @@ def test_a_new_column_keeps_a_link_and_the_files_mode(path, tmp_path):
         assert [cells["context.new"] for cells in csv.DictReader(file)] == ["", "column"]
 
 
-@pytest.mark.parametrize("limit", ["data.own_log.writer.WIDEN_BELOW", "limits.MAX_COLUMNS"])
+@pytest.mark.parametrize("limit", ["data.csv_log.WIDEN_BELOW", "limits.MAX_COLUMNS"])
 def test_a_long_or_wide_log_takes_new_columns_in_one_cell(path, monkeypatch, limit):
     writer = LogWriter(path)
     writer.write([row(0)])

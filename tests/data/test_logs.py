@@ -18,6 +18,7 @@ def log_of(tmp_path, content, **options):
     "content",
     [
         "\ufeff" + CLEAN.replace(",", ";").replace("\n", "\r\n\r\n"),
+        "Clicks\n" + CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace("arm,reward", "Arm , REWARD"),
         CLEAN.replace(",1,", ",True,").replace(",0,", ",False,"),
         gzip.compress(CLEAN.replace(",", "\t").encode(), mtime=0),
@@ -35,8 +36,7 @@ def test_a_log_as_people_save_it_gives_the_clean_result(tmp_path, content):
         (CLEAN + "b,1,1.5,30\n", "row 14.*propensity"),
         (CLEAN + "b,,0.5,30\n", "row 14.*reward"),
         (CLEAN.replace("reward", "click"), "`reward=reward`"),
-        (CLEAN.replace(",", ";").replace(".", ","), "`decimal="),
-        ("Clicks\n" + CLEAN, "`skip_rows=1`"),
+        (CLEAN + 'b,1,"0,5",30\n', "row 14.*`decimal="),
     ],
 )
 def test_a_faulty_log_is_refused_with_its_cause(tmp_path, content, message):

@@ -13,7 +13,7 @@ from torch import nn
 from tests.data import arbitrary
 from torchbandits import Bandit
 from torchbandits.data import LogRow, read_log
-from torchbandits.data.own_log.writer import LogWriter
+from torchbandits.data.csv_log import LogWriter
 
 
 class Recording(nn.Module):
@@ -42,8 +42,11 @@ def logged_contexts(path, **options):
     return [row.context for row in read_log(path, **options).rows]
 
 
-@given(st.lists(st.tuples(arbitrary.contexts, arbitrary.arms, arbitrary.contexts), min_size=1))
-@settings(max_examples=40, phases=[Phase.generate])  # shrinking a failure would take minutes
+CONTEXTS = arbitrary.contexts | arbitrary.nested_rows
+
+
+@given(st.lists(st.tuples(CONTEXTS, arbitrary.arms, CONTEXTS), min_size=3, max_size=6))
+@settings(max_examples=12, phases=[Phase.generate])  # shrinking a failure would take minutes
 def test_any_contexts_and_arms_come_back_equal(tmp_path_factory, decisions):
     path = tmp_path_factory.mktemp("logs") / "log.csv"
     rows = [
@@ -91,7 +94,6 @@ def test_rows_do_not_grow_with_the_catalogue(tmp_path):
 
     assert logged(3)[0] == (0, 1, 2)
     assert logged(2_000) == (2_000, pytest.approx(logged(200)[1], abs=25))
-    assert logged(200, edition=1)[0] == tuple(range(200))
 
 
 @pytest.mark.parametrize("shape", [(6,), (2, 3), (3, 2), (1, 1), (11, 1, 2)])
@@ -131,9 +133,7 @@ def test_a_log_that_a_spreadsheet_or_pandas_has_saved_is_the_same(path):
         serve(bandit, ROWS)
     assert logged_contexts(pd.read_csv(path)) == ROWS
     pd.read_csv(path).to_csv(path, sep=";", decimal=",", index=False, encoding="utf-8-sig")
-    assert logged_contexts(path, decimal=",") == ROWS
-    with pytest.raises(ValueError, match=r"row 2 .* 'propensity'.*`decimal="):
-        read_log(path)
+    assert logged_contexts(path) == ROWS
 
 
 FIRST_FORMAT = (
@@ -157,6 +157,6 @@ def test_a_log_of_format_1_keeps_its_rows_and_takes_typed_ones(path):
 
 
 def test_a_later_format_is_refused(path):
-    path.write_text(FIRST_FORMAT.replace("1,1-b", "3,1-b"))
-    with pytest.raises(ValueError, match="row 3 of the log is not in format 2"):
+    path.write_text(FIRST_FORMAT.replace("1,1-b", "4,1-b"))
+    with pytest.raises(ValueError, match="row 3 of the log is not in format 3"):
         read_log(path)

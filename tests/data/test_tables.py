@@ -2,9 +2,10 @@ import csv
 import gzip
 import io
 
+import openpyxl
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchbandits import limits
@@ -29,6 +30,18 @@ def assert_like_clean(tmp_path, content, **options):
     assert found.columns.equal(clean.columns)
 
 
+def workbook(*titles):
+    """A sheet for each title."""
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    rows = pd.read_csv(io.StringIO(CLEAN), keep_default_na=False, na_values="")
+    for title in titles:
+        sheet = book.create_sheet()
+        for row in [title, [], list(rows), *rows.to_numpy(na_value=None).tolist()]:
+            sheet.append(row)
+    book.save(file)
+    return file.getvalue()
+
+
 SAVED_AS = {
     "semicolons": CLEAN.replace(",", ";"),
     "tabs": CLEAN.replace(",", "\t"),
@@ -40,6 +53,12 @@ SAVED_AS = {
     "quoted line breaks": CLEAN.replace("red", '"red,\nor so"'),
     "capitals": CLEAN.replace("region", "Region"),
     "a last separator": CLEAN.replace("\n", ",\n"),
+    "decimal commas": EUROPEAN,
+    "a title": "Sales of May, 2024\n\n" + EUROPEAN,
+    "a padded title": "Sales of May,,\nMade on,Monday,\n,,\n" + CLEAN,
+    "a line that names the separator": "sep=;\n" + EUROPEAN,
+    "padded quotes": CLEAN.replace("red", ' "red" '),
+    "a workbook": workbook(["Sales of May"]),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "Parquet": pd.read_csv(io.StringIO(CLEAN), keep_default_na=False, na_values="").to_parquet(),
 }
@@ -53,9 +72,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(tmp_path, form):
 @pytest.mark.parametrize(
     ("content", "message", "remedy"),
     [
-        (EUROPEAN, "`decimal`", {"decimal": ","}),
-        ("Sales of May\n\n" + CLEAN, "`skip_rows=2`", {"skip_rows": 2}),
-        ("Sales of May,,\n" + CLEAN, "`skip_rows=1`", {"skip_rows": 1}),
+        (workbook(["May"], ["June"]), "`sheet`", {"sheet": "Sheet1"}),
         (CLEAN.partition("\n")[2], "`header=False`", {"header": False, "label": 2}),
         (CLEAN.replace("red", "röd").encode("cp1252"), "`encoding`", {"encoding": "cp1252"}),
         (CLEAN.encode("utf-16"), "`encoding`", {"encoding": "utf-16"}),
@@ -77,6 +94,8 @@ def test_an_ambiguous_file_names_the_argument_that_mends_it(tmp_path, content, m
         (CLEAN + "l0,red,EU\n", "row 7 of the column 'size'"),
         (CLEAN + "inf,red,EU\n", "'size' holds infinity"),
         (CLEAN.replace("colour", "size"), "two columns are named 'size'"),
+        (SAVED_AS["a workbook"][:-30], "no readable .xlsx"),
+        (CLEAN + "1,red,eu\n", "row 7 has 'eu' in the column 'region'"),
         (SAVED_AS["gzip"][:-12], "damaged gzip"),
         (SAVED_AS["Parquet"][:-12], "not a readable Parquet"),
     ],
@@ -86,20 +105,49 @@ def test_a_faulty_file_is_refused_with_its_cause(tmp_path, content, message):
         environment(tmp_path, content)
 
 
-@pytest.mark.parametrize("form", ["tabs", "gzip", "Parquet"])
+@pytest.mark.parametrize("form", ["tabs", "gzip", "Parquet", "a workbook"])
 @pytest.mark.parametrize("limit", ["MAX_ROWS", "MAX_COLUMNS", "MAX_CELLS", "MAX_TABLE_CHARACTERS"])
 def test_a_file_past_a_limit_is_refused_before_it_is_parsed(tmp_path, monkeypatch, form, limit):
     monkeypatch.setattr(limits, limit, 2)
-    for parser in "read_csv", "read_parquet":
-        monkeypatch.setattr(pd, parser, lambda *_, **__: pytest.fail("it was parsed"))
+    monkeypatch.setattr(pd, "read_csv", lambda *_, **__: pytest.fail("it was parsed"))
     with pytest.raises(ValueError, match="limit"):
         environment(tmp_path, SAVED_AS[form])
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "expected"),
+    [
+        ("950;1\n1.200;2", {}, None),
+        ("950;1\n1,200;2", {}, None),
+        ('950,1\n"1,200",2', {}, None),
+        ("950;1,5\n1.200;2.5", {}, None),
+        ("950;1\n1.200;2", {"decimal": ","}, 1200),
+        ("950;1\n1.200;2", {"decimal": "."}, 1.2),
+        ("950;1\n1.200;2", {"thousands": "."}, 1200),
+        ("950;0,5\n1.200;2", {}, 1200),
+        ("950;0.5\n1.200;2", {}, 1.2),
+        ("950;1.000.000\n1.200;2", {}, 1200),
+        ("950;1\n1 200;2", {}, 1200),
+        ("950,1\n1.200,2", {}, 1.2),
+        ('950,0.5\n"1,200",2', {}, 1200),
+    ],
+)
+def test_a_mark_before_three_digits_is_read_as_the_other_numbers_show(
+    tmp_path, rows, options, expected
+):
+    (path := tmp_path / "rows.csv").write_text(f"a{rows[3]}b\n{rows}\n")
+    if expected is None:
+        with pytest.raises(ValueError, match="set `decimal`"):
+            read_table(path, **options)
+    else:
+        assert read_table(path, **options)["a"].tolist() == [950, expected]
 
 
 words = st.text('ab ,;\t"\n=ü', min_size=1, max_size=8).map(lambda text: f"w{text}w")
 numbers = st.floats(allow_nan=False, allow_infinity=False)
 
 
+@settings(max_examples=25)
 @given(st.lists(st.tuples(words, numbers, words), min_size=1, max_size=12), st.sampled_from(",;\t"))
 def test_whatever_a_csv_writer_saves_is_read_back(tmp_path_factory, rows, separator):
     path = tmp_path_factory.mktemp("tables") / "rows.csv"

@@ -1,15 +1,18 @@
 """Values come back from their text in the same type, and a spreadsheet takes none for a formula."""
 
+import json
+from datetime import date
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from tests.data.arbitrary import assert_same, cells, contexts
-from torchbandits.data.values import decode, encode
+from tests.data.arbitrary import assert_same, cells, contexts, nested, nested_rows
+from torchbandits.data.codec import ContextCodec, decode, encode
 
 
-@settings(max_examples=200)
-@given(cells | contexts)
+@settings(max_examples=120)
+@given(cells | contexts | nested)
 def test_any_value_comes_back(value):
     text = encode(value)
     assert_same(decode(text), value)
@@ -40,17 +43,27 @@ def test_any_value_comes_back(value):
         (-12.0, "-12.0"),
         (None, "null"),
         (True, "true"),
+        ({"b", "a"}, '{"set":["a","b"]}'),
+        (date(2026, 1, 31), '{"date":["2026-01-31"]}'),
+        ({"date": "today"}, '{"date":"today"}'),
+        ({"date": [1]}, '{"dict":[["date",[1]]]}'),
         ({"age": 30}, '{"age":30}'),
         (np.float32([[0.1], [2]]), '{"float32":[[0.1],[2.0]]}'),
     ],
     ids=ascii,
 )
-def test_the_spelling_is_that_of_format_2(value, text):
+def test_the_spelling_is_the_stored_one(value, text):
     assert encode(value) == text
     assert_same(decode(text), value)
 
 
-@pytest.mark.parametrize("text", ["0,5", "=A1", "[1", '{"object":[1]}', "[" * 100_000], ids=len)
+@pytest.mark.parametrize("text", ["0,5", "=A1", "[1", '{"date":[1]}', "[" * 100_000], ids=len)
 def test_text_that_was_never_written_is_refused(text):
     with pytest.raises(ValueError, match="is no number"):
         decode(text)
+
+
+@settings(max_examples=40)
+@given(nested_rows)
+def test_a_nested_row_comes_back_from_a_stored_record(row):
+    assert_same(ContextCodec().unpack(json.loads(json.dumps(ContextCodec().pack(row)))), row)

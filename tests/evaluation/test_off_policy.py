@@ -4,11 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import stats
 
-from tests.evaluation.simulated import BEST_VALUE, logged
-from torchbandits.data.logs import read_log
+from tests.evaluation.simulated import BEST_VALUE, CHANCES, logged
+from torchbandits.data import LogRow, read_log
 from torchbandits.environments import Replay
-from torchbandits.evaluation import LogWarning, Simulation, doubly_robust, ips, snips
+from torchbandits.evaluation import LogWarning, Simulation, doubly_robust, ips, lift, snips
+from torchbandits.evaluation.intervals import mean_bounds
 from torchbandits.features import linear_maps
 from torchbandits.policies import Uniform
 from torchbandits.policies.selection import Evidence
@@ -32,19 +34,82 @@ def test_the_estimates_are_their_formulas():
 
 
 def test_estimates_are_unbiased_and_their_intervals_cover():
-    found = []
-    for seed in range(200):
-        frame = logged(500, seed)
-        log, target = read_log(frame), best_arms(frame)
-        features = torch.tensor(np.c_[frame.x, np.sign(frame.x)])
-        found.append(
-            [ips(log, target), snips(log, target), doubly_robust(log, target, features=features)]
-        )
+    found, whole = [], logged(20_000)
+    log, best = read_log(whole, context=[]), best_arms(whole)
+    features = torch.tensor(np.c_[whole.x, np.sign(whole.x)])
+    for part in range(40):
+        rows = torch.arange(20_000) % 40 == part
+        given = log.where(rows), best[rows]
+        found.append([ips(*given), snips(*given), doubly_robust(*given, features=features[rows])])
     value, low, high, *_ = np.array(found).T
     np.testing.assert_allclose(value.mean(1), BEST_VALUE, atol=0.01)
-    assert (((low < BEST_VALUE) & (high > BEST_VALUE)).mean(1) >= 0.92).all()
-    assert ((high - low).mean(1) < 6 * value.std(1)).all()
+    assert (((low < BEST_VALUE) & (high > BEST_VALUE)).mean(1) >= 0.95).all()
+    # At 500 rows, an interval for all times is 2 × 2.95 standard errors wide.
+    assert ((high - low).mean(1) < 8 * value.std(1)).all()
     assert value[2].std() < value[0].std()
+
+
+def test_the_ends_for_clicks_are_those_of_the_binomial_likelihood():
+    rows, limit = 2_000, stats.chi2(3).ppf(0.9) + np.log(2_000 / 200)
+    for clicks in 0, 3, 900:
+        ends = mean_bounds(1.0 * (np.arange(rows) < clicks), 0, 1, 0.9)[clicks == 0 :]
+        best, *at_ends = stats.binom.logpmf(clicks, rows, [clicks / rows, *ends])
+        np.testing.assert_allclose(2 * (best - np.array(at_ends)), limit, rtol=1e-3)
+
+
+def test_an_interval_is_wide_where_the_log_never_tried_the_target():
+    """The logging rule plays each arm just where it pays, so "0" looks perfect and earns 0.5."""
+    frame = pd.DataFrame({"arm": [0, 1] * 2_000, "reward": [1, 1] * 1_999 + [0, 0]})
+    log = read_log(frame, propensity=1.0)
+    for estimate, truth in (ips, 0.5), (snips, 0.5), (doubly_robust, 0.5), (lift, 0.4995):
+        with pytest.warns(LogWarning, match="never tried"):
+            found = estimate(log, "0")
+        assert found.low < truth < found.high < found.low + 0.65
+
+
+def test_a_slightly_uneven_split_with_an_outlier_has_the_width_of_an_even_one():
+    reward = np.random.default_rng(0).lognormal(3, 1.3, 90_000)
+    reward[0], widths = 50_000, []
+    for olds in 45_000, 44_600:
+        frame = pd.DataFrame({"arm": 1 * (np.arange(90_000) >= olds), "reward": reward})
+        found = snips(read_log(frame, propensity=0.5), "0")
+        widths.append(found.high - found.low)
+    assert widths[1] < min(1.05 * widths[0], 15)
+
+
+def test_lift_is_what_was_earned_less_the_baselines_value():
+    frame = logged(6_000).assign(old=lambda f: np.where(f.x > 0, "0", "1"))
+    log, earned = read_log(frame), 0.9 * 0.45 + 0.1 * 0.2
+    rule = lambda context: int(context["x"] <= 0)  # noqa: E731
+    for baseline, value in ("uniform", 1.1 / 3), ("2", 0.2), (2, 0.2), (rule, 0.7), ("old", 0.7):
+        found = lift(log, baseline)
+        assert found.value == pytest.approx(frame.reward.mean() - snips(log, baseline).value)
+        assert found.low < earned - value < found.high
+        assert found.low * found.high > 0
+    itself = lift(log, np.tile(CHANCES, (6_000, 1)))
+    assert itself[:3] == pytest.approx((0, 0, 0), abs=0.002)
+
+
+def test_uniform_play_is_over_the_arms_that_were_on_offer():
+    offers = [("a", "b"), ("a", "b", "c"), 500] * 200
+    rows = [LogRow("", "a", 1 / (n if n == 500 else len(n)), 0.5, available=n) for n in offers]
+    assert ips(read_log(rows), "uniform")[3:] == pytest.approx((600, 1))
+
+
+@pytest.mark.filterwarnings("ignore::torchbandits.evaluation.LogWarning")
+def test_a_chooser_is_asked_for_its_chances_and_its_arms_are_matched_by_name():
+    class Best:
+        arms = (1, 0, "unlogged")
+
+        def probabilities(self, contexts, available=None):
+            chances = [[0.8 * (row["x"] <= 0), 0.8 * (row["x"] > 0), 0.2] for row in contexts]
+            return pd.DataFrame(chances, columns=self.arms)
+
+    frame = logged(2_000)
+    log, best = read_log(frame), ips(read_log(frame), best_arms(frame))
+    found = ips(log, Best())
+    assert (found.value, found.mean_weight) == pytest.approx(0.8 * np.array(best)[[0, 4]])
+    assert found.high > found.value + 0.2
 
 
 def test_a_thin_log_and_wrong_propensities_are_warned_of():
@@ -110,3 +175,12 @@ def test_estimated_propensities_are_the_arms_shares_and_are_labelled():
     assert found.value == pytest.approx(frame.reward[frame.arm == 1].mean())
     with pytest.raises(ValueError, match="depends on the column 'x'"):
         read_log(frame.assign(arm=frame.arm.where(frame.x < 0.5, 2)), propensity="estimated")
+
+
+def test_a_replay_in_order_follows_the_times():
+    frame = logged(600).assign(reward=np.arange(600), timestamp=2e9 - np.arange(600))
+    replay = Replay(frame, features=linear_maps(), shuffle=False)
+    paid = [
+        float(replay.pay(replay.agree(lambda _: torch.tensor([0]))[1]).reward) for _ in range(9)
+    ]
+    assert paid == sorted(paid, reverse=True)

@@ -7,9 +7,8 @@ from torch import nn
 
 from tests.evaluation.simulated import BEST_VALUE, logged
 from torchbandits.data.logs import read_log
-from torchbandits.evaluation import rank_maps
-from torchbandits.evaluation.reward_model import design
-from torchbandits.evaluation.reward_model.log_ridge import LogRidge
+from torchbandits.evaluation import rank_maps, reward_model
+from torchbandits.evaluation.reward_model import LogRidge
 from torchbandits.features import Chain, linear_maps, noise_maps, random_maps
 
 MAPS = {"noise": noise_maps(2, 8), "linear": linear_maps()}
@@ -54,19 +53,18 @@ def test_held_out_predictions_are_those_of_a_dense_ridge_on_the_other_folds(rows
             )
 
 
-@pytest.mark.parametrize("edition", [1, 2])
-def test_a_wide_map_of_noise_cannot_forecast_the_rewards_that_it_could_fit(edition):
+def test_a_wide_map_of_noise_cannot_forecast_the_rewards_that_it_could_fit():
     log = read_log(logged(600, informative=False))
     noise = torch.tensor(np.random.default_rng(1).normal(size=(600, 150)))
-    wide, blind = (LogRidge(log, each, edition=edition).losses.mean() for each in (noise, None))
+    wide, blind = (LogRidge(log, each).losses.mean() for each in (noise, None))
     assert blind - 0.005 < wide < blind + 0.03
 
 
 def test_a_log_too_long_to_hold_is_ranked_alike_without_holding_its_features(monkeypatch):
     log, maps = read_log(logged(20_000)), random_maps(width=256, scales=[1], depths=[])
     held = rank_maps(log, maps)
-    monkeypatch.setattr(design, "MOST_HELD", 0)
-    monkeypatch.setattr(design, "BLOCK", 256)
+    monkeypatch.setattr(reward_model, "MOST_HELD", 0)
+    monkeypatch.setattr(reward_model, "BLOCK", 256)
     tracemalloc.start()  # it sees NumPy's arrays, in which features are held
     found = rank_maps(log, maps)
     peak = tracemalloc.get_traced_memory()[1]

@@ -21,6 +21,17 @@ def test_it_prints_a_table_and_writes_its_files(shell):
     assert "linear" in finished.out
     assert {path.suffix for path in Path("ranked").iterdir()} >= {".json", ".png", ".csv"}
     assert json.loads(next(Path("ranked").glob("*.json")).read_text())["format"] == 1
+    lift = json.loads(Path("ranked/lift.json").read_text())
+    assert lift["low"] < 0.425 - 1.1 / 3 < lift["high"]
+    assert f"{lift['value']:+.3g}" in finished.out
+    assert [each["rows"] for each in lift["over_time"]] == list(range(60, 1501, 60))
+
+
+def test_a_log_with_no_context_still_shows_its_lift(shell):
+    save(1500)
+    finished = shell.call(rank.main, *COLUMNS, "log.context=[]", "baseline=2")
+    assert finished.code == 0, finished.err
+    assert "earned more than the baseline 2" in finished.out
 
 
 def test_a_thin_log_is_called_thin(shell):

@@ -1,8 +1,8 @@
 """A log of a policy's decisions: for each row a context, the arm, its reward and its propensity."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,18 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbandits.data.own_log.format import LogRow, shape_of_entries
-from torchbandits.editions import CURRENT_EDITION
+from torchbandits.data.csv_log import LogRow, shape_of_entries
 from torchbandits.features import linear_maps
 from torchbandits.features.contexts import Contexts
 from torchbandits.features.maps.families import AUTO
 from torchbandits.features.pipeline import Pipeline, Preparation, Switches
 from torchbandits.problem import Layout
+from torchbandits.randomness import seeded_generator
+from torchbandits.recipe import Recipe
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Columns = str | int | Sequence[str | int]  # names, or positions from 0
+
+_WHOLE = re.compile(r"-?[0-9]+(\.0)?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,12 +45,20 @@ class Log:
     propensity_kind: Literal["conditional", "marginal"] | None = None  # in a log with slots
     estimated: bool = False  # whether the propensities are the arms' shares of the rows
     arm_features: Mapping[str, Mapping[str, Any]] | None = None  # from a table of the arms
-    has_all_arms: bool = True  # not if a large offer was logged by its size
+    offer_size: Tensor | None = None  # `[rows]`, if some large offers were logged by their size
+    time: Tensor | None = None  # `[rows]`, of the decisions in seconds, if the log has times
+    weight: Tensor | None = None  # `[rows]`: how many decisions each stands for, if not 1
+    held_back: Sequence[LogRow] = field(default=(), repr=False)  # rewarded too lately to be fair
+    unanswered: int = 0  # decisions that are left out since they have no reward
     rows: Sequence[LogRow] | None = field(default=None, repr=False)  # of a bandit's own log
     as_given: bool = False  # whether `contexts` holds those of `rows`, and no selection of them
 
     def __len__(self) -> int:
         return len(self.arm)
+
+    @property
+    def has_all_arms(self) -> bool:
+        return self.offer_size is None
 
     @property
     def pulls(self) -> Tensor:
@@ -75,13 +86,19 @@ class Log:
 
     def where(self, kept: Tensor) -> "Log":
         """The rows at which `kept`, `[rows]`, is true. `arms` stays as it is."""
-        by_row = {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}
-        changed: dict[str, Any] = {name: part[kept] for name, part in by_row.items()}
-        if self.contexts is not None:
-            changed["contexts"] = self.contexts[kept.numpy()]
-        if self.rows is not None:
-            changed["rows"] = list(compress(self.rows, kept.tolist()))
-        return replace(self, **changed)
+        return self._take(kept.nonzero().squeeze(1))
+
+    def in_order(self) -> "Log":
+        """The rows in the order of their decisions. With no times, it is the log as it is."""
+        return self if self.time is None else self._take(self.time.argsort(stable=True))
+
+    def unweighted(self, seed: int = 0) -> "Log":
+        """A sample in which each row stands for equally many decisions."""
+        if self.weight is None:
+            return self
+        generator = seeded_generator(seed, "unweighted")
+        level = torch.rand(len(self), generator=generator, dtype=self.weight.dtype, device="cpu")
+        return replace(self.where(level * self.weight.max() < self.weight), weight=None)
 
     def first_slots(self) -> "Log":
         """The top of each slate, which is a single decision under either kind of propensity."""
@@ -102,6 +119,16 @@ class Log:
             )
         shape = shape_of_entries(self.context_names) or (-1,)
         return self.contexts.to_numpy(dtype=dtype).reshape(len(self), *shape)
+
+    def given_contexts(self, text: str | None = None) -> list[Any]:
+        """Each row's context in the form that a `Bandit` takes, whose column of text is `text`."""
+        if self.contexts is None or not self.context_names:
+            return [None] * len(self)
+        if text is None and self.context_names == [self.text]:
+            return self.contexts[self.text].tolist()
+        if self.rows is not None and self.as_given:
+            return [row.context for row in self.rows]
+        return list(self.arrays()) if self.vectors else self.contexts.to_dict("records")
 
     def require_propensity(self) -> Tensor:
         if self.propensity is None:
@@ -124,11 +151,11 @@ class Log:
         dtype: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
         preparation: Switches = None,
-        edition: int = CURRENT_EDITION,
+        recipe: Recipe | None = None,
     ) -> tuple[Tensor, Layout]:
         """The columns of all `maps` at `rows`, `[rows, columns]`. None takes the default maps."""
         pipeline, inputs = self.pipeline(
-            maps, seed, preparation, edition, dtype=dtype, device=device
+            maps, seed, preparation, dtype=dtype, device=device, recipe=recipe
         )
         rows = torch.arange(len(self), device="cpu") if rows is None else rows
         return pipeline.evaluate(inputs, rows), pipeline.layout()[0]
@@ -138,14 +165,22 @@ class Log:
         maps: Mapping[str, Any] | None,
         seed: int,
         preparation: Switches,
-        edition: int,
         **options: Any,
     ) -> tuple[Pipeline, Contexts]:
         """A pipeline that is fitted to the contexts, and those encoded."""
         if not self.context_names and maps in (None, {AUTO: AUTO}):
             maps = linear_maps()  # an intercept is all that there is to learn
-        steps = Preparation.for_data_set(preparation, edition)
+        steps = Preparation.of(preparation)
         return Pipeline.for_data_set(self._batch(), maps, steps, self.text, seed, **options)
+
+    def _take(self, positions: Tensor) -> "Log":
+        by_row = {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}
+        changed: dict[str, Any] = {name: part[positions] for name, part in by_row.items()}
+        if self.contexts is not None:
+            changed["contexts"] = self.contexts.iloc[positions.numpy()]
+        if self.rows is not None:
+            changed["rows"] = [self.rows[position] for position in positions.tolist()]
+        return replace(self, **changed)
 
     def _batch(self) -> Any:
         if self.contexts is None or not self.context_names:
@@ -173,7 +208,7 @@ def read_log(
     propensity_kind: str | None = None,
     arm_features: "str | Path | pd.DataFrame | None" = None,
     last_rows: int | None = None,
-    section: str = "log",
+    expired_reward: float | None = None,
     **table_options: Any,
 ) -> Log:
     """Read a table's file or a DataFrame. The arguments name its columns; see `docs/logs.md`.
@@ -181,13 +216,29 @@ def read_log(
     `propensity` may also be a float, which holds for every row, or "estimated".
 
     With no `context`, it is all other columns but those in `ignore` and those that would leak;
-    see `Log.left_out`. `table_options` are `read_table`'s. `section` is accepted for programs
-    that were written for version 0.1.0, and has no effect.
+    see `Log.left_out`. `table_options` are the file's settings, such as `encoding`.
+
+    Of a bandit's own log or store, it returns a fair sample in the order of the decisions. Those
+    that were never answered count as `expired_reward` if it is given, and as 0 if the log has
+    only clicks. Any other table keeps the order of its rows.
     """
-    from torchbandits.data.log_reading.reader import LogReader  # pandas is slow to import
+    from torchbandits.data.log_reader import LogReader, open_source  # pandas is slow to import
 
     roles = {"arm": arm, "reward": reward, "propensity": propensity}
     roles |= {"text": text, "available": available, "slot": slot, "slate": slate}
     lists = {"context": context, "ignore": ignore, "categories": categories}
-    reader = LogReader(path, roles, lists, last_rows, table_options)
-    return Log(**reader.read(reward_is_cost, propensity_kind, arm_features))
+    source = open_source(path, last_rows, expired_reward, table_options)
+    reader = LogReader(source, roles, lists, table_options)
+    return reader.read(reward_is_cost, propensity_kind, arm_features)
+
+
+def without_point(name: object) -> str:
+    text = str(name)
+    return text.removesuffix(".0") if _WHOLE.fullmatch(text) else text
+
+
+def by_name(arms: Iterable[object]) -> dict[str, int]:
+    """Each arm's position, by its name as text. A whole number is found by both spellings."""
+    exact = {str(arm): position for position, arm in enumerate(arms)}
+    whole = {without_point(name): at for name, at in exact.items() if _WHOLE.fullmatch(name)}
+    return whole | {f"{name}.0": position for name, position in whole.items()} | exact

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -19,23 +20,44 @@ SPACE = "[\\s\u00a0\u202f]*"
 DIGITS = "-?\\d[\\d.,' \u00a0\u202f’]*([eE][-+]?\\d+)?"
 # A number in a spelling that was not asked for: 1,5 or 1 234 or $5 or 12 USD or 12% or (3) or 4-.
 DRESSED = rf"[-+(']*{CURRENCY}?{SPACE}{DIGITS}{SPACE}(?:{CURRENCY}|%)?[-)]?"
+OTHER_MARK = {".": ",", ",": "."}
+SPACERS = " \u00a0\u202f'’"  # these stand between thousands, and never before decimals
+SAMPLE_CELLS = 200_000  # from which the decimal mark is told
 MOST_CODES = 32  # more different numbers than this before one unit are amounts, as in 12.5 kg
 STRAY_SHARE = 0.1  # fewer words than this among numbers are slips, and more are categories
 
 
 @dataclass(frozen=True)
 class NumberFormat:
-    decimal: str
-    thousands: str | None
+    """With no `decimal`, only whole numbers are read, since 1.200 may be 1200."""
 
-    def __post_init__(self) -> None:
-        if self.decimal not in (".", ","):
-            raise ValueError(f"`decimal` must be '.' or ',', not {self.decimal!r}")
-        if self.thousands is not None and self.thousands not in {*".,' "} - {self.decimal}:
+    decimal: str = "."
+    groups: str = ""  # the marks that may stand between thousands
+
+    @classmethod
+    def of(
+        cls, cells: pd.DataFrame, decimal: str | None, thousands: str | None, separator: str | None
+    ) -> Self:
+        """What is not given is told from a delimited file's numbers, as 2,5 tells of commas."""
+        if decimal not in (None, ".", ","):
+            raise ValueError(f"`decimal` must be '.' or ',', not {decimal!r}")
+        if thousands is not None and thousands not in {*".,' "} - {decimal}:
             raise ValueError(
                 "`thousands` must be a comma, a point, an apostrophe or a space, "
                 "and differ from `decimal`"
             )
+        decimal = decimal or OTHER_MARK.get(thousands or "")
+        if decimal is None and separator is not None:
+            sample = cells.iloc[:: 1 + cells.size // SAMPLE_CELLS].to_numpy().ravel()
+            words = pd.Series(pd.unique(sample), dtype=str)
+            point, comma = (cls(mark, OTHER_MARK[mark] + SPACERS).respelled(words) for mark in ".,")
+            if (only_points := (comma[point != ""] == "").any()) != (
+                point[comma != ""] == ""
+            ).any():
+                decimal = "." if only_points else ","
+        if decimal is None:
+            return cls("" if separator == ";" else ".", SPACERS)
+        return cls(decimal, OTHER_MARK[decimal] + SPACERS)
 
     def parse(self, cells: pd.Series) -> pd.Series:
         """NaN wherever a cell is not a number in this format."""
@@ -44,12 +66,13 @@ class NumberFormat:
     def respelled(self, cells: pd.Series) -> pd.Series:
         """Numbers as Python writes them, and "" wherever a cell is not one in this format."""
         cells = cells.str.lower().str.replace("−", "-").replace(TRUTH)
-        if self.thousands:
-            mark = "[ \u00a0\u202f]" if self.thousands == " " else re.escape(self.thousands)
-            grouped = cells.str.fullmatch(rf"[-+]?\d{{1,3}}({mark}\d{{3}})+([.,]\d*)?")
-            cells = cells.mask(grouped, cells.str.replace(mark, "", regex=True))
-        if self.decimal == ",":
-            cells = cells.mask(cells.str.contains(".", regex=False), "").str.replace(",", ".")
+        if self.groups:
+            mark, rest = f"[{self.groups}]", rf"(\{self.decimal}\d*)?" if self.decimal else ""
+            grouped = cells.str.fullmatch(rf"[-+]?[1-9]\d{{0,2}}({mark}\d{{3}})+{rest}")
+            cells = cells.mask(grouped, cells[grouped].str.replace(mark, "", regex=True))
+        if self.decimal != ".":
+            cells = cells.mask(cells.str.contains(".", regex=False), "")
+            cells = cells.str.replace(",", ".") if self.decimal else cells
         valid = cells.str.fullmatch(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)")
         return cells.where(valid, "")
 
@@ -64,11 +87,11 @@ class NumberFormat:
             values = self.parse(pd.Series(spellings)).to_numpy()[codes]
         if (bad := ~((values >= least) & (values <= most))).any():
             cell = as_words(cells[bad]).iloc[0]
-            comma = np.isnan(values[bad][0]) and "," in cell and self.decimal != ","
+            marked = np.isnan(values[bad][0]) and re.search(r"\d[.,]\d", cell)
             raise ValueError(
                 f"row {cells.index[bad][0]} has {f'{cell!r:.40}' if cell else 'nothing'} in the "
                 f"column {cells.name!r} (`{key}`), which must be {expected}"
-                + ('; for decimal commas, set `decimal=","`' if comma else "")
+                + ('; set `decimal="."` or `decimal=","`' if marked else "")
             )
         return values
 
@@ -85,9 +108,8 @@ class NumberFormat:
         cell = f"{column[stray].iloc[0]!r:.40}"
         if _are_amounts(spellings[words], len(column)):
             raise ValueError(
-                f"{where} holds {cell}, which is not a plain number: set `decimal` "
-                '(`decimal=","`) or `thousands`, remove any unit, '
-                f"or list the column in `categories`"
+                f"{where} holds {cell}, which is not a plain number: set `decimal` to a point or "
+                "a comma, remove any unit, or list the column in `categories`"
             )
         numbers = (~np.isnan(values))[codes].sum()
         if stray.sum() <= max(1, STRAY_SHARE * numbers) < numbers:
@@ -100,18 +122,14 @@ class NumberFormat:
 
 def as_words(column: pd.Series) -> pd.Series:
     """Strings without outer spaces, and "" for gaps."""
-    require_no_lists(column)
+    if holds_lists(column):
+        raise ValueError(f"the column {column.name!r} holds lists, where it needs single values")
     return column.astype(str).where(column.notna(), "").str.strip()
 
 
 def holds_lists(column: pd.Series) -> bool:
     is_mixed = column.dtype == object and pd.api.types.infer_dtype(column).startswith("mixed")
     return is_mixed and any(map(pd.api.types.is_list_like, column))
-
-
-def require_no_lists(column: pd.Series) -> None:
-    if holds_lists(column):
-        raise ValueError(f"the column {column.name!r} holds lists: give each number its own column")
 
 
 def _are_amounts(spellings: pd.Series, rows: int) -> bool:

@@ -1,83 +1,100 @@
-"""Reading a user's table, from delimited text, JSON Lines or Parquet."""
+"""A user's table with named and typed columns, and its classes or rewards as tensors."""
 
+import re
 import warnings
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
+from unicodedata import normalize
 
+import numpy as np
 import pandas as pd
-import pyarrow as pa
-from pyarrow import parquet
+import torch
+from torch import Tensor
 
-from torchbandits import limits
 from torchbandits.checks import require_count
-from torchbandits.data.delimited import DelimitedFile
-from torchbandits.data.json_lines import is_json, read_json_lines, spread_lists
+from torchbandits.data import files, vowpal
+from torchbandits.data.csv_log import MARKER, is_half_row
 from torchbandits.data.numbers import NumberFormat, as_words, holds_lists
-from torchbandits.data.own_log.file import is_half_row
-from torchbandits.data.own_log.format import MARKER
-from torchbandits.data.text_files import TextFile
-from torchbandits.limits import require_within
+from torchbandits.limits import LARGEST_REWARD, MAX_ARMS, require_within
 
 Column = str | int  # a name, or a position from 0
 
 
+class Cells(NamedTuple):
+    """A table under its columns' names, with each cell as the file holds it."""
+
+    frame: pd.DataFrame
+    numbers: NumberFormat
+
+    def typed(self, as_text: Iterable[Column | None]) -> pd.DataFrame:
+        kept = {name for wanted in as_text for name in _matches(self.frame, wanted)}
+        return pd.DataFrame({n: self._typed(self.frame[n], n in kept) for n in self.frame.columns})
+
+    def _typed(self, column: pd.Series, as_text: bool) -> pd.Series:
+        if holds_lists(column):
+            return column.where(column.notna(), None)
+        if pd.api.types.is_numeric_dtype(column) and not as_text:
+            return column.astype("float64")
+        return as_words(column) if as_text else self.numbers.convert(as_words(column))
+
+
 def read_table(
     path: str | Path,
-    header: bool | None = None,
-    separator: str | None = None,
-    decimal: str = ".",
-    encoding: str = "utf-8",
-    skip_rows: int = 0,
-    *,
-    thousands: str | None = None,
+    *settings: Any,
     as_text: Iterable[Column | None] = (),
+    as_rewards: Iterable[Column] = (),
+    **options: Any,
 ) -> pd.DataFrame:
-    """Columns of numbers as float64 with NaN for gaps, and the others as strings with "".
+    """Columns of numbers as float64 with NaN for gaps, lists as lists, and the rest as strings.
 
-    The index is each row's number in the file. `header=None` expects a header, and refuses one
-    that looks like data. The columns `as_text` stay as written; one that is not there is left
-    for `find_column` to report.
+    The columns `as_text` stay as written, and those `as_rewards` must be numbers throughout. One
+    that is not there is left for `find_column` to report. The other arguments are `read_cells`'s.
     """
-    cells = read_cells(path, header, separator, decimal, encoding, skip_rows, thousands=thousands)
-    return typed_table(cells, as_text, NumberFormat(decimal, thousands))
+    cells, as_rewards = read_cells(path, *settings, **options), list(as_rewards)
+    frame, allowed = cells.typed([*as_text, *as_rewards]), (-LARGEST_REWARD, LARGEST_REWARD)
+    for name in (name for wanted in as_rewards for name in _matches(frame, wanted)):
+        frame[name] = cells.numbers.require(cells.frame[name], "arms", *allowed, "a finite number")
+    return frame
 
 
 def read_cells(
     path: object,
     header: bool | None = None,
     separator: str | None = None,
-    decimal: str = ".",
+    decimal: str | None = None,
     encoding: str = "utf-8",
     skip_rows: int = 0,
     *,
     thousands: str | None = None,
-) -> pd.DataFrame:
-    """The table under its columns' names, with each cell as the file holds it."""
-    path, numbers = Path(str(path)).expanduser(), NumberFormat(decimal, thousands)
+    sheet: str | None = None,
+) -> Cells:
+    """`header=None` expects a header, and refuses one that looks like data."""
+    path, has_header = Path(str(path)).expanduser(), header is not False
     require_count("`skip_rows`", skip_rows, least=0)
     if header not in (None, True, False):
         raise ValueError(f"`header` must be true or false, not {header!r}")
-    if _is_parquet(path):
-        frame = _read_parquet(path)
+    numbers, grid = NumberFormat.of(pd.DataFrame(), decimal, thousands, None), None
+    if path.is_dir() or (start := files.first_bytes(path)) == b"PAR1":
+        frame = files.read_parquet(path)
+        frame = frame.set_axis(_distinct([str(name).strip() for name in frame.columns]), axis=1)
+    elif start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+        grid = files.read_workbook(path, sheet, skip_rows, has_header, numbers.decimal)
     else:
-        frame = _read_text(TextFile(path, str(encoding), skip_rows), separator, header, numbers)
+        file = files.TextFile(path, str(encoding), skip_rows)
+        if separator is None and vowpal.is_log(file.head):
+            frame = vowpal.read_events(file)
+        elif separator is None and re.match(r'\s*(\[\s*)?\{\s*["}]', "".join(file.head[:20])):
+            frame = files.frame_of_records(files.json_objects(file), path.name)
+        else:
+            separator = _own_separator(file) or files.separator_of(file, separator)
+            grid = files.read_delimited(file, separator, has_header)
+            numbers = NumberFormat.of(grid, decimal, thousands, separator)
+    if grid is not None:
+        frame = grid if grid.empty else _with_names(grid, header, numbers)
     if frame.empty:
         raise ValueError(f"{path.name} has no rows")
-    return frame
-
-
-def typed_table(
-    cells: pd.DataFrame, as_text: Iterable[Column | None], numbers: NumberFormat
-) -> pd.DataFrame:
-    as_text = list(as_text)
-    whole = {name for wanted in as_text for name in _matches(cells, wanted)}
-    columns: dict[str, pd.Series] = {}
-    for name in cells.columns:
-        columns |= {name: cells[name]} if name in whole else spread_lists(cells[name])
-    cells = pd.DataFrame(columns)
-    kept = whole | {n for key in as_text if isinstance(key, str) for n in _matches(cells, key)}
-    return pd.DataFrame({name: _typed(cells[name], name in kept, numbers) for name in columns})
+    return Cells(frame, numbers)
 
 
 def find_column(frame: pd.DataFrame, wanted: Column | None, key: str) -> str:
@@ -92,6 +109,48 @@ def find_column(frame: pd.DataFrame, wanted: Column | None, key: str) -> str:
     raise ValueError(f"`{key}={wanted}` is not a column: give one of {shown}, or a position from 0")
 
 
+def encode_labels(column: pd.Series, key: str, exact: bool = False) -> tuple[Tensor, list[str]]:
+    """Each row's class, `[rows]`, and the classes' names, sorted as numbers if they all are.
+
+    Unless they are `exact`, spellings that look the same are one class, under the commonest.
+    Those that differ in letter case may be one class or two, and are refused.
+    """
+    words, where = as_words(column), f"the column {column.name!r} (`{key}`)"
+    if len(blank := column.index[words == ""]):
+        raise ValueError(f"row {blank[0]} has nothing in {where}")
+    spellings = words.value_counts().index.tolist()
+    require_within(MAX_ARMS, len(spellings), where, "different values")
+    usual: dict[str, str] = {}
+    name_of = {s: s if exact else usual.setdefault(_folded(s), s) for s in spellings}
+    for spelling, name in name_of.items():
+        if normalize("NFC", spelling).split() != normalize("NFC", name).split():
+            raise ValueError(
+                f"row {column.index[words == spelling][0]} has {spelling!r:.40} in {where}, where "
+                f"others have {name!r:.40}: spell them alike, or list the column in `categories` "
+                "to keep them apart"
+            )
+    names = in_order(set(name_of.values()))
+    return torch.tensor(pd.Index(names).get_indexer(words.map(name_of)), device="cpu"), names
+
+
+def encode_rewards(columns: pd.DataFrame) -> Tensor:
+    """`[rows, arms]` in float64, from the columns that were read `as_rewards`."""
+    rewards = columns.to_numpy("float64")
+    above, last = rewards[:-1], rewards[-1]
+    # With few rewards that are not 0, a row may equal their sums by chance.
+    if (above != 0).sum(0).max() > 3 and np.allclose(above.sum(0), last, rtol=1e-3, atol=0):
+        raise ValueError(f"row {columns.index[-1]} holds the totals of those above it: remove it")
+    return torch.tensor(rewards, device="cpu")
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    names = sorted(names)
+    values = pd.to_numeric(pd.Series(map(ascii, names)).str.strip("'"), errors="coerce")
+    if values.isna().any():
+        return names
+    return [names[position] for position in np.argsort(values.to_numpy(), kind="stable")]
+
+
 def _matches(frame: pd.DataFrame, wanted: Column | None) -> list[str]:
     names = list(frame.columns)
     if wanted is None:
@@ -100,50 +159,25 @@ def _matches(frame: pd.DataFrame, wanted: Column | None) -> list[str]:
         return [names[wanted]]
     if wanted in names:
         return [str(wanted)]
-    return [name for name in names if str(name).casefold() == str(wanted).strip().casefold()]
+    return [name for name in names if _folded(str(name)) == _folded(str(wanted))]
 
 
-def _is_parquet(path: Path) -> bool:
-    if not path.is_file():
-        raise FileNotFoundError(f"`path`: there is no file {path}")
-    with path.open("rb") as file:
-        start = file.read(4)
-    if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-        raise ValueError(f"{path.name} is a workbook or an archive: save it as CSV or Parquet")
-    return start == b"PAR1"
+def _folded(name: str) -> str:
+    return " ".join(normalize("NFKC", name).casefold().split())
 
 
-def _read_text(
-    file: TextFile, separator: str | None, header: bool | None, numbers: NumberFormat
-) -> pd.DataFrame:
-    head, lines, last = file.survey()
-    if head[0].startswith(MARKER) and last[-1] != "\n" and is_half_row(last, head[0]):
-        warnings.warn(f"{file.path.name} ends in half a row, which is left out", stacklevel=2)
-        file, head = replace(file, without_last_line=True), head[: lines - 1]
-    if separator is not None or not is_json(head):
-        return _name_columns(DelimitedFile(file, head, lines, separator).cells(), header, numbers)
-    with file.open() as text:
-        return read_json_lines(text, file.path.name, file.skip_rows + 1)
+def _own_separator(file: files.TextFile) -> str | None:
+    """A bandit's log shows it in the header, and may end in half a row, which is then cut off."""
+    if not file.head[0].startswith(MARKER + ","):
+        return None
+    if file.last[-1] != "\n" and is_half_row(file.last, file.head[0]):
+        warnings.warn(f"{file.name} ends in half a row, which is left out", stacklevel=2)
+        file.count -= 1
+        del file.head[file.count :]
+    return ","
 
 
-def _read_parquet(path: Path) -> pd.DataFrame:
-    try:
-        about = parquet.read_metadata(path)
-        size = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
-        require_within(limits.MAX_ROWS, about.num_rows, path.name, "rows")
-        require_within(limits.MAX_COLUMNS, about.num_columns, path.name, "columns")
-        require_within(limits.MAX_CELLS, about.num_rows * about.num_columns, path.name, "cells")
-        require_within(limits.MAX_TABLE_CHARACTERS, size, path.name, "bytes")
-        frame = pd.read_parquet(path)
-    except (pa.ArrowException, OSError) as error:
-        cause = str(error).partition("\n")[0]
-        raise ValueError(f"{path.name} is not a readable Parquet file: {cause}") from None
-    frame = frame.reset_index(drop=not any(frame.index.names))
-    frame.index += 1
-    return frame.set_axis(_distinct([str(name).strip() for name in frame.columns]), axis=1)
-
-
-def _name_columns(cells: pd.DataFrame, header: bool | None, numbers: NumberFormat) -> pd.DataFrame:
+def _with_names(cells: pd.DataFrame, header: bool | None, numbers: NumberFormat) -> pd.DataFrame:
     cells = cells.loc[:, (cells != "").any()]
     if header is False:
         return cells.set_axis([str(position) for position in range(cells.shape[1])], axis=1)
@@ -173,12 +207,3 @@ def _distinct(names: list[str]) -> list[str]:
     if len(twice := pd.Index(names)[pd.Index(names).duplicated()]):
         raise ValueError(f"two columns are named {twice[0]!r}: rename one")
     return names
-
-
-def _typed(column: pd.Series, as_text: bool, numbers: NumberFormat) -> pd.Series:
-    if pd.api.types.is_numeric_dtype(column) and not as_text:
-        return column.astype("float64")
-    if as_text and holds_lists(column):
-        return column
-    words = as_words(column)
-    return words if as_text else numbers.convert(words)

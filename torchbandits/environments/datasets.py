@@ -79,19 +79,25 @@ class Table(Labelled):
         ignore: Sequence[str | int] = (),
         header: bool | None = None,
         separator: str | None = None,
-        decimal: str = ".",
+        decimal: str | None = None,
         thousands: str | None = None,
         encoding: str = "utf-8",
         skip_rows: int = 0,
+        sheet: str | None = None,
         features: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        from torchbandits.data.encoding import encode_labels  # it loads pandas
+        from torchbandits.data.tables import encode_labels
 
         reading: dict[str, Any] = {"header": header, "separator": separator, "decimal": decimal}
-        reading |= {"thousands": thousands, "encoding": encoding, "skip_rows": skip_rows}
+        reading |= {
+            "thousands": thousands,
+            "encoding": encoding,
+            "skip_rows": skip_rows,
+            "sheet": sheet,
+        }
         contexts, classes, text = _read(path, "label", [label], text, categories, ignore, reading)
-        labels, arms = encode_labels(classes.iloc[:, 0], "label")
+        labels, arms = encode_labels(classes.iloc[:, 0], "label", label in _listed(categories))
         super().__init__(contexts, labels, arms, features=features, text=text, **options)
 
 
@@ -111,21 +117,29 @@ class Rewards(KnownRewards):
         ignore: Sequence[str | int] = (),
         header: bool | None = None,
         separator: str | None = None,
-        decimal: str = ".",
+        decimal: str | None = None,
         thousands: str | None = None,
         encoding: str = "utf-8",
         skip_rows: int = 0,
+        sheet: str | None = None,
         features: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        from torchbandits.data.encoding import encode_rewards  # it loads pandas
+        from torchbandits.data.tables import encode_rewards
 
         if len(arms := _listed(arms)) < 2:
             raise ValueError("`arms` must list two columns of rewards or more, as in `arms=[a,b]`")
         reading: dict[str, Any] = {"header": header, "separator": separator, "decimal": decimal}
-        reading |= {"thousands": thousands, "encoding": encoding, "skip_rows": skip_rows}
-        contexts, cells, text = _read(path, "arms", arms, text, categories, ignore, reading)
-        rewards = encode_rewards(cells, decimal, thousands)
+        reading |= {
+            "thousands": thousands,
+            "encoding": encoding,
+            "skip_rows": skip_rows,
+            "sheet": sheet,
+        }
+        contexts, cells, text = _read(
+            path, "arms", arms, text, categories, ignore, reading | {"as_rewards": arms}
+        )
+        rewards = encode_rewards(cells)
         options |= {"features": features, "text": text}
         super().__init__(None if contexts.empty else contexts, rewards, list(cells), **options)
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from torchbandits.checks import require_between, require_count
 from torchbandits.data.logs import Log, read_log
 from torchbandits.devices import require_memory
-from torchbandits.editions import CURRENT_EDITION
 from torchbandits.environments.base import Environment, Outcome
 from torchbandits.features.pipeline import Switches
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import seeded_generator
+from torchbandits.recipe import Recipe
 
 DEFAULT_HORIZON = 5_000
 SPARE_DEVIATIONS = 4.5  # a run then has less than 1 chance in 20,000 of running out of rows
@@ -28,7 +28,8 @@ class Replay(Environment):
     round equally often, whatever the logging policy preferred. `floor` is the log's least
     propensity; a higher one gives more rounds, and a bias. `path` may be a `Log`, and `options`
     are `read_log`'s. The best arm is unknown, so regret is the log's top reward less the one won.
-    Of a log of slates, the first slots are replayed.
+    Of a log of slates, the first slots are replayed. Without `shuffle`, rows come in the order of
+    their decisions.
     """
 
     counters = ("round",)
@@ -51,20 +52,22 @@ class Replay(Environment):
         horizon: int | None = None,
         dtype: torch.dtype = torch.float32,
         preparation: Switches = None,
-        edition: int = CURRENT_EDITION,
+        shuffle: bool = True,
+        recipe: Recipe | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
         require_count("runs", runs)
         log = path if isinstance(path, Log) else read_log(path, **options)
-        log = self.log = log.first_slots()
+        log, recipe = log.first_slots().unweighted(seed), recipe or Recipe()
+        log = self.log = log if shuffle else log.in_order()
         self.floor = _checked_floor(log, floor)
         keep = (self.floor / log.require_propensity()).clamp_max(1)
         self.most_rounds, self.top_reward = _most_rounds(log, keep), log.reward_range[1]
         horizon = self._checked_horizon(horizon)
-        used, queue = _queues(keep, runs, seed)
+        used, queue = _queues(keep, runs, seed, shuffle)
         columns, layout = log.features(
-            features, rows=used, seed=seed, dtype=dtype, preparation=preparation, edition=edition
+            features, rows=used, seed=seed, dtype=dtype, preparation=preparation, recipe=recipe
         )
         fixed = {"queue": queue, "columns": columns, "index": layout.index}
         fixed |= {"logged_arm": log.arm[used], "logged_reward": log.reward[used].to(dtype)}
@@ -83,7 +86,7 @@ class Replay(Environment):
             horizon=horizon,
             seed=seed,
             dtype=dtype,
-            edition=edition,
+            recipe=recipe,
         )
 
     def offer(self) -> Offer:
@@ -186,13 +189,14 @@ def _most_rounds(log: Log, keep: Tensor) -> int:
     return max(0, math.floor(expected - SPARE_DEVIATIONS * math.sqrt(expected)))
 
 
-def _queues(keep: Tensor, runs: int, seed: int) -> tuple[Tensor, Tensor]:
-    """The rows that some run keeps, and each run's shuffled rows as positions among those."""
+def _queues(keep: Tensor, runs: int, seed: int, shuffle: bool) -> tuple[Tensor, Tensor]:
+    """The rows that some run keeps, and each run's rows in turn as positions among those."""
     require_memory(f"{runs:,} runs of the log", 40 * runs * float(keep.sum()))
     queues = []
     for run in range(runs):
         generator = seeded_generator(seed, f"rows/{run}")
         order = torch.randperm(len(keep), generator=generator, device="cpu")
+        order = order if shuffle else order.sort().values
         level = torch.rand(len(keep), generator=generator, dtype=keep.dtype, device="cpu")
         queues.append(order[level < keep[order]])
     padded = torch.nn.utils.rnn.pad_sequence(queues, batch_first=True, padding_value=-1)

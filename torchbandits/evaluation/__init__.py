@@ -2,7 +2,7 @@
 
 from torchbandits.evaluation.hindsight import Hindsight
 from torchbandits.evaluation.loop import Simulation
-from torchbandits.evaluation.off_policy import Estimate, LogWarning, doubly_robust, ips, snips
+from torchbandits.evaluation.off_policy import Estimate, LogWarning, doubly_robust, ips, lift, snips
 from torchbandits.evaluation.ranking import Ranking, rank_maps
 from torchbandits.evaluation.setup import build_policy
 
@@ -15,6 +15,7 @@ __all__ = [
     "build_policy",
     "doubly_robust",
     "ips",
+    "lift",
     "rank_maps",
     "snips",
 ]

@@ -2,25 +2,35 @@
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchbandits.checks import require_between
 from torchbandits.data.logs import Log
-from torchbandits.editions import CURRENT_EDITION
+from torchbandits.devices import require_memory
+from torchbandits.estimators.lasso.online import History, OnlineGroupLasso
 from torchbandits.evaluation.off_policy import Estimate, LogWarning, doubly_robust
-from torchbandits.evaluation.reward_model.design import Features
-from torchbandits.evaluation.reward_model.lasso_sample import LassoSample
-from torchbandits.evaluation.reward_model.log_ridge import LogRidge, log_evidence
-from torchbandits.evaluation.reward_model.map_features import features_by_map
-from torchbandits.features.pipeline import Switches
+from torchbandits.evaluation.reward_model import Features, LogRidge, log_evidence
+from torchbandits.features.contexts import Contexts
+from torchbandits.features.maps.compose import Composite
+from torchbandits.features.maps.steps import Step
+from torchbandits.features.pipeline import Pipeline, Switches
+from torchbandits.problem import Layout
+from torchbandits.randomness import seeded_generator
 
 BASELINE = "(no context)"
 CLEAR_LEAD = 2.5  # standard errors; above the usual 2, since the best of several maps is tested
+MOST_SHARED = 2**30  # bytes of features, held so that maps which share an encoder run it once
+LASSO_ROWS_PER_ARM, MOST_LASSO_ROWS = 400, 20_000
+MARGIN = 1.2  # over σ/√n, the penalty at which a map of noise would enter
 
 
 @dataclass(frozen=True)
@@ -63,14 +73,17 @@ def rank_maps(
     seed: int = 0,
     device: torch.device | str = "cpu",
     preparation: Switches = None,
-    edition: int = CURRENT_EDITION,
 ) -> Ranking:
-    """`features` gives names to modules; None takes the defaults. They run on `device`."""
+    """`features` gives names to modules; None takes the defaults. They run on `device`.
+
+    Each map is judged by the loss of its forecasts for rows that they were not fitted on, by its
+    norm in one group lasso over all maps, and by the doubly robust value of its greedy policy.
+    """
     require_between("confidence", confidence, 0.5, 0.9999)
-    _require_rankable(log)
-    pipeline, inputs = log.pipeline(features, seed, preparation, edition, device=device)
-    maps, sample = features_by_map(pipeline, inputs), LassoSample(log, pipeline.layout()[0], seed)
-    losses, greedy, predictions = _fit_each(log, maps, sample, seed, edition)
+    _require_rankable(log := log.unweighted(seed))
+    pipeline, inputs = log.pipeline(features, seed, preparation, device=device)
+    maps, sample = _features_by_map(pipeline, inputs), LassoSample(log, pipeline.layout()[0], seed)
+    losses, greedy, predictions = _fit_each(log, maps, sample, seed)
     means = losses.mean(-1)
     best = int(means[:-1].argmin())
     weights = [*log_evidence(losses[:-1].sum(-1), len(log), log.binary).softmax(0).tolist(), None]
@@ -90,6 +103,36 @@ def rank_maps(
     return Ranking(tuple(sorted(scores[:-1], key=lambda score: score.loss)), scores[-1])
 
 
+class LassoSample:
+    """One group lasso over all maps, on a sample of the log's `rows`.
+
+    Fill `columns_of` with each map's features at those rows, and then ask for the `norms`.
+    """
+
+    def __init__(self, log: Log, layout: Layout, seed: int) -> None:
+        drawn = torch.randperm(len(log), generator=seeded_generator(seed, "lasso"), device="cpu")
+        self.log, self.rows = log, drawn[: min(MOST_LASSO_ROWS, LASSO_ROWS_PER_ARM * len(log.arms))]
+        widths = (layout.index >= 0).sum(-1).tolist()
+        self.layout = Layout.side_by_side(list(layout.names), widths)  # no column is shared
+        shape = len(self.rows), self.layout.columns
+        require_memory(f"the features of {shape[0]:,} rows", 8 * math.prod(shape))
+        self.columns = np.zeros(shape, np.float32)
+        parts = np.split(self.columns, np.cumsum(widths), axis=1)
+        self.columns_of = dict(zip(layout.names, parts, strict=False))
+
+    def norms(self) -> Tensor:
+        """‖θ_j‖, `[maps]`, for what the means of the arms and the slots leave unexplained."""
+        log, rows, columns = self.log, self.rows, torch.from_numpy(self.columns)
+        arm, residual = log.arm[rows], log.reward[rows]
+        for group in [arm] if log.slot is None else [arm, log.slot[rows]]:
+            residual = residual - (group.bincount(residual) / group.bincount().clamp_min(1))[group]
+        noise, arms = float(residual.square().mean().sqrt()), len(log.arms)
+        lasso = OnlineGroupLasso(self.layout, 1, arms, tol=1e-4, dtype=columns.dtype, device="cpu")
+        lasso.start_with(History(columns[None], (residual[None] / (noise or 1)).float(), arm[None]))
+        lasso.refit(MARGIN / math.sqrt(len(rows)))
+        return lasso.norms[0].double().abs() * noise
+
+
 def _require_rankable(log: Log) -> None:
     if not log.context_names:
         reasons = "".join(f"{name!r} {why}; " for name, why in list(log.left_out.items())[:5])
@@ -103,7 +146,7 @@ def _require_rankable(log: Log) -> None:
 
 
 def _fit_each(
-    log: Log, maps: Mapping[str, Features], sample: LassoSample, seed: int, edition: int
+    log: Log, maps: Mapping[str, Features], sample: LassoSample, seed: int
 ) -> tuple[Tensor, list[Tensor], Tensor]:
     """Losses, `[maps + 1, rows]`, and greedy arms, the baseline last; the best's predictions.
 
@@ -113,7 +156,7 @@ def _fit_each(
     top = slice(None) if log.slot is None else log.slot == 0
     hidden = None if log.available is None else ~log.available[top]
     for name, features in [*maps.items(), (BASELINE, None)]:
-        model = LogRidge(log, features, seed, edition)
+        model = LogRidge(log, features, seed)
         predictions = model.cross_fitted()[top]
         losses.append(model.losses)
         offered = predictions if hidden is None else predictions.masked_fill(hidden, -math.inf)
@@ -138,3 +181,31 @@ def _value(log: Log, greedy: Tensor, predictions: Tensor, confidence: float) -> 
         return None
     with warnings.catch_warnings(action="ignore", category=LogWarning):
         return doubly_robust(log, greedy, confidence, predictions=predictions)
+
+
+def _features_by_map(pipeline: Pipeline, inputs: Contexts) -> dict[str, Features]:
+    """Maps that share an encoder are run together instead, if all their columns can be held."""
+    layout, modules = pipeline.layout()[0], pipeline.modules
+    if _share_a_module(pipeline) and 4 * len(inputs) * layout.columns <= MOST_SHARED:
+        columns = pipeline.evaluate(inputs, torch.arange(len(inputs), device="cpu")).cpu()
+        pairs = zip(layout.names, layout.index.cpu(), strict=True)
+        return {name: partial(_among, columns, index[index >= 0]) for name, index in pairs}
+    alone = {name: pipeline.with_modules({name: modules[name]}) for name in layout.names}
+    return {name: partial(_run, each, inputs) for name, each in alone.items()}
+
+
+def _share_a_module(pipeline: Pipeline) -> bool:
+    """The library's own steps cost too little to count."""
+    parts = (part for module in pipeline.modules.values() for part in module.modules())
+    uses = Counter(id(part) for part in parts if not isinstance(part, Step | Composite))
+    return max(uses.values(), default=0) > 1
+
+
+def _among(columns: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+    return columns[rows[:, None], index]
+
+
+def _run(pipeline: Pipeline, inputs: Contexts, rows: Tensor) -> Tensor:
+    with suppress(ValueError):  # looking up the rows' names is slow, and only an error needs them
+        return pipeline(replace(inputs, names=None).take(rows))
+    return pipeline(inputs.take(rows))

@@ -26,17 +26,26 @@ def task(config: DictConfig) -> None:
         from torchbandits.devices import pick_device
         from torchbandits.evaluation.ranking import rank_maps
         from torchbandits.harness.building import build_features, seed_modules
-        from torchbandits.harness.reports.rank_report import RankReport
+        from torchbandits.harness.reports.rank_report import LiftReport, RankReport, wrapped
 
     seed, confidence = settings["seed"], settings["confidence"]
     require_count("seed", seed, least=0, most=2**63 - 1)
     device = pick_device(settings["device"])
     log = read_log(**settings["log"])
-    seed_modules(seed)
-    features = build_features(settings["features"])
-    pipeline = {k: settings[k] for k in ("preparation",) if settings.get(k) is not None}
-    ranking = rank_maps(log, features, confidence=confidence, seed=seed, device=device, **pipeline)
-    report, folder = RankReport(log, ranking, settings), Path(HydraConfig.get().runtime.output_dir)
-    print(report.text(), flush=True)
-    report.save(folder)
-    print(f"\nThe table, the figure and the JSON are in {folder}")
+    folder, lift = Path(HydraConfig.get().runtime.output_dir), None
+    if log.propensity is not None and settings["baseline"] is not None:
+        lift = LiftReport(log, settings["baseline"], confidence)
+        print(wrapped(lift.sentence()), end="\n\n", flush=True)
+        lift.save(folder)
+    if log.context_names or lift is None:
+        seed_modules(seed)
+        features, steps = build_features(settings["features"]), settings["preparation"]
+        ranking = rank_maps(
+            log, features, confidence=confidence, seed=seed, device=device, preparation=steps
+        )
+        report = RankReport(log, ranking, settings, lift)
+        print(report.text(), end="\n\n", flush=True)
+        report.save(folder)
+    else:
+        print("The log has no context for maps to read, so none is ranked.\n")
+    print(f"The figures and their numbers are in {folder}")

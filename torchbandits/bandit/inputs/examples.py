@@ -14,9 +14,8 @@ from torchbandits.bandit.inputs.arms import Arm, Arms
 from torchbandits.bandit.inputs.contexts import Context, snapshot, snapshots
 from torchbandits.bandit.inputs.tables import as_cost
 from torchbandits.bandit.settings import Settings, as_number
-from torchbandits.data.logs import Log, read_log
-from torchbandits.data.names import by_name
-from torchbandits.data.own_log.format import LogRow
+from torchbandits.data.csv_log import LogRow
+from torchbandits.data.logs import Log, by_name, read_log
 
 
 class Example(NamedTuple):

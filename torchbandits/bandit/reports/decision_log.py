@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from torchbandits.bandit.pending import Ticket
-from torchbandits.data.own_log.format import LogRow
-from torchbandits.data.own_log.writer import LogWriter
+from torchbandits.data.csv_log import LogRow, LogWriter
 
 MOST_LISTED = 100  # arms on offer; more are only counted, so rows do not grow with a catalogue
 

@@ -9,10 +9,10 @@ import sqlalchemy as sql
 
 from torchbandits import limits
 from torchbandits.data.codec import ContextCodec
+from torchbandits.data.csv_log import LogRow
 from torchbandits.data.journal.entries import CORRECTION, DECISION, EXPIRY, REWARD
 from torchbandits.data.journal.journal import Journal
 from torchbandits.data.journal.schema import JOURNAL
-from torchbandits.data.own_log.format import LogRow
 from torchbandits.limits import require_within
 
 

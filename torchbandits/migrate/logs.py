@@ -1,18 +1,29 @@
-"""Rows of format 1, whose cells have no types, respelled as format 2 would have written them."""
+"""Rows of a CSV log in earlier formats, respelled as today's.
+
+Format 2 needs nothing: format 3 only adds kinds of value, and rows with no reward.
+"""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from torchbandits.data.codec import encode
+from torchbandits.data.csv_log import CONTEXT_PREFIX, TEXT, shape_of_entries
 from torchbandits.data.numbers import GAPS, NumberFormat
-from torchbandits.data.own_log.format import CONTEXT_PREFIX, TEXT, shape_of_entries
-from torchbandits.data.values import encode
 
 
-def upgraded(cells: pd.DataFrame, numbers: NumberFormat, later: Sequence[Any]) -> dict[str, Any]:
-    """The columns that change. The contexts of `later` rows show which columns hold strings."""
+def with_types(cells: pd.DataFrame, is_first_format: np.ndarray) -> pd.DataFrame:
+    """Format 1 has no types. A column holds numbers if all its cells, old and new, look so."""
+    if not is_first_format.any():
+        return cells
+    old, later = cells[is_first_format], cells[~is_first_format]
+    both = pd.concat([old.assign(**_changed(old, later)), later]).fillna("")
+    return both.iloc[np.argsort(np.argsort(~is_first_format, kind="stable"))]
+
+
+def _changed(cells: pd.DataFrame, later: pd.DataFrame) -> dict[str, Any]:
     filled = [name for name in cells.columns if (cells[name] != "").any()]
     changed: dict[str, Any] = {n: _strings(cells[n]) for n in ("arm", TEXT) if n in cells}
     if "available" in cells:
@@ -22,10 +33,7 @@ def upgraded(cells: pd.DataFrame, numbers: NumberFormat, later: Sequence[Any]) -
         return changed | {"form": "text"}
     columns = [name for name in filled if name.startswith(CONTEXT_PREFIX)]
     names = [name.removeprefix(CONTEXT_PREFIX) for name in columns]
-    rows = [context for context in later if isinstance(context, dict)]
-    worded = {name for row in rows for name, value in row.items() if isinstance(value, str)}
-    pairs = zip(names, columns, strict=True)
-    numeric = {c: _numbers(cells[c], numbers) for name, c in pairs if name not in worded}
+    numeric = {c: _numbers(cells[c]) for c in columns if not _holds_words(later[c])}
     changed |= {c: _strings(cells[c]) if numeric.get(c) is None else numeric[c] for c in columns}
     shape = shape_of_entries(names)
     if shape is None or any(numeric.get(column) is None for column in columns):
@@ -40,9 +48,13 @@ def _strings(cells: pd.Series) -> pd.Series:
     return cells.map(spellings)
 
 
-def _numbers(cells: pd.Series, numbers: NumberFormat) -> pd.Series | None:
+def _holds_words(cells: pd.Series) -> bool:
+    return bool((NumberFormat().respelled(cells[~cells.isin(["", "null"])]) == "").any())
+
+
+def _numbers(cells: pd.Series) -> pd.Series | None:
     """None for a column of strings. No number is written with a zero in front, as 01234 is."""
-    respelled = numbers.respelled(cells)
+    respelled = NumberFormat().respelled(cells)
     others = cells[respelled == ""].str.lower()
     if len(others) == len(cells) or not others.isin(GAPS).all() or cells.str.match(r"0\d").any():
         return None

@@ -1,8 +1,8 @@
-"""The cells of the log back to rewarded decisions, whichever format each row is in."""
+"""A bandit's own log: from its cells to `LogRow`s, and from those to a table of columns."""
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from itertools import repeat
 from typing import Any
@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchbandits.data.numbers import NumberFormat, as_words
-from torchbandits.data.own_log import first_format
-from torchbandits.data.own_log.format import (
+from torchbandits import limits
+from torchbandits.data.codec import DTYPES, decode
+from torchbandits.data.csv_log import (
     CONTEXT_PREFIX,
     FORMAT,
     MARKER,
@@ -21,8 +21,11 @@ from torchbandits.data.own_log.format import (
     LogRow,
     entry_names,
 )
-from torchbandits.data.values import decode, numeric_dtype
+from torchbandits.data.numbers import NumberFormat, as_words
+from torchbandits.limits import require_within
+from torchbandits.migrate.logs import with_types
 
+EXACT_IN_FLOAT = 2**53
 ABSENT = object()  # an empty cell: the row had no such column, which is not the same as None
 
 
@@ -35,21 +38,47 @@ def read_rows(table: pd.DataFrame, numbers: NumberFormat) -> list[LogRow]:
             f"row {unknown[0]} of the log is not in format {FORMAT} or earlier, which are those "
             "that this version of torchbandits reads"
         )
-    is_old = versions == 1
-    new = _Cells(cells[~is_old], numbers).rows()
-    if not is_old.any():
-        return new
-    old = cells[is_old]
-    old = old.assign(**first_format.upgraded(old, numbers, [row.context for row in new]))
-    sources = iter(new), iter(_Cells(old, numbers).rows())
-    return [next(sources[which]) for which in is_old.tolist()]
+    if numbers.decimal == ",":  # a spreadsheet saved it; text like this has an apostrophe
+        cells = cells.replace(r"^(-?\d+),(\d+([eE][-+]?\d+)?)$", r"\1.\2", regex=True)
+    return _Cells(with_types(cells, versions == 1)).rows()
+
+
+def outcome_table(rows: Sequence[LogRow], index: pd.Index) -> dict[str, pd.Series]:
+    """An arm is its name as a string, with its outer spaces."""
+    arms = [None if row.arm is None else str(row.arm) for row in rows]
+    columns = {"arm": pd.Series(arms, index, object)}
+    for name in ("propensity", "reward", "slot", "cost", "decided"):
+        columns[name] = pd.Series([getattr(row, name) for row in rows], index, "float64")
+    for name in ("id", "slate", "available"):
+        columns[name] = pd.Series([getattr(row, name) for row in rows], index, object)
+    return columns
+
+
+def context_table(contexts: Sequence[Any], index: pd.Index) -> tuple[pd.DataFrame, bool]:
+    """The columns under the log's names for them, and whether they are an array's entries."""
+    if not any(isinstance(context, dict | str) for context in contexts):
+        first = next((each for each in contexts if isinstance(each, np.ndarray)), None)
+        if first is not None:
+            return _array_table(contexts, first.shape, index), True
+    rows = [context if isinstance(context, dict) else {} for context in contexts]
+    names = dict.fromkeys(name for row in rows for name in row)
+    require_within(limits.MAX_CELLS, len(names) * len(rows), "the log", "cells")
+    columns = {CONTEXT_PREFIX + n: _column([row.get(n) for row in rows], index) for n in names}
+    if any(isinstance(context, str) for context in contexts):
+        texts = [context if isinstance(context, str) else "" for context in contexts]
+        columns[TEXT] = pd.Series(texts, index, object)
+    return frame_of(columns, index), False
+
+
+def frame_of(columns: dict[str, pd.Series], index: pd.Index) -> pd.DataFrame:
+    """pandas' own strings cannot hold all of Python's, so the names stay objects."""
+    frame = pd.DataFrame(dict(enumerate(columns.values())), index)
+    return frame.set_axis(pd.Index(list(columns), dtype="object"), axis=1)
 
 
 class _Cells:
-    def __init__(self, cells: pd.DataFrame, numbers: NumberFormat) -> None:
+    def __init__(self, cells: pd.DataFrame) -> None:
         self.cells = cells
-        if numbers.decimal == ",":  # a spreadsheet saved it; text like this has an apostrophe
-            self.cells = cells.replace(r"^(-?\d+),(\d+([eE][-+]?\d+)?)$", r"\1.\2", regex=True)
 
     def rows(self) -> list[LogRow]:
         fields = {
@@ -93,7 +122,7 @@ class _Cells:
             if form != "row":
                 has_form &= np.array([context is None for context in contexts])
             positions = has_form.nonzero()[0].tolist()
-            own = _Cells(self.cells[has_form], NumberFormat(".", None))
+            own = _Cells(self.cells[has_form])
             found = own._of_form(form) if positions else []
             for position, context in zip(positions, found, strict=True):
                 rest = contexts[position]
@@ -115,11 +144,10 @@ class _Cells:
 
     def _arrays(self, form: str) -> np.ndarray:
         """`[rows, ...]`, for a form such as "float32 2x3"."""
-        try:
-            kind, _, sides = form.partition(" ")
-            dtype, shape = numeric_dtype(kind), [int(side) for side in sides.split("x")]
-        except ValueError:
-            raise self._unreadable(0, "form", f"{form!r:.40} is not a form of context") from None
+        kind, _, sides = form.partition(" ")
+        if kind not in DTYPES or not re.fullmatch(r"[0-9]{1,9}(x[0-9]{1,9})*", sides):
+            raise self._unreadable(0, "form", f"{form!r:.40} is not a form of context")
+        dtype, shape = np.dtype(kind), [int(side) for side in sides.split("x")]
         fits = 0 < math.prod(shape) <= self.cells.shape[1] and min(shape) > 0
         names = [CONTEXT_PREFIX + name for name in entry_names(shape)] if fits else []
         if not names or not set(names) <= set(self.cells.columns):
@@ -147,8 +175,26 @@ def _offer(cell: str) -> tuple[Any, ...] | int:
 
 
 def _seconds(cell: str) -> float | None:
-    """None for a time that a spreadsheet has respelled, since no estimate depends on it."""
+    """None for a time that a spreadsheet has respelled. The log is then read as it stands."""
     try:
         return datetime.fromisoformat(cell).timestamp()
     except ValueError:
         return None
+
+
+def _array_table(contexts: Sequence[Any], shape: tuple[int, ...], index: pd.Index) -> pd.DataFrame:
+    """A context of another shape leaves its row blank."""
+    blank = np.full(shape, np.nan)
+    require_within(limits.MAX_CELLS, blank.size * len(contexts), "the log", "cells")
+    arrays = [each if getattr(each, "shape", None) == shape else blank for each in contexts]
+    names = [CONTEXT_PREFIX + name for name in entry_names(shape)]
+    return pd.DataFrame(np.array(arrays, np.float64).reshape(len(arrays), -1), index, names)
+
+
+def _column(cells: list[Any], index: pd.Index) -> pd.Series:
+    """float64 where that changes no value, and otherwise the cells as they are."""
+    is_numeric = all(
+        cell is None or type(cell) is float or (type(cell) is int and abs(cell) <= EXACT_IN_FLOAT)
+        for cell in cells
+    )
+    return pd.Series(cells, index, "float64" if is_numeric else object)

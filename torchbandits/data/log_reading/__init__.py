@@ -1,1 +1,0 @@
-"""From any table of decisions to the checked parts of a `Log`."""
