@@ -38,6 +38,7 @@ def workbook(*titles):
         sheet = book.create_sheet()
         for row in [title, [], list(rows), *rows.to_numpy(na_value=None).tolist()]:
             sheet.append(row)
+    book.active.append(["Notes, which are no table"])
     book.save(file)
     return file.getvalue()
 

@@ -274,15 +274,16 @@ def _ragged(file: TextFile, cause: str) -> ValueError:
 
 
 def _sheet(book: Any, wanted: str | None, name: str) -> Any:
-    sheets = {}
+    """The one that is `wanted`, or else the only one with a table. Notes fill a single column."""
+    found = []
     for sheet in book.worksheets:
         sheet.reset_dimensions()  # some programs state them wrongly
-        is_shown = sheet.sheet_state == "visible" and wanted is None
-        if (is_shown or sheet.title == str(wanted)) and any(map(any, islice(sheet.values, 200))):
-            sheets[sheet.title] = sheet
-    if len(sheets) != 1:
-        raise ValueError(f"set `sheet` to one that holds rows: {name} has {book.sheetnames!r:.200}")
-    return sheets.popitem()[1]
+        filled = sum(len(row) - row.count(None) > 1 for row in islice(sheet.values, HEAD_ROWS))
+        is_table = sheet.sheet_state == "visible" and filled > 1
+        found += [sheet] * (is_table if wanted is None else sheet.title == str(wanted))
+    if len(found) != 1:
+        raise ValueError(f"set `sheet` to the one with the table: {name} has {book.sheetnames}")
+    return found[0]
 
 
 def _spelled(cell: Any, decimal: str) -> str:

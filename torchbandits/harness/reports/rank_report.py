@@ -17,7 +17,7 @@ from torchbandits.evaluation.off_policy import ESTIMATED_PROPENSITIES, Estimate,
 from torchbandits.evaluation.ranking import MapScore, Ranking
 from torchbandits.files import replacing
 from torchbandits.harness.escape import for_csv, for_markdown
-from torchbandits.harness.pictures import short_label
+from torchbandits.harness.pictures import pick_fonts, short_label
 from torchbandits.harness.records import FORMAT, write_json
 
 NAMES_SHOWN = 6
@@ -67,8 +67,7 @@ class LiftReport:
         return {"baseline": self.baseline, **path[-1], "over_time": path}
 
     def save(self, folder: Path) -> None:
-        with replacing(folder / "lift.png") as scratch:
-            self._figure().savefig(scratch, dpi=130)
+        _save_figure(self._figure(), folder / "lift.png")
         write_json(folder / "lift.json", self.record())
 
     def _name(self) -> str:
@@ -148,9 +147,8 @@ class RankReport:
             scratch.write_text(self.markdown(), encoding="utf-8")
         with replacing(folder / "ranking.csv") as scratch:
             _write_csv(scratch, records)
-        with replacing(folder / "ranking.png") as scratch:
-            figure = _ranking_figure(self.ranking, self._logged_value(), self.config["confidence"])
-            figure.savefig(scratch, dpi=130)
+        figure = _ranking_figure(self.ranking, self._logged_value(), self.config["confidence"])
+        _save_figure(figure, folder / "ranking.png")
         content = {
             "verdict": self.ranking.verdict,
             "leaders": [score.name for score in self.ranking.leaders],
@@ -232,6 +230,12 @@ def _write_csv(path: Path, records: list[dict[str, Any]]) -> None:
         writer = csv.DictWriter(file, [*records[0], "format"])
         writer.writeheader()
         writer.writerows(row | {"name": for_csv(row["name"]), "format": FORMAT} for row in records)
+
+
+def _save_figure(figure: Figure, path: Path) -> None:
+    pick_fonts(figure)
+    with replacing(path) as scratch:
+        figure.savefig(scratch, dpi=130)
 
 
 def _listed(names: list[str]) -> str:
