@@ -6,9 +6,12 @@ import torch
 from torch import nn
 
 from torchbandits import Bandit, devices
+from torchbandits.checks import DeferredChecks
 from torchbandits.devices import pick_device
 from torchbandits.environments import Legendre, Logistic
+from torchbandits.policies.base import draw
 from torchbandits.policies.selection import Evidence
+from torchbandits.randomness import Randomness
 
 
 def pretend(monkeypatch, gpus, available):
@@ -44,18 +47,46 @@ def test_state_that_the_gpu_has_no_room_for_is_refused_with_its_size(monkeypatch
         devices.moved(policy, torch.device("cuda", 0))
 
 
-@pytest.mark.parametrize(("folder", "limit", "used", "cached"), devices.CGROUP_VERSIONS)
-def test_a_containers_limit_counts(monkeypatch, tmp_path, folder, limit, used, cached):
+@pytest.mark.parametrize("level", ["", "slurm/job_7", "slurm/job_7/step_0"])
+@pytest.mark.parametrize(("controller", "limit", "used", "cached"), devices.CGROUP_VERSIONS)
+def test_the_limit_of_a_container_or_of_any_group_above_the_process_counts(
+    monkeypatch, tmp_path, level, controller, limit, used, cached
+):
     monkeypatch.setattr(devices, "CGROUP", tmp_path)
-    (tmp_path / folder).mkdir(exist_ok=True)
+    monkeypatch.setattr(devices, "OWN_CGROUPS", tmp_path / "own")
+    (tmp_path / "own").write_text(f"4:{controller}:/slurm/job_7/step_0\n2:cpu,cpuacct:/other\n")
+    (folder := tmp_path / controller / level).mkdir(parents=True, exist_ok=True)
     files = {limit: "300000000\n", used: "250000000\n", "memory.stat": f"a 1\n{cached} 50000000\n"}
     for name, text in files.items():
-        (tmp_path / folder / name).write_text(text)
+        (folder / name).write_text(text)
     devices.require_memory("this", 0.9e8)
     with pytest.raises(ValueError, match=r"0\.1 GB is free"):
         devices.require_memory("this", 1.1e8)
-    (tmp_path / folder / limit).write_text("max\n")
+    (folder / limit).write_text("max\n")
     devices.require_memory("this", 1.1e8)
+
+
+class Elsewhere(torch.Tensor):
+    """It says that it is not on the CPU."""
+
+    is_cpu = False
+
+
+def test_off_the_cpu_a_round_keeps_its_arms_in_range_and_is_refused_at_the_end_of_the_step():
+    environment, checks = Legendre(grid=5, runs=2), DeferredChecks()
+    policy, offer = Evidence(environment.problem), environment.offer()
+    wrong = torch.tensor([0, 9]).as_subclass(Elsewhere)
+    with pytest.raises(ValueError, match="out of range"):
+        policy.update(offer, wrong, torch.ones(2))
+    with checks:
+        policy.update(offer, wrong, torch.ones(2))
+    with pytest.raises(ValueError, match="out of range"):
+        checks.finish()
+    with checks:
+        chances = torch.full((2, 5), torch.nan).as_subclass(Elsewhere)
+        assert (draw(chances, Randomness(0, "arms")) < 5).all()
+    with pytest.raises(ValueError, match="a score is NaN"):
+        checks.finish()
 
 
 class Projection(nn.Module):

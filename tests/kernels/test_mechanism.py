@@ -43,12 +43,19 @@ def test_only_plain_cpu_tensors_reach_the_kernels():
     assert kernels.applies(plain)
 
 
-def test_numba_stays_unloaded_on_import_and_where_the_variable_says_so():
+@pytest.mark.parametrize(
+    ("variable", "value", "wanted"),
+    [
+        pytest.param("TORCHBANDITS_KERNELS", "0", "", marks=pytest.mark.slow),
+        ("NUMBA_DISABLE_JIT", "1", "use_kernels(True);"),
+    ],
+)
+def test_numba_stays_unloaded_on_import_and_where_a_variable_says_so(variable, value, wanted):
     code = (
-        "import sys; from torchbandits import Bandit; from torchbandits.estimators import Ridge;"
-        "Ridge(1).update([1.0], 1.0); print('numba' in sys.modules)"
+        "import sys; from torchbandits import Bandit; from torchbandits.kernels import use_kernels;"
+        f"{wanted}b = Bandit([0, 1]); b.learn(b.choose([0.5]).id, 1); print('numba' in sys.modules)"
     )
-    assert python(code, env=os.environ | {"TORCHBANDITS_KERNELS": "0"}).stdout == "False\n"
+    assert python(code, env=os.environ | {variable: value}).stdout == "False\n"
 
 
 @pytest.fixture
@@ -131,3 +138,17 @@ def test_python_threads_and_forked_children_share_the_kernels(threads):
         assert list(callers.map(estimate, range(6))) == [expected] * 6
     with multiprocessing.get_context("fork").Pool(1) as child:
         assert child.apply_async(estimate).get(timeout=120) == expected
+
+
+def summed():
+    return float(torch.ones(1_000_000).sum())
+
+
+def test_a_child_does_not_wait_for_the_threads_of_its_parents_torch():
+    torch.set_num_threads(2)
+    try:
+        summed()
+        with multiprocessing.get_context("fork").Pool(1) as child:
+            assert child.apply_async(summed).get(timeout=30) == 1e6
+    finally:
+        torch.set_num_threads(1)

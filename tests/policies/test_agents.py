@@ -1,4 +1,3 @@
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,7 +9,6 @@ from torch import nn
 
 from tests.bandit.routing import CONTEXTS, router, serve
 from tests.estimators.lasso.reference import normal
-from tests.policies.catalogue import every_pair, simulation
 from torchbandits.policies import UCB, AgentKind, Greedy, Policy, ridge
 from torchbandits.policies.logistic import ecolog
 from torchbandits.policies.selection import ALEXP, Corral, EqualWeights, Evidence
@@ -86,19 +84,6 @@ def test_selectors_weigh_kinds_on_maps_of_mixed_widths(make):
     assert policy.agent_weights().shape == (1, 6)
     torch.testing.assert_close(policy.weights(), policy.agent_weights().view(1, 2, 3).sum(1))
     assert policy.distribution(offer_at(policy.problem, 0)).sum() == pytest.approx(1)
-
-
-@every_pair
-def test_an_answer_holds_the_distribution_and_bounds_around_its_scores(kind, name):
-    first, second = (simulation(kind, name, dtype=torch.float64) for _ in range(2))
-    for game in first, second:
-        game.play(5)
-    available = torch.arange(first.policy.problem.arms) != torch.arange(4)[:, None] % 3
-    offer = replace(first.environment.offer(), available=available)
-    answer = first.policy.answer(offer)
-    torch.testing.assert_close(answer.probabilities, second.policy.distribution(offer))
-    if answer.scores is not None:
-        assert ((answer.lows <= answer.scores) & (answer.scores <= answer.highs)).all()
 
 
 class Counting(Evidence):

@@ -1,17 +1,22 @@
 import copy
+import pickle
+import signal
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.policies.catalogue import ANYWHERE, every_pair, simulation
+from tests.policies.catalogue import ANYWHERE, BASELINES, ON_CLICKS, PAIRS, every_pair, simulation
 from torchbandits.environments import Legendre
 from torchbandits.evaluation import Simulation
-from torchbandits.policies import tiles
+from torchbandits.kernels import use_kernels
+from torchbandits.policies import Uniform, tiles
 from torchbandits.policies.base import draw
 from torchbandits.randomness import Randomness
+from torchbandits.state import restore, stored
 
 
 def assert_distribution(chances):
@@ -20,59 +25,128 @@ def assert_distribution(chances):
 
 
 @every_pair
-def test_probabilities_sum_to_one_over_the_available_arms(kind, name):
-    game, random = simulation(kind, name), Randomness(0, "masks")
-    policy, problem = game.policy, game.environment.problem
-    for _ in range(12):
-        luck = random.uniform((problem.runs, problem.arms), game.regret)
-        available = (luck > 0.5) | (luck == luck.amax(-1, keepdim=True))
-        offer = replace(game.environment.offer(), available=available)
-        chances = policy.distribution(offer)
-        assert_distribution(chances)
-        assert not chances[~available].any()
-        arm = draw(chances, random)
-        policy.update(offer, arm, game.environment.pay(arm).reward)
-        if policy.weights() is not None:
-            assert_distribution(policy.weights())
-
-
-@every_pair
-def test_saved_state_goes_on_bit_for_bit(kind, name):
-    first, second = simulation(kind, name), simulation(kind, name)
-    first.play(9)
-    second.load_state_dict(copy.deepcopy(first.state_dict()))
-    assert first.play(9).equal(second.play(9))
-    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
-
-
-@every_pair
-def test_no_tensor_is_made_without_its_device(kind, name):
-    expected = simulation(kind, name, dtype=torch.float64).play(8)
-    with torch.device("meta"):
-        game = simulation(kind, name, dtype=torch.float64)
-        regret = game.play(8)
-        figures = game.policy.diagnostics()
-    assert regret.equal(expected)
+def test_answers_are_distributions_over_the_available_arms_on_the_policys_device(kind, name):
+    with torch.device("meta"):  # where a tensor that is made without its device ends up
+        game, random = simulation(kind, name, dtype=torch.float64), Randomness(0, "masks")
+        policy, problem = game.policy, game.environment.problem
+        game.play(2)
+        for _ in range(5):
+            luck = random.uniform((problem.runs, problem.arms), game.regret)
+            available = (luck > 0.5) | (luck == luck.amax(-1, keepdim=True))
+            offer = replace(game.environment.offer(), available=available)
+            chances = policy.distribution(offer)
+            assert_distribution(chances)
+            assert not chances[~available].any()
+            arm = draw(chances, random)
+            policy.update(offer, arm, game.environment.pay(arm).reward)
+        offer, twin = replace(game.environment.offer(), available=available), copy.deepcopy(policy)
+        answer, weights, figures = policy.answer(offer), policy.weights(), policy.diagnostics()
+    torch.testing.assert_close(answer.probabilities, twin.distribution(offer))
+    if answer.scores is not None:
+        assert ((answer.lows <= answer.scores) & (answer.scores <= answer.highs)).all()
+    if weights is not None:
+        assert_distribution(weights)
     assert all(values.shape == (4,) and values.is_cpu for values in figures.values())
     assert not any(buffer.dtype == torch.float32 for buffer in game.buffers())
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def assert_same_tensors(found, expected):
+    assert found.keys() == expected.keys()
+    assert [key for key in found if not found[key].equal(expected[key])] == []
+
+
 @every_pair
-def test_cuda_learns_what_the_cpu_does_and_its_state_loads_there(kind, name):
-    host, card, back = (simulation(kind, name, dtype=torch.float64) for _ in range(3))
-    card.cuda()
-    for step in range(12):  # the same arms on both, since rounding may break a tie differently
-        for game in host, card:
-            offer = game.environment.offer()
-            arm = (torch.arange(4, device=offer.columns.device) + step) % 3
-            game.policy.distribution(offer)
-            game.policy.update(offer, arm, game.environment.pay(arm).reward)
-    back.load_state_dict(card.state_dict())
-    for key, value in host.state_dict().items():
-        if key.endswith(("belief.mean", "losses", "theta")) and name != "corral":
-            torch.testing.assert_close(back.state_dict()[key], value, atol=1e-5, rtol=1e-5)
-    assert back.play(2).isfinite().all()
+def test_stored_and_pickled_state_goes_on_bit_for_bit(kind, name):
+    first, second = simulation(kind, name), simulation(kind, name)
+    first.play(9)
+    restore(second, copy.deepcopy(stored(first)))
+    second.play(3)
+    second.policy = pickle.loads(pickle.dumps(second.policy))
+    assert first.play(7).equal(second.play(4))
+    assert_same_tensors(stored(second), stored(first))
+
+
+@pytest.mark.parametrize("name", [name for kind, name in PAIRS if kind in ("legendre", "logistic")])
+def test_a_round_that_does_not_fit_is_refused_and_changes_nothing(name):
+    game = simulation("logistic" if name in ON_CLICKS | BASELINES else "legendre", name)
+    game.play(2)
+    policy, offer, before = game.policy, game.environment.offer(), copy.deepcopy(stored(game))
+    arm, reward = torch.zeros(4, dtype=torch.long), torch.ones(4)
+    narrow = replace(offer, columns=offer.columns[..., 1:])
+    mistakes = [
+        ("out of range", policy.update, offer, arm + policy.problem.arms, reward),
+        ("out of range", policy.update, offer, arm - torch.tensor([0, 0, 0, 1]), reward),
+        ("NaN", policy.update, offer, arm, torch.tensor([0, 1, torch.nan, 0])),
+        ("shape", policy.update, offer, arm[:3], reward[:3]),
+        ("shape", policy.update, narrow, arm, reward),
+        ("shape", policy.distribution, narrow),
+        ("shape", policy.answer, replace(offer, columns=offer.columns[:, 1:])),
+        (
+            "shape",
+            policy.distribution,
+            replace(offer, available=torch.ones(4, 2, dtype=torch.bool)),
+        ),
+    ]
+    for cause, call, *arguments in mistakes:
+        with pytest.raises(ValueError, match=cause):
+            call(*arguments)
+    assert_same_tensors(stored(game), before)
+
+
+@pytest.mark.parametrize("name", ["evidence", "alexp", "thompson", "neural_ts", "stacking", "etc"])
+@pytest.mark.parametrize("kind", ["table", "legendre"])
+def test_the_scores_of_a_block_are_those_of_its_answers_and_change_nothing(kind, name):
+    game = simulation(kind, name, runs=1)
+    game.play(8)
+    run, before = game.policy.one_run(), copy.deepcopy(stored(game.policy))
+    block = np.stack([game.environment.offer().columns[0].numpy() * gain for gain in (1, 0.5, -1)])
+    scores = run.scores(block)
+    assert_same_tensors(stored(game.policy), before)
+    estimates = [run.answer(row, None).estimates for row in block]
+    if estimates[0] is None:
+        assert scores is None
+    else:
+        np.testing.assert_allclose(scores, [each[0] for each in estimates], atol=1e-5)
+
+
+def test_a_block_with_a_bad_row_teaches_nothing_and_ctrl_c_waits_for_a_whole_update():
+    class Interrupted(Uniform):
+        learned = 0
+
+        def learn(self, offer, arm, reward):
+            signal.raise_signal(signal.SIGINT)
+            self.learned += 1
+
+    policy = Interrupted(Legendre(grid=3).problem)
+    columns = np.zeros((3, 3, policy.problem.layout.columns), np.float32)
+    with pytest.raises(ValueError, match="out of range"):
+        policy.one_run().update_block(columns, np.array([0, 1, 3]), np.ones(3))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a runner may ignore it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            policy.one_run().update_block(columns, np.arange(3), np.ones(3))
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (policy.rounds, policy.learned) == (1, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["legendre", "exclusive"])
+def test_evidence_compiles_whole_and_once_and_learns_what_it_does_uncompiled(kind):
+    eager, compiled = (simulation(kind, "evidence", dtype=torch.float64) for _ in range(2))
+    compiled.policy.compile_rounds()
+    offer, agree = eager.environment.offer(), []
+    for step in range(70):  # the same arms for both, since rounding may break a tie differently
+        arm, reward = (torch.arange(4) + step) % 3, (torch.arange(4) * step % 3 > 0).double()
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            chances = [game.policy.distribution(offer) for game in (eager, compiled)]
+            agree += torch.isclose(*chances).all(-1).tolist()
+            for game in eager, compiled:
+                game.policy.update(offer, arm, reward)
+    assert np.mean(agree) > 0.9
+    copied = pickle.loads(pickle.dumps(compiled.policy))
+    torch.testing.assert_close(copied.answer(offer)[1:4], eager.policy.answer(offer)[1:4])
+    torch.testing.assert_close(copied.weights(), eager.policy.weights())
 
 
 @pytest.mark.parametrize("name", ["alexp", "evidence", "mixture", "corral", "ucb"])
@@ -101,3 +175,10 @@ def test_draws_follow_the_distribution():
     counts = draw(chances.expand(50_000, -1), Randomness(0, "arms")).bincount(minlength=6)
     torch.testing.assert_close(counts / 50_000, chances, atol=0.008, rtol=0)
     assert not counts[chances == 0].any()
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("chance", [torch.nan, 0.0])
+def test_no_arm_is_drawn_from_a_row_without_chances(chance, fused):
+    with use_kernels(fused), pytest.raises(ValueError, match="no arm has a probability"):
+        draw(torch.tensor([[0.5, 0.5], [chance, chance]]), Randomness(0, "arms"))

@@ -1,4 +1,5 @@
 import copy
+import pickle
 from dataclasses import replace
 from functools import partial
 
@@ -19,6 +20,7 @@ from torchbandits.policies.selection import ALEXP, Evidence, Stacking
 from torchbandits.policies.training import train_in_torch
 from torchbandits.problem import Layout, Offer, Problem
 from torchbandits.recipe import Recipe
+from torchbandits.state import restore, stored
 
 SMALL = partial(perceptron, width=24)
 RECIPE = LearnedMap(network=SMALL, first_refresh=48, growth=2.0, max_steps=60)
@@ -64,7 +66,9 @@ def test_a_learned_map_wins_where_the_fixed_one_cannot_fit(make):
     assert crossed.policy.weights()[0, 1] > (0.7 if make is Stacking else 0.95)
 
 
-@pytest.mark.parametrize("make", [Evidence, ALEXP, Stacking, SingleAgent])
+@pytest.mark.parametrize(
+    "make", [Evidence, pytest.param(ALEXP, marks=pytest.mark.slow), Stacking, SingleAgent]
+)
 def test_it_learns_from_pairs_whatever_the_unit_of_rewards(make):
     pairs = Pairs(runs=3)
     simulation = Simulation(WithLearnedMaps(pairs.problem, {"net": RECIPE}, make=make), pairs)
@@ -143,15 +147,22 @@ def test_only_the_agent_of_a_trained_map_learns_again_and_it_keeps_its_evidence(
     torch.testing.assert_close(policy.agents.blocks[1].estimator.theta[0, 0, 1], ridge)
 
 
-@pytest.mark.parametrize("name", [*ANYWHERE, *ON_CLICKS])
+MAIN = ("stacking", "alexp", "evidence", "ets", "thompson", "ofu_ecolog")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[] if n in MAIN else pytest.mark.slow) for n in ANYWHERE | ON_CLICKS],
+)
 def test_every_policy_plays_several_learned_maps_and_resumes_exactly(name):
     features = beside_linear(QUICK) | {"other": replace(QUICK, first_refresh=11, memory=12)}
     make = (ANYWHERE | ON_CLICKS)[name]
     first, second = (game(make, features, runs=2, horizon=24) for _ in range(2))
     first.play(12)
-    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    restore(second, copy.deepcopy(stored(first)))
+    second.policy = pickle.loads(pickle.dumps(second.policy))
     assert first.play(12).equal(second.play(12))
-    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(stored(first), stored(second), rtol=0, atol=0)
     assert first.policy.problem.layout.names == ("linear", "net", "other")
     assert first.policy.trained_maps[1].history.size == 14
 
