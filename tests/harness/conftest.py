@@ -141,7 +141,8 @@ def shell(tmp_path, monkeypatch, capsys, kept_jobs, quicker_hydra):
     yield Shell(monkeypatch, capsys, kept_jobs)
     signal.signal(signal.SIGINT, on_sigint)
     logging.root.handlers, logging.root.level = handlers, level
-    sys.modules.pop("my_parts", None)
+    for name in [name for name in sys.modules if name.startswith("my_")]:
+        del sys.modules[name]
 
 
 @pytest.fixture

@@ -1,19 +1,25 @@
 """The examples in the manual and in `examples/` run as written."""
 
+import ast
 import re
 import runpy
 import shlex
 import sys
 from pathlib import Path
 
+import nbformat
+import numpy as np
 import pytest
+import torch
+from nbclient import NotebookClient
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from torchbandits.environments import Legendre
 from torchbandits.harness import cli, rank, report
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-TUTORIAL = ROOT / "docs" / "tutorial.md"
+TUTORIAL, EXTENDING = ROOT / "docs" / "tutorial.md", ROOT / "docs" / "extending.md"
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 COMMANDS = {
     "torchbandits": cli.main,
@@ -43,7 +49,9 @@ def run_page(page, shell):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p) and p != TUTORIAL], ids=lambda page: page.name
+    "page",
+    [p for p in PAGES if blocks(p) and p not in (TUTORIAL, EXTENDING)],
+    ids=lambda page: page.name,
 )
 def test_a_page_runs_from_top_to_bottom(page, shell, without_pictures):
     run_page(page, shell)
@@ -54,6 +62,35 @@ def test_the_tutorial_ends_with_the_users_map_leading_in_tensorboard(shell, with
     events = EventAccumulator("runs/evidence").Reload()
     assert events.Scalars("top_maps/waves")[-1].value > 0.9
     assert events.Scalars("state/learned/trained/validation_loss")
+
+
+def test_a_users_selector_and_estimator_learn_beside_alexp(shell, without_pictures):
+    run_page(EXTENDING, shell)
+    jobs = {path.parent.name: shell.summary(path.parent) for path in Path().glob("mine/*/job.json")}
+    blind = shell.play("blind", "policy=uniform", "env.degree=5", "horizon=60", "runs=8")
+    assert len({job["regret_mean"] for job in jobs.values()}) == 4
+    assert all(job["regret_mean"] < blind["regret_mean"] / 3 for job in jobs.values())
+    true_weight = np.load("mine/recent_errors,estimator=robust/curves.npz")["q/true_map"]
+    assert true_weight[-1] > 2 * true_weight[0]
+
+    build = runpy.run_path("my_estimator.py")["robust_ridge"]
+    problem = Legendre(degree=1, terms=1).problem
+    estimator = build(problem)
+    for reward in [0.5] * 20 + [100.0]:  # plain ridge would end at 5.2
+        estimator.update(torch.ones(1, 2, 1), torch.full((1, 2), reward))
+    assert estimator.theta.flatten().tolist() == pytest.approx([0.5, 0.5], abs=0.01)
+
+
+def test_the_notebook_goes_from_a_trained_network_to_weights_and_regret(tmp_path):
+    notebook = nbformat.read(ROOT / "examples" / "layers.ipynb", 4)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    _, weights, curves, mistakes, regret = (each.data for each in outputs if "data" in each)
+    weights = ast.literal_eval(weights["text/plain"])
+    assert sum(q for name, q in weights.items() if name.startswith("trained")) > 0.7
+    assert float(mistakes["text/plain"]) < 150
+    assert "image/png" in curves and "image/png" in regret
+    assert "300/300" in "".join(each.get("text", "") for each in outputs)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,7 +1,9 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,7 @@ import yaml
 from torchbandits import kernels
 from torchbandits.environments import Legendre
 from torchbandits.evaluation import Simulation
-from torchbandits.harness import config_path
+from torchbandits.harness import config_path, recorder
 from torchbandits.policies.selection import ALEXP
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
@@ -79,8 +81,8 @@ def test_a_job_goes_on_along_the_other_path(shell):
 
 
 def test_a_users_config_and_module_are_found_and_seeded(shell):
-    for folder in ("first", "second"):
-        assert shell.run(*TABLE, "features=mine", f"hydra.run.dir={folder}").code == 0
+    assert shell.run(*TABLE, "features=mine", "hydra.run.dir=first").code == 0
+    shell.play("second", *TABLE, "features=mine")
     assert shell.summary("first")["models"] == ["plain", "squares", "layer"]
     shell.assert_same_figures("first", "second")
 
@@ -96,7 +98,12 @@ def test_values_reach_the_environment_as_typed(shell):
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        ("polcy=alexp", "polcy"),
+        ("polcy=alexp", "did you mean policy? The keys are batch, "),
+        ("+dealy=10", "nothing reads dealy; did you mean delay?"),
+        ("delay=-1", "delay must be"),
+        ("batch=0", "batch must be"),
+        ("delay=3 policy=corral", "Corral needs each reward"),
+        ("env=table env.path=rows.csv env.label=side env.shuffle=no", "env.shuffle must be"),
         ("policy=alex", "policy/alex"),
         ("policy=alexp,naive", "multirun"),
         ("horizon", "horizon"),
@@ -134,6 +141,47 @@ def test_a_mistake_gives_one_line_and_leaves_nothing(shell, arguments, named):
     line = shell.refusal(*arguments.split())
     assert named in line
     assert "HYDRA_FULL_ERROR" not in line  # that hint marks an error that nobody foresaw
+
+
+def test_a_top_level_key_that_something_refers_to_is_taken(shell):
+    assert shell.job("job", "+few=2", "runs=${few}", "policy=uniform")["runs"] == 2
+
+
+def test_the_seconds_of_a_job_leave_out_rounds_that_load_code(shell, monkeypatch):
+    """Each round takes a second by this clock, and loading takes a hundred."""
+    clock, pay = SimpleNamespace(now=0.0), Legendre.pay
+
+    def slow_pay(self, arm):
+        clock.now += 1
+        if clock.now == 1:
+            monkeypatch.setitem(sys.modules, "a_slow_import", sys)
+            clock.now += 100
+        elif clock.now == 105:
+            numba.njit(lambda: 0)()
+            clock.now += 100
+        return pay(self, arm)
+
+    shell.earlier_job("warm", "policy=uniform")
+    monkeypatch.setattr(Legendre, "pay", slow_pay)
+    monkeypatch.setattr(recorder, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    assert shell.job("job", "policy=uniform")["loop_seconds"] == 10
+
+
+def test_the_study_of_layers_finds_the_trained_ones_and_takes_another_network(shell):
+    small = ["experiment=layers", "policy=evidence", "runs=2"]
+    finished = shell.run(*small, "horizon=120", "hydra.sweep.dir=given")
+    assert finished.code == 0, finished.err
+    (folder,) = Path("given").glob("*/")
+    summary = shell.summary(folder)
+    alone = summary["single_map_regret"]
+    assert len(alone) == 9
+    assert min(alone, key=alone.get).startswith("net.epoch40")
+    assert summary["models"][np.argmax(summary["q"])].startswith("net.epoch40")
+
+    mine = [*small, "horizon=3", "features.net.network._target_=my_parts.network"]
+    assert shell.run(*mine, "hydra.sweep.dir=mine").code == 0
+    assert shell.summary(*Path("mine").glob("*/"))["models"] == ["net.1", "net.3"]
+    assert "its layers are 0, 1, 2, 3" in shell.refusal(*mine, "features.net.layers=[7]")
 
 
 def test_broken_yaml_is_named(shell):
@@ -198,12 +246,14 @@ def test_a_study_that_is_run_only_among_the_slow_tests_has_nothing_new(shell, st
     [
         pytest.param(path.stem, marks=[pytest.mark.slow] if path.stem in LIKE else [])
         for path in sorted(Path(config_path()).glob("experiment/*"))
+        if path.stem != "layers"
     ],
 )
 def test_each_study_runs_all_its_jobs(shell, study):
     settings = ["scale=0.1", "exploration.scale=1", "rate=3", "epsilon=0.1", "confidence=1"]
     fewer = {"scaling": ["env.degree=3,4"], "neural": [f"policy.{each}" for each in settings]}
-    smaller = (fewer | {"kappa": ["env.norm=1,8"]}).get(study, [])
+    fewer |= {"kappa": ["env.norm=1,8"], "traffic": ["delay=2", "features=linear"]}
+    smaller = fewer.get(study, [])
     finished = shell.run(f"experiment={study}", "runs=2", "horizon=3", *smaller)
     assert finished.code == 0, finished.err
     assert len(list(Path("multirun").rglob("summary.json"))) >= 3

@@ -17,30 +17,32 @@ from torchbandits.harness.escape import for_latex
 from torchbandits.harness.records import Job, split_override, write_json
 from torchbandits.harness.report import write_report
 from torchbandits.harness.reports.figures import sheets
-from torchbandits.harness.reports.results import POLICIES, read_jobs
+from torchbandits.harness.reports.results import POLICIES, read_jobs, with_map_names
 from torchbandits.harness.reports.sheets import COLOURS, line_styles, own_look
 
 AWKWARD = [r"$\x$_{a}^b", r"50%&#~\input{x}", "[1]--<b>|*", "_größe κ"]
 
 
-def store(folder, overrides, regret, rounds=1_000_000, **summary):
+def store(folder, overrides, regret, rounds=1_000_000, q=(0.4, 0.3, 0.2, 0.1), **summary):
     """A finished job whose regret grows evenly, and whose first map leads."""
     place = folder / str(len(list(folder.iterdir())))
     place.mkdir()
     given = dict(map(split_override, overrides))
     env = {key: value for key, value in given.items() if key.startswith("env.")}
-    Job({"env": env}, {"policy": given["policy"]}, overrides).save(place)
+    Job({"env": env, "delay": given.get("delay")}, {"policy": given["policy"]}, overrides).save(
+        place
+    )
     share = np.linspace(0, 1, 9)[1:]
     curves = {"regret_mean": regret * share, "regret_stderr": share, "loop_seconds": share}
     curves |= dict.fromkeys(["rounds", "sample_rounds"], (rounds * share).astype(int))
-    save_curves(place / "curves.npz", curves | {"q": np.tile([0.4, 0.3, 0.2, 0.1], (8, 1))})
+    save_curves(place / "curves.npz", curves | {"q": np.broadcast_to(q, (8, np.shape(q)[-1]))})
     figures = {"regret": [regret - 1, regret + 1], "regret_mean": regret, "regret_stderr": 1}
     figures |= {"regret_median": regret, "loop_seconds": 1, "horizon": rounds, "models": AWKWARD}
     write_json(place / "summary.json", figures | {"runs": 2, "seed": 0, "maps": 4} | summary)
 
 
-def drawn(folder, name):
-    (sheet,) = (sheet for sheet in sheets(read_jobs(folder)[0]) if sheet.name == name)
+def drawn(folder, name, *options):
+    (sheet,) = (sheet for sheet in sheets(read_jobs(folder)[0], *options) if sheet.name == name)
     figure = sheet.figure()
     with own_look():
         figure.draw_without_rendering()
@@ -103,6 +105,58 @@ def test_among_many_jobs_each_policy_shows_its_best_setting(tmp_path):
     assert sorted(line.get_ydata()[-1] for line in shown) == [1, 11, 21, 31, 41, 51]
     against = lines(drawn(tmp_path, "regret_by_policy.ucb").axes[0]).values()
     assert sorted(line.get_ydata()[-1] for line in against) == [2, 11, 21, 31, 41, 51]
+
+
+def test_regret_is_drawn_against_the_delay(tmp_path):
+    for policy, delay in itertools.product(("alexp", "ucb"), (0, 10, 100, 1000)):
+        store(tmp_path, [f"policy={policy}", f"delay={delay}"], 100 + delay)
+    (axes,) = drawn(tmp_path, "regret_by_delay").axes
+    assert lines(axes)["UCB"].get_xydata().tolist() == [[d, 100 + d] for d in (0, 10, 100, 1000)]
+    assert [text.get_text() for text in axes.get_xticklabels()] == ["0", "10", "100", "1,000"]
+
+
+def test_among_many_maps_each_that_is_shown_has_a_name_and_one_look(tmp_path):
+    names = [f"layer {n}" for n in range(40)]
+    for policy, first in (("alexp", 0), ("evidence", 3), ("stacking", 20)):
+        q = np.full(40, 0.2 / 35)
+        q[first : first + 5] = 0.16
+        store(tmp_path, [f"policy={policy}"], 1, q=q, models=names)
+    shown = (pair for axes in drawn(tmp_path, "q").axes for pair in lines(axes).items())
+    looks = {(name, line.get_color(), line.get_linestyle()) for name, line in shown}
+    assert len(looks) == len({look[0] for look in looks}) == len({look[1:] for look in looks}) == 14
+    bars = drawn(tmp_path, "weights").axes[-1]
+    labels = [text.get_text() for text in bars.get_yticklabels()]
+    assert set(names[20:25]) < set(labels) and labels[-1] == "the other 27"
+    assert sum(bar.get_width() for bar in bars.patches) == pytest.approx(1)
+
+
+def test_the_weights_are_those_of_the_last_round_unless_asked(tmp_path):
+    q = np.c_[np.linspace(0.1, 0.8, 8), np.linspace(0.9, 0.2, 8)]
+    store(tmp_path, ["policy=alexp"], 1, rounds=80, q=q, models=["a", "b"])
+    for wanted, shown in ((None, 80), (20, 20)):
+        (axes,) = drawn(tmp_path, "weights", wanted).axes
+        assert f"round {shown}," in axes.get_xlabel()
+        assert axes.patches[0].get_width() == pytest.approx(shown / 100)
+
+
+def test_jobs_are_picked_and_renamed(tmp_path, without_pictures):
+    for terms, (policy, bonus) in itertools.product((1, 2), (("ucb", 1), ("ucb", 2), ("etc", 1))):
+        store(tmp_path, [f"policy={policy}", f"policy.bonus={bonus}", f"env.terms={terms}"], bonus)
+    names = {"ucb": "Ours & yours", "etc policy.bonus=1": "Theirs", AWKWARD[0]: "first"}
+    text = write_report(tmp_path, only=["ucb*=2", "etc", "*terms=2"], names=names)
+    assert [line.split("|")[2].strip() for line in text.splitlines()[2:4]] == [
+        "Theirs",
+        "Ours & yours policy.bonus=2",
+    ]
+    assert "terms=1" not in text and "bonus=1" not in text
+    assert r"Ours \& yours & 2.00" in (tmp_path / "report.tex").read_text()
+    problems = with_map_names(read_jobs(tmp_path)[0], names)
+    figures = {sheet.name: sheet for sheet in sheets(problems, None, names)}
+    assert "Ours & yours, bonus = 2" in lines(figures["regret"].figure().axes[0])
+    assert "first" in lines(figures["q"].figure().axes[0])
+    for wrong in ({"only": ["alexp"]}, {"names": {"alexp": "x"}}):
+        with pytest.raises(ValueError, match=r"alexp \w+ none of 'etc'|none of 'ucb'"):
+            write_report(tmp_path, **wrong)
 
 
 def test_every_policy_has_words_and_a_look_of_its_own():

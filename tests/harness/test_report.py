@@ -7,6 +7,7 @@ from PIL import Image
 from scipy import stats
 
 from torchbandits.harness import report
+from torchbandits.harness.reports.results import read_jobs
 
 
 def sweep(shell, *arguments):
@@ -37,6 +38,28 @@ def test_policies_are_paired_within_each_problem(shell):
         assert float(row["regret_stderr"]) == pytest.approx(stats.sem(naive))
         score = float(row["difference_mean"]) / float(row["difference_stderr"])
         assert score == pytest.approx(stats.ttest_rel(naive, uniform).statistic)
+
+
+@pytest.mark.usefixtures("without_pictures")
+def test_seeds_are_pooled_and_paired_run_by_run(shell):
+    seeds = {"evidence": (0, 1, 2), "uniform": (1, 2)}
+    runs = {}
+    for policy, seed in ((name, each) for name in seeds for each in seeds[name]):
+        shell.job(f"sweep/{policy}{seed}", f"policy={policy}", f"seed={seed}")
+        runs[policy, seed] = dict(np.load(f"sweep/{policy}{seed}/curves.npz"))
+    assert "Ranks" not in shell.report("sweep", "--baseline", "uniform").out
+    row, _ = rows()
+    every = np.concatenate([runs["evidence", seed]["regret"] for seed in (0, 1, 2)])
+    assert (row["policy"], row["runs"], row["seeds"]) == ("evidence", "9", "3")
+    assert float(row["regret_stderr"]) == pytest.approx(stats.sem(every[:, -1]))
+    blind = np.concatenate([runs["uniform", seed]["regret"][:, -1] for seed in (1, 2)])
+    score = float(row["difference_mean"]) / float(row["difference_stderr"])
+    assert score == pytest.approx(stats.ttest_rel(every[3:, -1], blind).statistic)
+    curves = read_jobs(Path("sweep"))[0][""]["evidence"].curves
+    np.testing.assert_allclose(curves["regret_mean"], every.mean(0))
+    np.testing.assert_allclose(curves["regret_stderr"], stats.sem(every))
+    q = [runs["evidence", seed]["q"] for seed in (0, 1, 2)]
+    np.testing.assert_allclose(curves["q"], np.mean(q, 0))
 
 
 @pytest.mark.slow

@@ -1,10 +1,13 @@
 import os
 import resource
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+
+from torchbandits.recipe import Recipe
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
 
@@ -37,13 +40,16 @@ def test_a_stopped_job_resumes_to_the_same_figures(shell, name):
         ["env=logistic", "policy=ofu_ecolog"],
         ["env=drifting", "policy=ts_ecolog"],
         [*TABLE, "policy=alexp"],
+        [*TABLE, "policy=stacking", "env.shuffle=false", "delay=4", "batch=3"],
+        ["env=logistic", "policy=ofu_ecolog", "batch=8"],
+        ["env=catalogue", "env.items=6", "env.slate=2", "policy=evidence", "delay=5"],
     ],
 )
 def test_a_longer_horizon_equals_a_job_that_was_long_from_the_start(shell, arguments):
     arguments = [*arguments, "runs=2", "chart_points=4"]
-    assert shell.run(*arguments, "horizon=30", "hydra.run.dir=long").code == 0
-    assert shell.run(*arguments, "horizon=11", "hydra.run.dir=job").code == 0
-    assert shell.run("resume=job", "horizon=30").code == 0
+    shell.play("long", *arguments, "horizon=30")
+    shell.play("job", *arguments, "horizon=11")
+    shell.play("job", "resume=job", "horizon=30")
     shell.assert_same_figures("job", "long")
 
 
@@ -65,12 +71,29 @@ def test_resuming_into_another_folder_leaves_the_first(shell):
         ("policy=naive", "policy=alexp"),
         ("policy/exploration=greedy", "policy.exploration"),
         ("dtype=float64", "dtype"),
+        ("delay=2", "delay=0"),
         ("horizon=11", "horizon"),
     ],
 )
 def test_a_config_that_does_not_fit_is_refused_by_key(shell, change, named):
     shell.earlier_job("job")
     assert named in shell.refusal("resume=job", change)
+
+
+def test_a_job_goes_on_with_the_defaults_that_it_began_with(shell, monkeypatch):
+    arguments = [*TABLE, "policy=evidence", "runs=2"]
+    shell.play("long", *arguments, "horizon=30")
+    shell.play("job", *arguments, "horizon=11")
+    resolve = Recipe.resolve
+
+    def retuned(self, section, defaults):
+        floats = {k: 2 * v for k, v in vars(defaults).items() if isinstance(v, float) and v < 0.5}
+        return resolve(self, section, replace(defaults, **floats))
+
+    monkeypatch.setattr(Recipe, "resolve", retuned)
+    assert shell.play("fresh", *arguments, "horizon=30")["q"] != shell.summary("long")["q"]
+    shell.play("job", "resume=job", "horizon=30")
+    shell.assert_same_figures("job", "long")
 
 
 def test_changed_data_is_refused(shell):

@@ -8,6 +8,7 @@ from joblib.externals.loky import get_reusable_executor
 
 from torchbandits.harness import trainer
 from torchbandits.harness.records import Job
+from torchbandits.harness.reports.results import read_jobs
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
 
@@ -114,6 +115,19 @@ def test_a_finished_job_is_not_taken_for_one_whose_config_has_changed(shell):
     finished = shell.run(*SWEEP, "policy=naive", "resume=sweep")
     assert finished.code == 1
     assert "env.noise" in finished.err
+
+
+def test_jobs_from_before_a_maps_weights_changed_are_not_paired_with_later_ones(shell):
+    table = ["env=table", "env.path=rows.csv", "env.label=side", "horizon=3", "features=none"]
+    table += ["+features.mine={_target_:my_parts.from_file,weights:mine.pt}"]
+    torch.save(torch.nn.Linear(2, 3).state_dict(), "mine.pt")
+    assert shell.run("-m", *table, "policy=ucb,uniform", "hydra.sweep.dir=sweep").code == 0
+    torch.save(torch.nn.Linear(2, 3).state_dict(), "mine.pt")
+    finished = shell.run("-m", *table, "policy=ucb,greedy", "resume=sweep")
+    assert "features.mine.weights names has changed" in finished.err
+    problems, others = read_jobs(Path("sweep"))
+    assert sorted(map(list, problems.values())) == [["greedy"], ["uniform"]]
+    assert [state.split(":")[0] for state in others.values()] == ["failed"]
 
 
 def test_values_never_shape_a_path(shell):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from torchbandits.environments import Legendre
+from torchbandits.features import load_weights
 
 
 class Squares(nn.Module):
@@ -44,3 +45,11 @@ class Lingering(Legendre):
         if Path("linger").exists() and len(list(Path().glob("sweep/*/summary.json"))) == 8:
             time.sleep(1)
         return super().pay(arm)
+
+
+def network():
+    return nn.Sequential(nn.Linear(64, 6), nn.Tanh(), nn.Linear(6, 4), nn.Tanh())
+
+
+def from_file(weights):
+    return load_weights(nn.Linear(2, 3), weights)
