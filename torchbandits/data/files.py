@@ -33,7 +33,7 @@ class TextFile:
     def __init__(self, path: Path, encoding: str, skip_rows: int) -> None:
         self.path, self.name, self.encoding, self.skip_rows = path, path.name, encoding, skip_rows
         self.head: list[str] = []
-        self.count, self.last = 0, ""  # of the lines
+        self.count, self.last, self.has_quotes = 0, "", False  # of the lines
         try:
             self._survey()
         except (UnicodeError, LookupError):
@@ -70,6 +70,7 @@ class TextFile:
                     )
                 if self.count <= HEAD_ROWS and characters <= 2 * longest:
                     self.head.append(line)
+                self.has_quotes = self.has_quotes or '"' in line
                 require_within(longest, len(line), self.name, "characters in one line")
                 require_within(limits.MAX_ROWS, self.count - 1, self.name, "rows")
                 require_within(limits.MAX_TABLE_CHARACTERS, characters, self.name, "characters")
@@ -100,7 +101,7 @@ def separator_of(file: TextFile, given: str | None) -> str:
 def read_delimited(file: TextFile, separator: str, has_header: bool) -> pd.DataFrame:
     """Strings, in all rows from the header on."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * limits.MAX_LINE_CHARACTERS))
-    quoting = _quoting(file, separator)
+    quoting = _quoting(file, separator) if file.has_quotes else csv.QUOTE_NONE
     dialect: dict[str, Any] = {"skipinitialspace": True, "quoting": quoting}
     lines = (line.strip(" \n") + "\n" for line in file.head)
     head = list(csv.reader(lines, delimiter=separator, **dialect))

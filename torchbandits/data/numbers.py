@@ -65,6 +65,8 @@ class NumberFormat:
 
     def respelled(self, cells: pd.Series) -> pd.Series:
         """Numbers as Python writes them, and "" wherever a cell is not one in this format."""
+        if self.decimal == "." and cells.str.fullmatch(r"(-?[0-9]+(\.[0-9]+)?)?").all():
+            return cells  # as most columns are
         cells = cells.str.lower().str.replace("−", "-").replace(TRUTH)
         if self.groups:
             mark, rest = f"[{self.groups}]", rf"(\{self.decimal}\d*)?" if self.decimal else ""
@@ -100,7 +102,8 @@ class NumberFormat:
         codes, distinct = pd.factorize(column)  # each spelling is parsed once
         spellings = pd.Series(distinct)
         values = self.parse(spellings).to_numpy()
-        words = np.isnan(values) & ~spellings.str.lower().isin(GAPS).to_numpy()
+        words = np.isnan(values)
+        words[words] = [spelling.lower() not in GAPS for spelling in distinct[words].tolist()]
         if not words.any():
             return pd.Series(values[codes], column.index, name=column.name)
         stray = words[codes]
