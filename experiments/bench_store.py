@@ -22,7 +22,7 @@ from torch import nn
 from use_defaults import Rows, decide
 
 from torchbandits import Bandit
-from torchbandits.bandit.store.replica import SNAPSHOT_EVERY
+from torchbandits.bandit.store import SNAPSHOT_EVERY
 from torchbandits.data.journal.database import Database
 from torchbandits.environments import Digits
 

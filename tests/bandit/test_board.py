@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from torchbandits import Bandit
-from torchbandits.bandit.reports.board import FIRST_ARMS
+from torchbandits.bandit.board import FIRST_ARMS
 
 CONTEXT = np.ones(2)
 

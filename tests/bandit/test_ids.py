@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchbandits import Bandit, UnknownError
-from torchbandits.bandit.ids import Ids
+from torchbandits.bandit.pending import Ids
 
 
 def test_a_decision_lost_in_a_crash_cannot_take_the_reward_of_a_new_one(tmp_path):

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from torch import nn
+from torchbandits.bandit.store.records import entry_of, ticket_of
 
 from tests.data import arbitrary
 from tests.store.workers import (
@@ -21,13 +22,11 @@ from tests.store.workers import (
     take_turns,
 )
 from torchbandits import Bandit, UnknownError
-from torchbandits.bandit.inputs.contexts import snapshot
+from torchbandits.bandit.inputs import snapshot
 from torchbandits.bandit.pending import Ticket
-from torchbandits.bandit.store.records import entry_of, ticket_of
 from torchbandits.data import read_log
 from torchbandits.data.journal.entries import REWARD, Entry
-from torchbandits.data.journal.journal import Journal
-from torchbandits.data.journal.rows import read_store
+from torchbandits.data.journal.journal import Journal, read_store
 
 
 def test_any_context_and_arm_come_back_as_given(address):

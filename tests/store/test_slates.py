@@ -4,10 +4,10 @@ import inspect
 
 import numpy as np
 import pytest
+from torchbandits.bandit.in_memory import InMemory
 
 from tests.store.workers import CONTEXTS, assert_same_state, kinds
-from torchbandits.bandit.in_memory import InMemory
-from torchbandits.bandit.store.store import Store
+from torchbandits.bandit.store import Store
 from torchbandits.data import read_log
 
 ITEMS = np.random.default_rng(1).normal(size=(60, 4))

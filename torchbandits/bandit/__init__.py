@@ -2,7 +2,7 @@
 
 from torchbandits.bandit.bandit import Bandit
 from torchbandits.bandit.decisions import Decision
-from torchbandits.bandit.errors import UnknownError
-from torchbandits.data.journal.address import StoreError
+from torchbandits.bandit.inputs import UnknownError
+from torchbandits.data.journal.entries import StoreError
 
 __all__ = ["Bandit", "Decision", "StoreError", "UnknownError"]

@@ -6,20 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchbandits.bandit.catalogue.places import Places
-from torchbandits.bandit.inputs.arms import Arms
-from torchbandits.bandit.inputs.candidates import Candidates
-from torchbandits.bandit.inputs.tables import (
-    ArmChange,
-    Entries,
-    as_costs,
-    as_names,
-    features_for,
-)
-from torchbandits.bandit.learning.features import Features
-from torchbandits.bandit.learning.live import LivePolicy
-from torchbandits.bandit.serving.server import Server
+from torchbandits.bandit.arms import Arms
+from torchbandits.bandit.catalogue.catalogue import Catalogue, Shortlist
+from torchbandits.bandit.inputs import ArmChange, Entries, as_costs, as_names, features_for, snapshots
+from torchbandits.bandit.learner import EveryArm, Learner, Rebuilt
+from torchbandits.bandit.maps import Maps
+from torchbandits.bandit.model import Features, History, Model
 from torchbandits.bandit.settings import Settings
+from torchbandits.bandit.spending import Spending
 from torchbandits.limits import MAX_ARMS
 from torchbandits.policies.catalogue import PolicyFactory
 
@@ -38,32 +32,37 @@ class GivenArms(NamedTuple):
 
 
 def assemble(
-    settings: Settings, given: GivenArms, maps: Any, make: PolicyFactory, device: torch.device
-) -> Server:
+    settings: Settings, given: GivenArms, maps: Any, make: PolicyFactory, device: torch.device, sample: Any
+) -> Learner:
     arms, descriptions, features, costs, shortlist = given
-    names, candidates, costs = as_names(arms, "arms"), Candidates.of(maps), as_costs(costs)
+    names, own, costs = as_names(arms, "arms"), Maps.of(maps), as_costs(costs)
     entries = None if features is None or features is False else features_for(names, features)
     if entries is not None and descriptions not in (None, False):
         raise ValueError("give the arms descriptions or arm_features, not both")
     if shortlist is None:
-        shortlist = _usual_shortlist(settings, entries, bool(candidates.names))
+        shortlist = _usual_shortlist(settings, entries, bool(own.names))
     elif shortlist and names and entries is None:
         raise ValueError("a shortlist is picked by the arms' features: pass arm_features=…")
     settings = replace(settings, shortlist=shortlist)
     if shortlist:
-        policy_arms: Arms = Places.for_shortlist(shortlist)
+        policy_arms: Arms = Shortlist.of_size(shortlist)
     else:
         by_arm = None if entries is None else dict(zip(names, entries, strict=True))
         policy_arms = Arms.of(names, descriptions, by_arm)
-    live = LivePolicy(Features(settings, device, policy_arms, candidates), make)
-    server = Server(live, costs_are_stated=costs is not None)
-    if shortlist:
-        server.change(ArmChange(names, entries, costs=costs))
-    else:
-        if server.spending is not None:
-            server.spending.check(ArmChange(names, costs=costs), known=())
-        server.change(ArmChange(costs=costs))
-    return server
+    model = Model(Features(settings, device, policy_arms, own), make, History.new(settings.memory))
+    spending = None if settings.budget is None else Spending(settings.budget, costs is not None)
+    learner = Learner(Catalogue.empty(model) if shortlist else EveryArm(model), spending)
+    if spending is not None:
+        spending.check(ArmChange(names, costs=costs), known=())
+    first = ArmChange(names, entries, costs=costs) if shortlist else ArmChange(costs=costs)
+    learner.apply([learner.checked(first)])
+    if sample is not None:
+        if not (contexts := snapshots(sample)):
+            raise ValueError("sample must hold at least one context")
+        learner.apply([Rebuilt(learner.source.fitted(contexts))])
+    elif settings.policy is not None:  # bad options must fail now, and not at the first context
+        model.try_options()
+    return learner
 
 
 def _usual_shortlist(settings: Settings, entries: Entries | None, own_maps: bool) -> int:
@@ -82,3 +81,4 @@ def _usual_shortlist(settings: Settings, entries: Entries | None, own_maps: bool
         return length
     reads_as_given = own_maps and (isinstance(first, dict) or first.dtype.kind != "f")
     return 0 if reads_as_given or settings.policy != "stacking" else length
+

@@ -1,35 +1,44 @@
 """`Bandit`: choose an arm now, and learn its reward later."""
 
+import inspect
+import math
+import os
 import threading
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, TypeVar
+from weakref import WeakSet
 
+import numpy as np
 import torch
 
+from torchbandits.bandit import files, saving
+from torchbandits.bandit.adding import NewMap
 from torchbandits.bandit.assembly import GivenArms, assemble
-from torchbandits.bandit.decisions import Decision
-from torchbandits.bandit.in_memory import InMemory
-from torchbandits.bandit.inputs.arms import Arm
-from torchbandits.bandit.inputs.contexts import snapshots
-from torchbandits.bandit.pending import Pending
-from torchbandits.bandit.settings import Settings
-from torchbandits.bandit.storage.saving import State, load_state, save_state
+from torchbandits.bandit.board import Board
+from torchbandits.bandit.decisions import Decision, Request
+from torchbandits.bandit.inputs import Arm, ArmChange, as_name, snapshot, snapshots
+from torchbandits.bandit.learner import Erasure, Event, Learner, OwnChoices, Plan, Rebuilt, Source
+from torchbandits.bandit.logs import DecisionLog, warm_start
+from torchbandits.bandit.model import Model
+from torchbandits.bandit.settings import FREE_SETTINGS, Settings
+from torchbandits.checks import require_between, require_choice, require_count
 from torchbandits.devices import pick_device
+from torchbandits.features.encoders import uncached
 from torchbandits.policies import Policy
 from torchbandits.policies.catalogue import PolicyFactory, policy_factory
 from torchbandits.policies.defaults import regime_for
-from torchbandits.randomness import UniformNumbers
 
 if TYPE_CHECKING:
-    from torchbandits.bandit.store.store import Store
+    import pandas as pd
 
-NO_FLOOR = (
-    "with floor=0 most arms have no chance of being played, so this log will not support "
-    "off-policy estimates; pass floor=0.05, say, if you will want them"
-)
+    from torchbandits.bandit.store import Store
+
+# How much longer than a usual call these may hold a store's lock.
+SECONDS_FOR_A_REWARD, SECONDS_FOR_A_CHANGE = 0.1, 3_600
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -56,6 +65,61 @@ def _locked(
     return guarded
 
 
+class InMemory:
+    """Keeps a learner without a database. `Store` has the same methods."""
+
+    is_correction = None  # only a store remembers the decisions that have expired
+
+    def __init__(self, learner: Learner, log: str | Path | None) -> None:
+        self.learner, self.log = learner, None if log is None else DecisionLog(log, learner)
+        self.listener: Callable[[Sequence[Event], Learner], None] | None = None
+
+    def current(self, with_arrivals: bool = False) -> Learner:
+        self.learner.finish()
+        return self.learner
+
+    def now(self) -> float:
+        return time.time()
+
+    def decide(self, requests: Sequence[Request]) -> list[Decision]:
+        decisions: list[Decision] = []
+
+        def drawn(learner: Learner, now: float) -> list[Event]:
+            decisions[:], events = learner.decide(requests, now, learner.random)
+            return events
+
+        self.change(lambda learner, now: learner.around(drawn, now))
+        return decisions
+
+    def change(self, plan: Plan, seconds: float = 0.0) -> None:
+        learner, log, now = self.learner, self.log, time.time()
+        if learner.unfinished is not None:
+            learner.finish()
+        for events in plan(learner, now):
+            if log is not None:
+                log.write(events, learner)
+            learner.apply(events)
+            if learner.inferred:
+                inferred, learner.inferred = learner.inferred, []
+                if log is not None:
+                    log.write_inferred(inferred, learner, now)
+            if self.listener is not None:
+                self.listener(events, learner)
+
+    def has_added(self, name: str, module: Any) -> bool:
+        return False
+
+    def prune(self, erasure: Erasure, plan: Plan) -> set[str]:
+        self.change(plan)
+        return self.learner.erased
+
+    def renew_randomness(self) -> None:
+        """A fork goes on with the seed's numbers, as any copy does."""
+
+    def disconnect(self) -> None:
+        """The log is opened for each write."""
+
+
 class Bandit:
     """A contextual bandit that learns which of its feature maps to trust.
 
@@ -64,7 +128,7 @@ class Bandit:
     arguments. Any thread may call any method, and one that raises on bad input changes nothing.
     """
 
-    _keeper: "InMemory | Store"  # holds the state, and does the work
+    _keeper: "InMemory | Store"
 
     def __init__(
         self,
@@ -88,7 +152,7 @@ class Bandit:
         noise: float | None = None,
         norm_bound: float | None = None,
         horizon: int | None = None,
-        max_pending: int = 100_000,
+        max_pending: int | None = None,
         expire_after: float | None = None,
         expired_reward: float | None = None,
         memory: int = 1_000,
@@ -129,35 +193,34 @@ class Bandit:
         make = policy if callable(policy) else policy_factory(policy, settings.options)
         given = GivenArms(arms, descriptions, arm_features, costs, shortlist)
         with _ordinary_tensors():
-            server = assemble(settings, given, features, make, pick_device(device))
-            if sample is not None:
-                if not (contexts := snapshots(sample)):
-                    raise ValueError("sample must hold at least one context")
-                server.source.fit(contexts)
-            elif not callable(policy):  # bad options must fail now, and not at the first context
-                server.live.try_options()
-        if log is not None and not floor:
-            warnings.warn(NO_FLOOR, stacklevel=2)
-        state = State(server, Pending(settings), UniformNumbers(seed, "arms"), 0)
-        self._begin(state, log, tensorboard, store, features, spare_features)
+            learner = assemble(settings, given, features, make, pick_device(device), sample)
+        self._begin(learner, log, tensorboard, store, features, spare_features)
 
     def _begin(
-        self, state: State, log: Any, tensorboard: Any, store: Any, maps: Any, spares: Any
+        self,
+        learner: Learner,
+        log: Any = None,
+        tensorboard: Any = None,
+        store: Any = None,
+        maps: Any = None,
+        spares: Any = None,
     ) -> None:
         if store is None:
             if spares is not None:
                 raise ValueError("spare_features are for the workers of a store: pass store=…")
-            self._keeper = InMemory(state, log, tensorboard)
+            self._keeper = InMemory(learner, log)
         elif log is not None:
             raise ValueError("a store is a log already, which read_log reads: leave out log=…")
         else:
-            from torchbandits.bandit.store.store import Store
+            from torchbandits.bandit.store import Store
 
             with _ordinary_tensors():
-                self._keeper = Store(store, state, maps, spares, tensorboard)
-        self._lock = threading.RLock()
-        if (board := self._keeper.local.reports.board) is not None:
-            board.watch(self, lambda: len(self._keeper.local.pending.tickets))
+                self._keeper = Store(store, learner, maps, spares)
+        self._lock, self._board = threading.RLock(), None
+        if tensorboard is not None:
+            self._board = Board(tensorboard, self._keeper.learner.pending.heard)
+            self._keeper.listener = self._board.count_rewards
+        _IN_USE.add(self)
 
     @_locked
     def choose(
@@ -169,7 +232,7 @@ class Bandit:
 
         `candidates` brings the arms with the request instead, as a dict of their features.
         """
-        return self._keeper.choose(context, available, candidates)
+        return self._decide([Request(snapshot(context), available, candidates)])[0]
 
     @_locked
     def choose_slate(
@@ -181,12 +244,40 @@ class Bandit:
         candidates: Any = None,
     ) -> list[Decision]:
         """`size` different arms, from the top slot down. Each decision takes its own reward."""
-        return self._keeper.choose_slate(context, size, available, candidates)
+        require_count("size", size)
+        return self._decide([Request(snapshot(context), available, candidates, int(size))])
 
     @_locked
     def choose_batch(self, contexts: Any, available: Sequence[Any] | None = None) -> list[Decision]:
         """Run the maps once for all `contexts`. `available` has an entry for each."""
-        return self._keeper.choose_batch(contexts, available)
+        contexts = snapshots(contexts)
+        requests = list(map(Request, contexts, _for_each(available, len(contexts))))
+        with uncached():
+            return self._decide(requests) if requests else []
+
+    @_locked
+    def predict(self, contexts: Any) -> "pd.DataFrame":
+        """The expected reward of each arm, with a row for each context. It decides nothing."""
+
+        def scores(source: Source, block: list[Any], rows: slice) -> np.ndarray:
+            if (found := source.scores(block)) is None:
+                raise ValueError("this policy estimates no rewards, so it cannot predict them")
+            return found
+
+        return self._table(_sized(contexts), scores)
+
+    @_locked
+    def probabilities(
+        self, contexts: Any, available: Sequence[Any] | None = None
+    ) -> "pd.DataFrame":
+        """The chance that `choose` would give each arm, in the form of `predict`."""
+        offers = _for_each(available, len(contexts := _sized(contexts)))
+
+        def chances(source: Source, block: list[Any], rows: slice) -> list[np.ndarray]:
+            requests = list(map(Request, block, offers[rows]))
+            return list(self._keeper.learner.probabilities(source, requests))
+
+        return self._table(contexts, chances)
 
     @_locked
     def learn(self, id: str, reward: float, cost: float | None = None) -> None:
@@ -194,7 +285,7 @@ class Bandit:
 
         `cost` is what the decision has turned out to cost, for a bandit with a budget.
         """
-        self._keeper.learn(id, reward, cost)
+        self._learn([(id, reward, cost)], False)
 
     @_locked
     def learn_batch(
@@ -202,14 +293,19 @@ class Bandit:
         ids: Iterable[str],
         rewards: Iterable[float],
         costs: Iterable[float | None] | None = None,
-    ) -> None:
-        """Reward many pending decisions, in less time than one by one."""
+        unknown: Literal["raise", "skip"] = "raise",
+    ) -> int:
+        """Reward many pending decisions, all or none, and return their number.
+
+        `unknown="skip"` leaves out the ids that are not pending, so an upload can be sent twice.
+        """
+        require_choice("unknown", unknown, ("raise", "skip"))
         ids, rewards = list(ids), list(rewards)
         costs = [None] * len(ids) if costs is None else list(costs)
         for name, count in {"rewards": len(rewards), "costs": len(costs)}.items():
             if count != len(ids):
                 raise ValueError(f"there are {len(ids)} ids and {count} {name}")
-        self._keeper.learn_batch(ids, rewards, costs)
+        return self._learn(list(zip(ids, rewards, costs, strict=True)), unknown == "skip")
 
     @_locked
     def warm_start(self, log: Any, **columns: Any) -> None:
@@ -218,17 +314,25 @@ class Bandit:
         `log` is a file or a DataFrame, for which `columns` are the arguments of `read_log`; or
         rows `(context, arm, reward)`, each of which may end in a propensity.
         """
-        self._keeper.warm_start(log, columns)
+        self._change(lambda learner, now: warm_start(log, columns, learner, now))
 
     @_locked
     def expire(self) -> int:
         """Expire the decisions that are overdue, as `choose` does, and return their number."""
-        return self._keeper.expire()
+        return len(self._change(Learner.overdue))
 
     @_locked
     def weights(self) -> dict[str, float]:
         """q_t by map. Default maps appear with the first context, whose kind selects them."""
-        return self._keeper.weights()
+        return self._keeper.current().source.model.weights()
+
+    @_locked
+    def status(self) -> dict[str, int]:
+        """Counts of `decisions` and `rewards`, and of those `pending`, `expired` and `dropped`.
+
+        `held` rewards wait for their turn to be learned, and `inferred` misses came from silence.
+        """
+        return self._keeper.current(with_arrivals=True).status()
 
     @property
     def arms(self) -> list[Arm]:
@@ -238,12 +342,12 @@ class Bandit:
     @property
     def pending(self) -> int:
         """The number of decisions that wait for a reward."""
-        return len(self._current().pending.tickets)
+        return self.status()["pending"]
 
     @property
     def policy(self) -> Policy | None:
         """For reading. It is built at the first context, and again when its features change."""
-        return self._current().live.policy
+        return self._current().source.model.policy
 
     @_locked
     def add_arm(
@@ -254,7 +358,16 @@ class Bandit:
         cost: float | None = None,
     ) -> None:
         """Put one more arm on offer. The others keep what they have learned."""
-        self._keeper.add_arm(arm, description, features, cost)
+        arm = as_name(arm)
+        change = ArmChange.of({arm: features}, None, None if cost is None else {arm: cost})
+        change = change._replace(descriptions=None if description is None else [description])
+
+        def adding(learner: Learner, now: float) -> list[Event]:
+            if arm in learner.source.arms.positions:
+                raise ValueError(f"two arms are named {str(arm)!r}")
+            return [learner.checked(change)]
+
+        self._change(adding)
 
     @_locked
     def remove_arm(self, arm: Arm) -> None:
@@ -262,7 +375,7 @@ class Bandit:
 
         Its pending decisions can still be rewarded.
         """
-        self._keeper.remove_arm(arm)
+        self.update_arms(remove=[as_name(arm)])
 
     @_locked
     def update_arms(
@@ -275,32 +388,60 @@ class Bandit:
 
         `add` holds names, or each name's features or description. A known arm gets new ones.
         """
-        self._keeper.update_arms(add, remove, costs)
+        described = self._keeper.learner.source.model.features.arms.descriptions is not None
+        change = ArmChange.of(add, remove, costs, described)
+        self._change(lambda learner, now: [learner.checked(change)])
 
     def add_map(self, name: str, module: Any) -> None:
         """Let one more feature map compete.
 
         Its agent learns the last `memory` rewards, and starts level with the leader.
 
-        Without a store, other threads go on choosing and learning meanwhile.
+        Other threads go on choosing and learning meanwhile.
         """
         with _ordinary_tensors():
-            self._keeper.add_map(name, module, self._lock)
+            with self._lock:
+                if self._keeper.has_added(name, module):
+                    return
+                new = NewMap(self._keeper.current().source.model, name, module)
+                trains_apart = new.can_train_apart
+            if trains_apart:
+                new.train()
+            with self._lock:
+                self._rebuild(new.added_to)
 
     @_locked
     def remove_map(self, name: str) -> None:
         """Drop a map and its agents. The others keep what they have learned."""
-        self._keeper.remove_map(name)
+        self._rebuild(lambda model: model.without_map(name))
 
     @_locked
     def save(self, path: str | Path) -> None:
         """Write all state but fixed maps' weights. `path` is replaced whole or not at all."""
-        save_state(self._keeper.current().state, path)
+        files.write(path, saving.pack(self._keeper.current(with_arrivals=True)))
 
     @_locked
-    def prune(self, older_than: float) -> int:
-        """Delete the store's decisions that ended over `older_than` seconds ago, and count them."""
-        return self._keeper.prune(older_than)
+    def prune(self, older_than: float | None = None, *, ids: Iterable[str] | None = None) -> int:
+        """Erase the raw contexts of some decisions for good, and return their number.
+
+        Those are the decisions that ended over `older_than` seconds ago, and those of `ids`.
+        """
+        if older_than is None and ids is None:
+            raise ValueError("prune needs older_than=SECONDS, or ids=[…]")
+        if older_than is not None:
+            require_between("older_than", older_than, 0)
+        named = [] if ids is None else [ids] if isinstance(ids, str) else list(ids)
+        if not all(isinstance(id, str) and id.isprintable() for id in named):
+            raise ValueError("ids must hold the ids of decisions, which are strings")
+        self._keeper.current()
+        before = -math.inf if older_than is None else self._keeper.now() - older_than
+        erasure = Erasure(frozenset(named), before)
+
+        def plan(learner: Learner, now: float) -> Iterator[list[Event]]:
+            learner.source.erased(lambda each: erasure.covers(each.id, each.time))  # it may fail
+            yield [erasure]
+
+        return len(self._keeper.prune(erasure, plan))
 
     @classmethod
     def load(
@@ -322,15 +463,20 @@ class Bandit:
         A new `store` begins with the file's state, and one that exists keeps its own.
         """
         with _ordinary_tensors():
-            state = load_state(path, features, policy, pick_device(device))
+            learner = saving.unpack(files.read(path), features, policy, pick_device(device))
         bandit = cls.__new__(cls)
-        bandit._begin(state, log, tensorboard, store, features, spare_features)
+        bandit._begin(learner, log, tensorboard, store, features, spare_features)
         return bandit
 
     @_locked
     def close(self) -> None:
         """Close the log and TensorBoard's file. The bandit goes on working without them."""
-        self._keeper.close()
+        if self._board is not None:
+            self._board.close(self._keeper.learner)
+        if isinstance(self._keeper, InMemory):
+            self._keeper.log = None
+        self._board = self._keeper.listener = None
+        self._keeper.disconnect()
 
     def __enter__(self) -> Self:
         return self
@@ -338,6 +484,130 @@ class Bandit:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in FREE_SETTINGS:
+            raise AttributeError(f"a Bandit has no attribute {name!r}")
+        return getattr(self._keeper.learner.settings, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in FREE_SETTINGS:
+            with self._lock:
+                learner = self._keeper.learner
+                learner.settings = replace(learner.settings, **{name: value})
+        elif name in _ARGUMENTS and type(self) is Bandit:  # a subclass may keep its own
+            raise AttributeError(f"{name} cannot be set, only {', '.join(FREE_SETTINGS)}")
+        else:
+            super().__setattr__(name, value)
+
     @_locked
-    def _current(self) -> InMemory:
+    def __getstate__(self) -> tuple[Any, ...]:
+        """A copy is a bandit in memory, with no store, log or charts."""
+        learner = self._keeper.current(with_arrivals=True)
+        features, make = learner.source.model.features, learner.source.model.make
+        maps, factory = (
+            replace(features.maps, default_maps=None),
+            None if features.settings.policy else make,
+        )
+        return files.to_bytes(saving.pack(learner)), maps, factory, features.device
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        with _ordinary_tensors():
+            self._begin(saving.unpack(files.from_bytes(state[0], "the pickle"), *state[1:]))
+
+    @_locked
+    def _current(self) -> Learner:
         return self._keeper.current()
+
+    def _decide(self, requests: Sequence[Request]) -> list[Decision]:
+        if self._board is None:
+            return self._keeper.decide(requests)
+        start = time.perf_counter()
+        decisions = self._keeper.decide(requests)
+        seconds, waiting = time.perf_counter() - start, self._keeper.learner.pending.waiting
+        self._board.count_decisions(decisions, seconds, len(waiting))
+        return decisions
+
+    def _learn(self, calls: list[tuple[str, Any, Any]], skips_unknown: bool) -> int:
+        outcomes, is_correction = list[Any](), self._keeper.is_correction
+
+        def plan(learner: Learner, now: float) -> Iterator[Sequence[Event]]:
+            if is_correction is not None:  # a reward that is too late then corrects the record
+                yield learner.overdue(now)
+            outcomes[:] = learner.outcomes(calls, now, skips_unknown, is_correction)
+            yield outcomes
+
+        self._keeper.change(plan, SECONDS_FOR_A_REWARD * len(calls))
+        return len(outcomes)
+
+    def _change(self, make: Callable[[Learner, float], Sequence[Event]]) -> list[Event]:
+        events: list[Event] = []
+
+        def plan(learner: Learner, now: float) -> Iterator[Sequence[Event]]:
+            events[:] = make(learner, now)
+            yield events
+
+        self._keeper.change(plan, SECONDS_FOR_A_CHANGE)
+        return events
+
+    def _rebuild(self, change: Callable[[Model], Model]) -> None:
+        def rebuilt(learner: Learner, now: float) -> list[Event]:
+            return [Rebuilt(replace(learner.source, model=change(learner.source.model)))]
+
+        self._change(rebuilt)
+
+    def _table(
+        self, contexts: Any, compute: Callable[[Source, list[Any], slice], Any]
+    ) -> "pd.DataFrame":
+        """A row for each context, worked out in blocks, and with no change of state."""
+        import pandas as pd
+
+        learner = self._keeper.current()
+        source, choices = learner.source, OwnChoices(learner.settings.seed)
+        table, size = np.empty((len(contexts), len(source.arms.names))), 4 * source.model.block
+        for start in range(0, len(contexts), size):
+            rows = slice(start, start + size)
+            block = snapshots(getattr(contexts, "iloc", contexts)[rows])
+            source = source.started(Request(block[0])) if source.model.policy is None else source
+            with uncached(), choices.of(source.model):
+                table[rows] = compute(source, block, rows)
+        index = contexts.index if hasattr(contexts, "iloc") else None
+        return pd.DataFrame(table, index, list(source.arms.names), copy=False)
+
+
+def _sized(contexts: Any) -> Any:
+    is_sliced = hasattr(contexts, "shape") or isinstance(contexts, list | tuple)
+    return contexts if is_sliced else snapshots(contexts)
+
+
+def _for_each(available: Sequence[Any] | None, contexts: int) -> Sequence[Any]:
+    if available is not None and len(available) != contexts:
+        raise ValueError(f"available has {len(available)} entries for {contexts} contexts")
+    return [None] * contexts if available is None else available
+
+
+def _before_fork() -> None:
+    """A child must inherit no call half done, and no connection, whose socket it would share."""
+    for bandit in list(_IN_USE):
+        bandit._lock.acquire()
+        _FORKING.append(bandit)
+        bandit._keeper.disconnect()
+
+
+def _after_fork(is_child: bool) -> None:
+    while _FORKING:
+        bandit = _FORKING.pop()
+        if is_child:
+            bandit._keeper.learner.pending.ids.renew()
+            bandit._keeper.renew_randomness()
+        bandit._lock.release()
+
+
+_ARGUMENTS = frozenset(inspect.signature(Bandit).parameters)
+_IN_USE: WeakSet[Bandit] = WeakSet()
+_FORKING: list[Bandit] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _after_fork(is_child=False),
+        after_in_child=lambda: _after_fork(is_child=True),
+    )

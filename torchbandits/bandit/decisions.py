@@ -1,10 +1,24 @@
-"""What a bandit says about one choice."""
+"""From the arms on offer to decisions. One decision is a slate of one."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from torchbandits.bandit.inputs.arms import Arm, Names
-from torchbandits.policies.base import HostAnswer
+import numpy as np
+import torch
+
+from torchbandits.bandit.inputs import Arm, Names
+from torchbandits.bandit.pending import MOST_LISTED, Ids, Ticket
+from torchbandits.data.codec import Context
+from torchbandits.limits import MAX_ARMS
+from torchbandits.policies.base import HostAnswer, draw_one
+from torchbandits.policies.budget import Pacer, values_of
+from torchbandits.randomness import UniformNumbers
+
+FINER = 2**-24  # a second uniform number fills the gaps between those of float32
+UNBOUNDED = np.array([[0.0], [-np.inf], [np.inf]])  # around a retriever's estimate
+
+Mask = np.ndarray | None  # over the arms of an offer; None stands for all
 
 
 @dataclass(frozen=True)
@@ -30,15 +44,17 @@ class Decision:
     slot: int | None = None  # from 0
 
     @classmethod
-    def of(cls, id: str, arm: Arm, propensity: float, answer: HostAnswer, names: Names) -> Self:
+    def of(cls, ticket: Ticket, answer: HostAnswer, names: Names) -> Self:
         """The dictionaries are built from `answer` when they are first read."""
         decision = object.__new__(cls)
         vars(decision).update(
-            id=id,
-            arm=arm,
-            propensity=propensity,
+            id=ticket.id,
+            arm=ticket.arm,
+            propensity=ticket.propensity,
             certified=answer.certified,
             map=answer.map,
+            slate=ticket.slate,
+            slot=ticket.slot,
             _found=(answer, names),
         )
         return decision
@@ -56,3 +72,140 @@ class Decision:
             bounds=dict(zip(names, zip(lows, highs, strict=True), strict=False)),
         )
         return vars(self)[name]
+
+
+class Request(NamedTuple):
+    """`Bandit.choose_slate` explains each. `size` is None for a single decision."""
+
+    context: Context
+    available: Any = None
+    candidates: Any = None
+    size: int | None = None
+
+    def require_room(self, offered: int) -> None:
+        if (self.size or 1) > offered:
+            raise ValueError(
+                f"a slate of {self.size:,} needs as many arms, and {offered:,} are on offer"
+            )
+
+
+@dataclass(slots=True)
+class Offer:
+    """The arms that one request may get. `available`, `costs` and `rough` follow `names`.
+
+    `answer` gives the policy's distribution under a mask. Where the policy has seen only the
+    positions `scored`, both are about those, and `rough` is a quick estimate for every arm.
+    """
+
+    names: Sequence[Arm]
+    available: Mask
+    answer: Callable[[Any], HostAnswer]
+    features_of: Callable[[int], Context] | None = None
+    costs: np.ndarray | None = None
+    kept: Any = None  # for the tickets
+    scored: np.ndarray | None = None
+    rough: np.ndarray | None = None
+
+    def among(self, left: Mask, pacer: Pacer | None) -> tuple[Mask, HostAnswer]:
+        """Those of the arms `left` that can be afforded, and an answer that counts their cost."""
+        is_left = left if self.scored is None or left is None else left[self.scored]
+        answer = self.answer(is_left)
+        if pacer is None or self.costs is None:
+            return left, answer
+        costs = torch.from_numpy(
+            (self.costs if self.scored is None else self.costs[self.scored])[None]
+        )
+        mask = torch.ones_like(costs).bool() if is_left is None else torch.from_numpy(is_left[None])
+        values = torch.zeros_like(costs)
+        if answer.estimates is not None:
+            scores, lows, highs = torch.from_numpy(answer.estimates[:, None])
+            values = values_of(scores, lows, highs, mask)
+        limit, worthwhile = pacer.narrow(values, costs, mask)
+        if not torch.equal(worthwhile, mask):
+            answer = self.answer(worthwhile[0].numpy())
+        affordable = self.costs <= limit.item()
+        return affordable if left is None else left & affordable, answer
+
+    def completed(
+        self, answer: HostAnswer, allowed: Mask, floor: float, places: np.ndarray | None = None
+    ) -> HostAnswer:
+        """`answer` about all arms, or those at the sorted `places`, and with the floor in it."""
+        listed = slice(None) if places is None else places
+        if self.scored is not None and self.rough is not None:
+            at = self.scored if places is None else places.searchsorted(self.scored)
+            estimates = self.rough[listed] + UNBOUNDED
+            probabilities = np.zeros(estimates.shape[1])
+            probabilities[at] = answer.probabilities
+            if answer.estimates is not None:
+                estimates[:, at] = answer.estimates
+                answer = answer._replace(estimates=estimates)
+            answer = answer._replace(probabilities=probabilities)
+        if not floor:
+            return answer
+        even = 1 / len(self.names) if allowed is None else allowed[listed] / allowed.sum()
+        return answer._replace(probabilities=(1 - floor) * answer.probabilities + floor * even)
+
+
+class Draws(NamedTuple):
+    """What the decisions of one call share. `pacer` is a copy, which they charge."""
+
+    time: float
+    floor: float
+    ids: Ids
+    random: UniformNumbers
+    pacer: Pacer | None
+
+    def fill(self, request: Request, offer: Offer) -> list[tuple[Decision, Ticket]]:
+        """Draw each slot from the arms that are left.
+
+        A share `floor` of the draws is uniform over all that can be afforded, scored or not.
+        """
+        time, floor, ids, random, pacer = self
+        left, names, scored = offer.available, offer.names, offer.scored
+        slots: list[tuple[Decision, Ticket]] = []
+        for slot in range(request.size or 1):
+            allowed, answer = offer.among(left, pacer)
+            if floor and random.next() < floor:
+                among = range(len(names)) if allowed is None else np.flatnonzero(allowed)
+                place = int(among[int((random.next() + FINER * random.next()) * len(among))])
+            else:
+                place = draw_one(answer.probabilities, random.next())
+                place = place if scored is None else scored.item(place)
+            if scored is None or len(names) <= MAX_ARMS:
+                places, listed, at = None, tuple(names), place
+            else:
+                places = np.union1d(scored, [place])
+                listed, at = _picked(names, places), int(places.searchsorted(place))
+            answer = offer.completed(answer, allowed, floor, places)
+            propensity = min(answer.probabilities.item(at), 1.0)
+            offered = listed if len(listed) <= MOST_LISTED else len(listed)
+            ticket = Ticket(ids.new(), time, names[place], propensity, offered, request.context)
+            ticket.kept = offer.kept
+            if allowed is not None:
+                _note_offer(ticket, offer, allowed, place)
+            if offer.features_of is not None:
+                ticket.features = offer.features_of(place)
+            if pacer is not None and offer.costs is not None:
+                ticket.cost = offer.costs.item(place)
+                pacer.charge(torch.from_numpy(offer.costs[place : place + 1]))
+            if request.size is not None:
+                ticket.slate, ticket.slot = slots[0][1].id if slots else ticket.id, slot
+                left = np.ones(len(names), bool) if left is None else left.copy()
+                left[place] = False
+            slots.append((Decision.of(ticket, answer, listed), ticket))
+        return slots
+
+
+def _note_offer(ticket: Ticket, offer: Offer, allowed: np.ndarray, place: int) -> None:
+    """List the arms that were scored and could be drawn, and the one that was."""
+    scored, size = offer.scored, int(np.count_nonzero(allowed))
+    places = (
+        np.flatnonzero(allowed) if scored is None else np.union1d(scored[allowed[scored]], place)
+    )
+    if len(places) < len(offer.names):
+        ticket.offered = _picked(offer.names, places)
+    ticket.offer_size = size if size > len(places) else None
+
+
+def _picked(names: Sequence[Arm], places: np.ndarray) -> Names:
+    return tuple(names[at] for at in places.tolist())

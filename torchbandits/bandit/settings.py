@@ -3,18 +3,19 @@
 import json
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torchbandits.bandit.inputs import as_number
 
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
 from torchbandits.features.pipeline import OUTPUT_STEPS, Preparation
 from torchbandits.limits import LARGEST_REWARD, MAX_ARMS
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
+# No state depends on these, so they can be set at any time, and workers may differ in them.
+FREE_SETTINGS = ("floor", "max_pending", "expire_after", "expired_reward")
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Settings:
     noise: float | None
     norm_bound: float | None
     horizon: int | None
-    max_pending: int
+    max_pending: int | None
     expire_after: float | None
     expired_reward: float | None
     memory: int
@@ -45,7 +46,6 @@ class Settings:
         require_choice("reward", self.reward, ("binary", "real"))
         require_choice("dtype", self.dtype, DTYPES)
         require_between("floor", self.floor, 0, 1)
-        require_count("max_pending", self.max_pending)
         require_count("memory", self.memory, least=0)
         require_count("shortlist", self.shortlist, 0, MAX_ARMS)
         if self.budget is not None:
@@ -54,8 +54,9 @@ class Settings:
         for name in ("noise", "norm_bound", "expire_after"):
             if getattr(self, name) is not None:
                 require_positive(name, getattr(self, name))
-        if self.horizon is not None:
-            require_count("horizon", self.horizon)
+        for name in ("horizon", "max_pending"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
         if self.expired_reward is not None:
             self.checked_reward(self.expired_reward, "expired_reward")
         if self.exclusive and self.reward != "binary":
@@ -97,10 +98,3 @@ class Settings:
                 f"{name} must be a finite number within ±{LARGEST_REWARD:g}, not {reward!r:.60}"
             )
         return float(value)
-
-
-def as_number(value: Any) -> Any:
-    """A Python number from one of any library, or None."""
-    if isinstance(value, Tensor | np.ndarray | np.generic) and value.reshape(-1).shape == (1,):
-        value = value.item()
-    return value if isinstance(value, int | float | Real) else None

@@ -18,7 +18,7 @@ from torchbandits.checks import require_count
 from torchbandits.data import vowpal
 from torchbandits.data.csv_log import CONTEXT_PREFIX, MARKER, REST, TEXT, LogRow
 from torchbandits.data.files import with_fields_as_columns
-from torchbandits.data.journal.address import is_store
+from torchbandits.data.journal.entries import is_store
 from torchbandits.data.leaks import holds_times, is_identifier_name, seconds_of, why_left_out
 from torchbandits.data.logs import Log, by_name, without_point
 from torchbandits.data.numbers import NumberFormat, as_words, holds_lists

@@ -1,172 +1,246 @@
 """Arms that are known by their features. The policy scores a shortlist of them."""
 
+import copy
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from torchbandits.bandit.catalogue.encoding import Embedder, widths_of
-from torchbandits.bandit.catalogue.items import Items, require_distinct
-from torchbandits.bandit.catalogue.offering import OfferedItems
-from torchbandits.bandit.catalogue.pairing import Sides, joined
-from torchbandits.bandit.catalogue.places import PLAYED, Places
-from torchbandits.bandit.catalogue.records import RecordBook
-from torchbandits.bandit.catalogue.retriever import Retriever
-from torchbandits.bandit.catalogue.shortlists import (
-    seeds_of,
+from torchbandits.bandit.arms import Arms
+from torchbandits.bandit.catalogue.encoding import Embedder, Encoders, joined, widths_of
+from torchbandits.bandit.catalogue.items import Items, OfferedItems, require_distinct
+from torchbandits.bandit.catalogue.retriever import (
+    RecordBook,
+    Retrieval,
+    Retriever,
     shortlist,
-    shortlist_length,
     within_budget,
 )
-from torchbandits.bandit.inputs.contexts import Context, ContextCodec
-from torchbandits.bandit.inputs.examples import Example, Logged
-from torchbandits.bandit.inputs.tables import Arm, ArmChange, named_entries, require_features
-from torchbandits.bandit.learning.live import LivePolicy, Teach
+from torchbandits.bandit.decisions import Offer, Request
+from torchbandits.bandit.inputs import Arm, ArmChange, named_entries, require_features
+from torchbandits.bandit.model import Example, Logged, Model
 from torchbandits.bandit.pending import Ticket
-from torchbandits.bandit.serving.every_arm import Lesson
-from torchbandits.bandit.serving.offers import Request, ScoredOffer
-from torchbandits.bandit.serving.spending import Spending
+from torchbandits.bandit.settings import Settings
+from torchbandits.bandit.spending import Spending
+from torchbandits.data.codec import Context, ContextCodec
+from torchbandits.features.maps.families import Family, DefaultMaps
+from torchbandits.features.maps.matching import ItemSample, Widths, matching_maps
 from torchbandits.features.pipeline import FIT_ROWS
+from torchbandits.recipe import Recipe
+from torchbandits.state import uninterrupted
+
+PLAYED = 0  # the arm as which every item is taught
+WIDEST_FOR_KERNELS = 48  # numbers in a pair; a few hundred rows cannot cover many more
 
 
-class Catalogue:
-    """There is no `retriever` until both a context and an item have shown their forms.
+@dataclass(frozen=True, eq=False)
+class Shortlist(Arms):
+    """The arms that the policy has in place of the items.
 
-    Until the forms are `settled`, by a sample or a reward, they are those of the first request.
-    So what is learned follows from the rewards, whichever request came first.
+    Each of the policy's contexts is a context joined to an item. `widths` is None until both sides are known.
     """
 
+    widths: Widths | None = None
+    sample: ItemSample = lambda: None
+
+    @classmethod
+    def of_size(cls, size: int, **known: Any) -> "Shortlist":
+        return cls(tuple(range(size)), features={}, **known)
+
+    def __post_init__(self) -> None:
+        pass
+
+    @property
+    def action_columns(self) -> int | None:
+        return None if self.widths is None else sum(self.widths.item)
+
+    def inputs(self, context: Context) -> list[Context]:
+        return [context]
+
+    def one_input(self, context: Context, turn: int) -> Context:
+        return context
+
+    def default_maps(self, settings: Settings, recipe: Recipe) -> dict[str, Family] | None:
+        assert self.widths is not None
+        maps = {"pairs": matching_maps(self.widths, self.sample, settings.seed, recipe)}
+        is_narrow = sum(self.widths.context + self.widths.item) <= WIDEST_FOR_KERNELS
+        if is_narrow and settings.policy == "stacking":
+            maps["kernel"] = recipe.resolve("maps", DefaultMaps()).kernel(settings.seed)
+        return maps
+
+
+@dataclass(eq=False)
+class Catalogue:
+    """The source of offers for many items. It has the methods of `EveryArm`.
+
+    There is no `retriever` until both a context and an item have shown their forms. Until those
+    are settled, by a sample or a reward, they are the first request's. So what is learned follows
+    from the rewards, whichever request came first.
+    """
+
+    model: Model
+    arms: Items
+    records: RecordBook
+    encoders: Encoders
     retriever: Retriever = None  # type: ignore[assignment]
+    is_settled: bool = False
 
-    def __init__(self, live: LivePolicy, spending: Spending | None) -> None:
-        self.live, self.spending, self.settings = live, spending, live.settings
-        self.arms = Items()
-        self.records, self.settled = RecordBook(self.arms), False
-        self.sides = Sides(self.settings, Embedder(str(live.features.device)))
-        if spending is not None:
-            self.arms.add_table("costs", 1, np.float64)
+    @classmethod
+    def empty(cls, model: Model) -> Self:
+        features, items = model.features, Items()
+        if features.settings.budget is not None:
+            items.add_table("costs", 1, np.float64)
+        records = RecordBook(items, features.recipe.resolve("retrieval", Retrieval()))
+        encoders = Encoders(features.settings, Embedder(str(features.device)))
+        return cls(model, items, records, encoders)
 
-    def fit(self, sample: Sequence[Context]) -> None:
+    def fitted(self, sample: Sequence[Context]) -> Self:
         if not self.arms.positions:
             raise ValueError("sample needs arms to pair its contexts with")
-        sample = sample[:: len(sample) // FIT_ROWS + 1]
-        self.sides, contexts = self.sides.contexts(sample)
+        encoders, contexts = self.encoders.contexts(sample[:: len(sample) // FIT_ROWS + 1])
         items = self.arms.sample().numpy()  # type: ignore[union-attr]
         turns = np.arange(max(len(contexts), len(items)))
-        self._start()
-        self.live.fit(list(joined(contexts[turns % len(contexts)], items[turns % len(items)])))
-        self.settled = True
+        pairs = joined(contexts[turns % len(contexts)], items[turns % len(items)])
+        fresh = self._fresh(encoders)
+        return replace(fresh, model=fresh.model.fitted(list(pairs)), is_settled=True)
 
-    def warm_start(self, rows: Sequence[Logged]) -> None:
-        examples = [row.example for row in rows]
-        with self._undone_on_error():
-            items = self._vectors([(row.example.arm, row.shown) for row in rows])
-            pairs = joined(self._settle([example.context for example in examples]), items)
-            self.live.observe([pairs[0]])  # a map that cannot read the pairs must fail now
-        self.live.warm_start([self._note(*each) for each in zip(pairs, examples, strict=True)])
+    def started(self, request: Request) -> Self:
+        encoders, offer = self._offered(request)
+        encoders, context = encoders.contexts([request.context])
+        fresh = self._fresh(encoders)
+        return replace(fresh, model=fresh.model.started(joined(context, offer.vectors[:1])[0]))
 
-    def prepare(self, requests: Sequence[Request]) -> list[Callable[[], ScoredOffer]]:
-        """Check all requests and encode them. Each result scores its items when it is called."""
-        with self._undone_on_error():
-            offers = [self._offered(request) for request in requests]
-            self.sides, contexts = self.sides.contexts([request.context for request in requests])
-            if self.retriever is None:
-                self._start()
-                self.live.observe(list(joined(contexts[:1], offers[0].vectors[:1])))
-        each = zip(requests, contexts, offers, strict=True)
-        return [partial(self._score, self.sides, *entry) for entry in each]
+    def settled(self, ticket: Ticket) -> Self:
+        if self.is_settled:
+            return self
+        fresh, pairs = self._settled_by([(ticket.context, ticket.arm, ticket.features)])
+        return replace(fresh, model=fresh.model.started(pairs[0]))
 
-    def lesson(self, ticket: Ticket, kept: np.ndarray | None) -> Lesson:
-        """By the features that were shown, even if the item has changed or gone since."""
-        with self._undone_on_error():
-            item = self._vectors([(ticket.arm, ticket.features)])
-            pair = joined(self._settle([ticket.context]), item)[0]
-            columns = self.live.observe([pair])[0]
+    def warmed(self, rows: Sequence[Logged]) -> Self:
+        shown = [(row.example.context, row.example.arm, row.shown) for row in rows]
+        if self.is_settled:
+            other, pairs = replace(self, retriever=self.retriever.copy()), self._pairs(shown)[1]
+        else:
+            other, pairs = self._settled_by(shown)
+        other.records = self.records.copy()
+        paired = (row.example._replace(context=x) for row, x in zip(rows, pairs, strict=True))
+        return replace(other, model=other.model.warmed(list(map(other.note, paired))))
 
-        def teach_reward(reward: float, teach: Teach) -> None:
-            example = self._note(pair, Example(None, ticket.arm, reward, ticket.slot or 0))
-            teach(example, columns, self.live.arms.names)
-
-        return teach_reward
-
-    def change(self, change: ArmChange) -> None:
-        items, names = self.arms, change.added
+    def changed(self, change: ArmChange) -> Self:
+        """The tables are changed in place, after all that can fail, since they may be huge."""
+        items, names, encoders = self.arms, change.added, self.encoders
         if change.descriptions is not None:
             raise ValueError("this bandit was made without descriptions=…, so no arm can have one")
         items.check(names, change.removed)
         if names:
             entries = require_features(names, change.features)
-            self.sides, vectors = self.sides.items(names, entries)
-            rows = items.put(names, vectors, self.sides.sources(entries))
-            self.records.admit(names)
-            if self.retriever is not None:
-                self.retriever.renew_keys(rows)
-        items.remove(change.removed)
+            encoders, vectors = encoders.items(names, entries)
+        with uninterrupted():
+            if names:
+                self.encoders = encoders
+                rows = items.put(names, vectors, encoders.sources(entries))
+                self.records.admit(names)
+                if self.retriever is not None:
+                    self.retriever.renew_keys(rows)
+            items.remove(change.removed)
+        return self
 
-    def renew_costs(self, names: Iterable[Arm]) -> None:
-        assert self.spending is not None
+    def erased(self, is_erased: Callable[[Example], bool]) -> Self:
+        other = replace(self, model=self.model.erased(is_erased))
+        if self.retriever is not None:
+            other.retriever = copy.copy(self.retriever)
+            other.retriever.recent = [e for e in self.retriever.recent if not is_erased(e)]
+        self.encoders.embedder.recent.clear()
+        return other
+
+    def offers(self, requests: Sequence[Request], spending: Spending | None) -> Iterator[Offer]:
+        """All requests are checked and encoded before the first is scored."""
+        offered = [self._offered(request)[1] for request in requests]
+        contexts = self.encoders.contexts([request.context for request in requests])[1]
+        for request, context, items in zip(requests, contexts, offered, strict=True):
+            yield self._scored(context, items, request.size or 1, spending)
+
+    def scores(self, contexts: Sequence[Context]) -> np.ndarray | None:
+        rows = []
+        for offer in self.offers(list(map(Request, contexts)), None):
+            answer = offer.completed(offer.among(offer.available, None)[1], None, 0)
+            if answer.estimates is None:
+                return None
+            rows.append(answer.estimates[0, offer.available])
+        return np.array(rows)
+
+    def read(self, ticket: Ticket) -> tuple[Context, np.ndarray, None]:
+        """By the features that were shown, even if the item has changed or gone since."""
+        features = self.model.features
+        if ticket.kept is None or ticket.kept[0] is not features.stamp:
+            pair = self._pairs([(ticket.context, ticket.arm, ticket.features)])[1][0]
+            ticket.kept = features.stamp, features.columns([pair])[0], pair
+        return ticket.kept[2], ticket.kept[1], None
+
+    def note(self, example: Example) -> Example:
+        """Teach the retriever and the item's record, and return what the policy is to learn."""
+        records, standing = self.records, self.records.standing(self.records.of([example.arm]))
+        records.learn(example.arm, *self.retriever.learn(example))
+        return example._replace(arm=PLAYED, record=standing.item())
+
+    def renew_costs(self, names: Iterable[Arm], spending: Spending) -> None:
         positions = self.arms.positions
         names = [name for name in names if name in positions]
-        self.arms["costs"][[positions[name] for name in names], 0] = self.spending.expected(names)
+        self.arms["costs"][[positions[name] for name in names], 0] = spending.expected(names)
 
     def record(self, codec: ContextCodec) -> dict[str, Any]:
         return {
             "items": self.arms.record(codec),
             "records": self.records.record(codec),
-            "sides": self.sides.record(),
-            "settled": self.settled,
+            "encoders": self.encoders.record(),
+            "is_settled": self.is_settled,
             "retriever": self.retriever and self.retriever.record(codec),
         }
 
-    def restore(self, record: dict[str, Any], codec: ContextCodec) -> None:
+    def restored(self, record: dict[str, Any], codec: ContextCodec) -> Self:
         self.arms.restore(record["items"], codec)
         self.records.restore(record["records"], codec)
-        self.sides, self.settled = self.sides.restored(record["sides"]), record["settled"]
-        if record["retriever"] is not None:
-            self._start()
-            self.retriever.restore(record["retriever"], codec)
+        encoders = self.encoders.restored(record["encoders"])
+        if record["retriever"] is None:
+            return replace(self, encoders=encoders)
+        fresh = self._fresh(encoders)
+        fresh.retriever.restore(record["retriever"], codec)
+        return replace(fresh, is_settled=record["is_settled"])
 
-    def _start(self) -> None:
-        """Begin anew for the forms that the sides have."""
-        assert self.sides.context and self.sides.item
-        widths, items = widths_of(self.sides.context, self.sides.item), self.arms
-        places = Places.for_shortlist(self.settings.shortlist, widths=widths, sample=items.sample)
-        self.retriever = Retriever(items, widths, self.settings)
-        self.live.restart(replace(self.live.features, arms=places))
+    def _fresh(self, encoders: Encoders) -> Self:
+        """With a new retriever, and a model that has not started, for these encoders' forms."""
+        assert encoders.context and encoders.item
+        widths, settings = widths_of(encoders.context, encoders.item), encoders.settings
+        arms = Shortlist.of_size(settings.shortlist, widths=widths, sample=self.arms.sample)
+        retriever = Retriever(self.arms, widths, self.model.features)
+        model = self.model.unstarted(arms)
+        return replace(self, model=model, encoders=encoders, retriever=retriever)
 
-    def _vectors(self, shown: Sequence[tuple[Arm, Context]]) -> np.ndarray:
-        """`[rewards, width]`, from each one's arm and its features; None takes its present ones."""
-        if not (self.settled or self.arms.has_had_items):
-            self.sides = self.sides._replace(item=None)
-        vectors: list[Any] = [self.arms.vector_of(*each) for each in shown]
+    def _settled_by(self, shown: Sequence[tuple[Context, Arm, Context]]) -> tuple[Self, np.ndarray]:
+        item = self.encoders.item if self.arms.has_had_items else None
+        blank = replace(self, encoders=self.encoders._replace(context=None, item=item))
+        encoders, pairs = blank._pairs(shown)
+        return replace(self._fresh(encoders), is_settled=True), pairs
+
+    def _pairs(self, shown: Sequence[tuple[Context, Arm, Context]]) -> tuple[Encoders, np.ndarray]:
+        """Of contexts, arms and the features that were shown; None takes an arm's present ones."""
+        encoders = self.encoders
+        vectors: list[Any] = [self.arms.vector_of(arm, features) for _, arm, features in shown]
         if new := [at for at, vector in enumerate(vectors) if vector is None]:
-            names, entries = zip(*(shown[at] for at in new), strict=True)
-            self.sides, encoded = self.sides.items(names, entries)
+            _, names, entries = zip(*(shown[at] for at in new), strict=True)
+            encoders, encoded = encoders.items(names, entries)
             for at, vector in zip(new, encoded[:, None], strict=True):
                 vectors[at] = vector
-        return np.concatenate(vectors)
+        encoders, contexts = encoders.contexts([context for context, *_ in shown])
+        return encoders, joined(contexts, np.concatenate(vectors))
 
-    def _settle(self, contexts: Sequence[Context]) -> np.ndarray:
-        """Encode the contexts of rewards. The first of all fix the forms for good."""
-        if self.settled:
-            return self.sides.contexts(contexts)[1]
-        self.sides, vectors = self.sides._replace(context=None).contexts(contexts)
-        self._start()
-        self.settled = True
-        return vectors
-
-    def _note(self, pair: np.ndarray, example: Example) -> Example:
-        """Teach the retriever and the item's record, and return what the policy is to learn."""
-        records, standing = self.records, self.records.standing(self.records.of([example.arm]))
-        records.learn(example.arm, *self.retriever.learn(pair, example.slot, example.reward))
-        return Example(pair, PLAYED, example.reward, example.slot, standing.item())
-
-    def _offered(self, request: Request) -> OfferedItems:
+    def _offered(self, request: Request) -> tuple[Encoders, OfferedItems]:
+        encoders = self.encoders
         if request.candidates is None:
-            offer = OfferedItems.among(self.arms, request.available)  # type: ignore[arg-type]
+            offer = OfferedItems.among(self.arms, request.available)
         elif request.available is not None:
             raise ValueError("pass available=… or candidates=…, not both")
         else:
@@ -174,56 +248,36 @@ class Catalogue:
             if not names:
                 raise ValueError("candidates must hold at least one arm")
             require_distinct(names)
-            self.sides, vectors = self.sides.items(
-                names, entries := require_features(names, entries)
-            )
+            encoders, vectors = encoders.items(names, entries := require_features(names, entries))
             offer = OfferedItems(
-                names, np.ones(len(names), bool), vectors, self.sides.sources(entries)
+                names, np.ones(len(names), bool), vectors, encoders.sources(entries)
             )
         request.require_room(int(np.count_nonzero(offer.available)))
-        return offer
+        return encoders, offer
 
-    def _score(
-        self, sides: Sides, request: Request, context: np.ndarray, offer: OfferedItems
-    ) -> ScoredOffer:
-        if sides != self.sides:  # an expired decision's reward has settled the forms
-            return self.prepare([request])[0]()
-        items, rows, size, rough = self.arms, offer.rows, request.size or 1, None
-        records = self.records.of(offer.names) if rows is None else items["records"][rows]
-        costs = None
-        if self.spending is not None:
-            costs = self.spending.expected(offer.names) if rows is None else items["costs"][rows, 0]
-        length, scored = shortlist_length(self.settings.shortlist, size), np.arange(len(records))
+    def _scored(
+        self, context: np.ndarray, offer: OfferedItems, size: int, spending: Spending | None
+    ) -> Offer:
+        items, book, rows, settings = self.arms, self.records, offer.rows, self.encoders.settings
+        records = book.of(offer.names) if rows is None else items[book.table][rows]
+        costs = scored = rough = None
+        if spending is not None:
+            costs = spending.expected(offer.names) if rows is None else items["costs"][rows, 0]
+        share, mask = book.defaults.random_share, offer.available
+        # A long slate must leave the policy a choice.
+        length = max(settings.shortlist, size + int(share * settings.shortlist))
         if len(records) > length:
-            rough = self.retriever.estimates(context, offer) + self.records.offsets(records)
-            scored = self._shortlist(rough, offer.available, costs, context, size)
-        pairs, records = joined(context[None], offer.vectors[scored]), records[scored]
-        compare = self.live.compare(
-            pairs, self.records.standing(records), self.records.summary(records)
-        )
-        features_of = partial(offer.features_of, shape=sides.item.shape if sides.item else None)
-        return ScoredOffer(offer.names, offer.available, scored, compare, features_of, costs, rough)
-
-    def _shortlist(
-        self, values: np.ndarray, mask: np.ndarray, costs: Any, context: np.ndarray, size: int
-    ) -> np.ndarray:
-        settings, first = self.settings, np.zeros(0, int)
-        if np.count_nonzero(mask) <= (length := shortlist_length(settings.shortlist, size)):
-            return np.flatnonzero(mask)
-        if self.spending is not None:
-            values, first = within_budget(values, mask, costs, self.spending, size)
-        seeds = seeds_of(settings.seed, self.retriever.count, context)
-        return shortlist(values, mask, length, seeds, first)
-
-    @contextmanager
-    def _undone_on_error(self) -> Iterator[None]:
-        """For a block that may start anew, and teaches nothing."""
-        before = dict(vars(self))
-        try:
-            with self.live.undone_on_error():
-                yield
-        except BaseException:
-            if self.retriever is not before.get("retriever"):
-                self.arms.tables.pop("keys", None)
-            self.__dict__ = before
-            raise
+            rough = values = self.retriever.estimates(context, offer) + book.offsets(records)
+            if np.count_nonzero(mask) <= length:
+                scored = np.flatnonzero(mask)
+            else:
+                first = np.zeros(0, int)
+                if spending is not None and costs is not None:
+                    values, first = within_budget(values, mask, costs, spending, size)
+                seeds = [settings.seed % 2**64, self.retriever.count, zlib.crc32(context.tobytes())]
+                scored = shortlist(values, mask, length, int(share * length), seeds, first)
+        seen = slice(None) if scored is None else scored
+        pairs, records = joined(context[None], offer.vectors[seen]), records[seen]
+        answer = self.model.compare(pairs, book.standing(records), book.summary(records))
+        features_of = partial(offer.features_of, shape=getattr(self.encoders.item, "shape", None))
+        return Offer(offer.names, mask, answer, features_of, costs, None, scored, rough)

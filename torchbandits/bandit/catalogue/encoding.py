@@ -1,20 +1,31 @@
-"""Contexts and items of any kind to vectors. The first ones of each side fix its form."""
+"""Contexts and items of any kind to vectors of a fixed width. The first of each fix its form."""
 
+import hashlib
 import math
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from torchbandits.bandit.catalogue.rows import RowLayout
-from torchbandits.bandit.inputs.contexts import Context, form_of
-from torchbandits.bandit.inputs.tables import Entries
+from torchbandits.bandit.inputs import Entries, Names, form_of
+from torchbandits.bandit.settings import Settings
+from torchbandits.data.codec import Context
 from torchbandits.features import ImageEmbedding, TextEmbedding
-from torchbandits.features.cells import as_word
+from torchbandits.features.cells import (
+    as_columns,
+    as_number,
+    as_numbers,
+    as_word,
+    is_blank,
+    mostly_numbers,
+)
 from torchbandits.features.maps.matching import Widths
-from torchbandits.limits import MAX_TEXT_CHARACTERS, require_within
+from torchbandits.features.rows import IDENTIFIER_SHARE, OPEN_SLOTS
+from torchbandits.features.rows import HashedRows
+from torchbandits.limits import MAX_COLUMNS, MAX_TEXT_CHARACTERS, require_within
 
 LAYOUT_ROWS = 10_000  # from which the columns of rows are typed
 REMEMBERED = 16_384  # texts
@@ -22,6 +33,7 @@ CACHED_FROM = 256  # fewer new inputs than this are quicker to embed than to loo
 LARGEST = 1e15  # its square is still finite in float32
 
 Subject = Callable[[int], str]  # what a message calls each entry
+
 
 
 class Embedder:
@@ -63,7 +75,7 @@ class Encoder(NamedTuple):
 
     form: str
     shape: list[int] | None = None
-    rows: RowLayout | None = None
+    rows: HashedRows | None = None
     text: str | None = None
     embedding: int = 0  # its width
 
@@ -76,14 +88,16 @@ class Encoder(NamedTuple):
         if isinstance(first, dict):
             rows = [r for r in entries[:: len(entries) // LAYOUT_ROWS + 1] if isinstance(r, dict)]
             text = text if any(text in row for row in rows) else None
-            encoder = encoder._replace(rows=RowLayout.of(rows, text), text=text)
+            encoder = encoder._replace(rows=HashedRows.of(rows, text), text=text)
         embedded = encoder._embed([first], embedder)
         return encoder if embedded is None else encoder._replace(embedding=embedded.shape[1])
 
+    def record(self) -> dict[str, Any]:
+        return self._asdict() | {"rows": self.rows and self.rows._asdict()}
+
     @classmethod
-    def restore(cls, record: list[Any]) -> Self:
-        encoder = cls(*record)
-        return encoder._replace(rows=encoder.rows and RowLayout(*encoder.rows))
+    def restore(cls, record: dict[str, Any]) -> Self:
+        return cls(**record | {"rows": record["rows"] and HashedRows(**record["rows"])})
 
     @property
     def parts(self) -> tuple[int, ...]:
@@ -145,3 +159,49 @@ def widths_of(context: Encoder, item: Encoder) -> Widths:
 def _embedded(model: TextEmbedding | ImageEmbedding, inputs: Sequence[Any]) -> np.ndarray:
     model.cache = len(inputs) >= CACHED_FROM
     return model(inputs).numpy()
+
+
+class Encoders(NamedTuple):
+    """Those of contexts and of items. Each is made for the first entries that it is given.
+
+    The methods return a copy with that encoder in it, so that bad input leaves no trace.
+    """
+
+    settings: Settings
+    embedder: Embedder
+    context: Encoder | None = None
+    item: Encoder | None = None
+
+    def contexts(self, contexts: Sequence[Context]) -> tuple[Self, np.ndarray]:
+        settings, embedder = self.settings, self.embedder
+        encoder = self.context or Encoder.of(contexts, settings.text, embedder)
+        vectors = encoder.encode(contexts, embedder, settings.dtype, lambda at: "the context")
+        return self._replace(context=encoder), vectors
+
+    def items(self, names: Names, entries: Entries) -> tuple[Self, np.ndarray]:
+        def subject(at: int) -> str:
+            return f"the features of arm {names[at]!r}"
+
+        settings, embedder = self.settings, self.embedder
+        encoder = self.item or Encoder.of(entries, settings.text, embedder)
+        return self._replace(item=encoder), encoder.encode(
+            entries, embedder, settings.dtype, subject
+        )
+
+    def sources(self, entries: Entries) -> Entries | None:
+        """What must be kept of items' features. A vector is its own encoding."""
+        return None if self.item is None or self.item.shape is not None else entries
+
+    def record(self) -> dict[str, Any]:
+        both = {"context": self.context, "item": self.item}
+        return {side: encoder and encoder.record() for side, encoder in both.items()}
+
+    def restored(self, record: dict[str, Any]) -> Self:
+        return self._replace(
+            **{side: each and Encoder.restore(each) for side, each in record.items()}
+        )
+
+
+def joined(contexts: np.ndarray, items: np.ndarray) -> np.ndarray:
+    """`[pairs or 1, width]` and `[pairs, width]` -> `[pairs, both widths]`"""
+    return np.concatenate([np.broadcast_to(contexts, (len(items), contexts.shape[1])), items], 1)

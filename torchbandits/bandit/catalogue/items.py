@@ -1,22 +1,24 @@
-"""A catalogue's items, as rows of tables that can grow."""
+"""A catalogue's items, as rows of tables that can grow, and those that one request is about."""
 
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
-from torchbandits.bandit.errors import unknown
-from torchbandits.bandit.inputs.contexts import Context, ContextCodec
-from torchbandits.bandit.inputs.tables import (
+from torchbandits.bandit.inputs import (
     Arm,
     Entries,
     Names,
     as_name,
+    named_or_flagged,
     pack_entries,
+    unknown,
     unpack_entries,
 )
+from torchbandits.data.codec import Context, ContextCodec
 from torchbandits.features.pipeline import FIT_ROWS
 from torchbandits.limits import MAX_ARMS, MAX_ITEMS, require_within
 
@@ -37,6 +39,7 @@ class Items:
         self.positions: dict[Arm, int] = {}
         self.sources: list[Context] = []
         self.tables = {"present": np.zeros(0, bool)}
+        self.keyed_by: object = None  # the statistics by which the table "keys" was computed
 
     @cached_property
     def names(self) -> Names:
@@ -96,10 +99,11 @@ class Items:
             self.add_table("vectors", vectors.shape[1], vectors.dtype)
         new = [name for name in names if name not in self.positions]
         self._make_room(len(self.by_row) + len(new))
-        self.positions.update(zip(new, range(len(self.by_row), MAX_ITEMS * 2), strict=False))
-        self.by_row += new
-        rows = np.array([self.positions[name] for name in names])
+        places = dict(zip(new, range(len(self.by_row), MAX_ITEMS * 2), strict=False))
+        rows = np.array([places[n] if n in places else self.positions[n] for n in names])
         self.tables["present"][rows], self.tables["vectors"][rows] = True, vectors
+        self.positions |= places
+        self.by_row += new
         if sources is not None:
             self.sources += [None] * len(new)
             for row, source in zip(rows.tolist(), sources, strict=True):
@@ -119,8 +123,9 @@ class Items:
             self._name_rows(list(self.positions))
 
     def record(self, codec: ContextCodec) -> dict[str, Any]:
-        """Without the retriever's keys, which follow from the vectors."""
-        kept = {name: codec.pack(self[name]) for name in self.tables if name != "keys"}
+        """Without the keys, which follow from the vectors, and the records, which have a book."""
+        names = [name for name in ("present", "vectors", "costs") if name in self.tables]
+        kept = {name: codec.pack(self[name]) for name in names}
         return {"names": self.by_row, "sources": pack_entries(self.sources, codec), "tables": kept}
 
     def restore(self, record: dict[str, Any], codec: ContextCodec) -> None:
@@ -157,3 +162,37 @@ def _twin(name: Arm) -> Arm | None:
         return str(name)
     is_number = len(name) < 100 and name.removeprefix("-").isdecimal()
     return int(name) if is_number and str(int(name)) == name else None
+
+
+class OfferedItems(NamedTuple):
+    """`rows` is where they lie in the catalogue's tables, or None for a request's candidates."""
+
+    names: Sequence[Arm]
+    available: np.ndarray
+    vectors: np.ndarray
+    sources: Entries | None = None  # unless they were vectors
+    rows: np.ndarray | slice | None = None
+
+    @classmethod
+    def among(cls, items: Items, available: Iterable[Any] | None) -> Self:
+        """A decision lists every arm of a small catalogue, and so none is left out here."""
+        if not items.positions:
+            raise ValueError("the bandit has no arms: add some, or pass candidates=…")
+        mask, sources = items["present"], items.sources or None
+        if available is not None:
+            rows = np.unique(
+                [items.position(n) for n in named_or_flagged(available, items.positions)]
+            )
+            if len(mask) > MAX_ARMS:
+                names = [items.by_row[row] for row in rows.tolist()]
+                sources = sources and [sources[row] for row in rows.tolist()]
+                return cls(names, np.ones(len(rows), bool), items["vectors"][rows], sources, rows)
+            mask = np.zeros(len(mask), bool)
+            mask[rows] = True
+        return cls(items.by_row, mask, items["vectors"], sources, slice(None))
+
+    def features_of(self, place: int, shape: list[int] | None) -> Context:
+        """As they were given, which for arrays was in this `shape`."""
+        if self.sources is not None:
+            return self.sources[place]
+        return self.vectors[place].reshape(shape).copy()

@@ -1,1 +1,1 @@
-"""The database behind `Bandit(store=…)`. Only `address` and `entries` load without SQLAlchemy."""
+"""The database behind `Bandit(store=…)`. Only `entries` loads without SQLAlchemy."""

@@ -1,30 +1,36 @@
 """One connection to SQLite or PostgreSQL. All that differs between the two is in this file."""
 
 import os
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
-from weakref import WeakSet
 
 import sqlalchemy as sql
-from sqlalchemy.exc import DBAPIError, OperationalError, SQLAlchemyError
+from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError, SQLAlchemyError
 
-from torchbandits.data.journal.address import StoreError
-from torchbandits.data.journal.urls import checked_file, parse
+from torchbandits.data.journal.entries import StoreError, is_url
 
-LOCK = {
-    "sqlite": "BEGIN IMMEDIATE",
-    "postgresql": "BEGIN ISOLATION LEVEL READ COMMITTED; "
-    "SELECT pg_advisory_xact_lock(hashtext('torchbandits/' || current_schema))",
-}
-# With these the server frees the lock of a machine that has vanished within a minute.
-KEEPALIVES = {"tcp_keepalives_idle": 20, "tcp_keepalives_interval": 10, "tcp_keepalives_count": 3}
+TIMEOUT = 30.0  # seconds to wait for a lock or a server, unless the URL has ?timeout=
+LONGEST_TIMEOUT = 86_400
+DRIVERS = {"sqlite": "sqlite", "postgresql": "postgresql+psycopg", "postgres": "postgresql+psycopg"}
+BAD_URL = (
+    "a store is a file's path, or a URL such as postgresql://user:password@host/database, in which "
+    "an @ of the user or the password is written %40"
+)
+# Settings last for one transaction, since a pooler hands the connection to other clients after it.
+# The server ends the transaction of a worker that has frozen or vanished, which frees the lock.
+BEGIN = (
+    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = {wait}; "
+    "SET LOCAL idle_in_transaction_session_timeout = {idle}; "
+)
+LOCK = "SELECT {function}(hashtext('torchbandits/' || current_schema))::text"
+IDLE_SHARE, LEAST_IDLE = 0.5, 2.0  # of the timeout, so that those who wait get their turn; seconds
 
 
 class Database:
-    """Connects when it is needed, so again after `close`, a fork or a lost connection.
+    """Connects when it is needed, so again after `close` or a lost connection. For one thread.
 
     `name` is the address without its secrets. Only with `create` is a missing file made.
     """
@@ -36,62 +42,95 @@ class Database:
             url = url.set(database=str(checked_file(url.database, create)))
         shown = sql.URL.create("postgresql", url.username, None, url.host, url.port, url.database)
         self.name = str(url.database) if self.is_file else shown.render_as_string()
-        self.engine, self.lock = self._engine(url), LOCK[url.get_backend_name()]
+        self.engine = self._engine(url)
         self.errors = DBAPIError, self.engine.dialect.loaded_dbapi.Error
         self.compiled: dict[sql.ClauseElement, str] = {}
         self.connection: sql.Connection | None = None
-        self.in_use, self.is_locked = threading.RLock(), False
-        _OPEN.add(self)
+        self.in_transaction = False
+
+    @property
+    def clock(self) -> sql.ColumnElement[Any]:
+        """The server's time in seconds. A file's workers share their machine's."""
+        if self.is_file:
+            return sql.null()
+        return sql.literal_column("extract(epoch FROM clock_timestamp())::float8")
 
     @contextmanager
     def connected(self) -> Iterator[sql.Connection]:
-        """Outside `locked`, each statement stands by itself."""
-        with self.in_use:
-            try:
-                yield self.connection or self._connect()
-            except self.errors as error:
-                raise self._failure(error) from None
+        """Outside a transaction, each statement stands by itself."""
+        try:
+            yield self.connection or self._connect()
+        except self.errors as error:
+            raise self._failure(error) from None
+        except BaseException as error:
+            if not isinstance(error, ValueError):
+                self.close()  # an interrupt leaves the connection in an unknown state
+            raise
 
     @contextmanager
-    def locked(self) -> Iterator[sql.Connection]:
-        """No other worker writes within it, and what it writes is committed whole or not at all."""
-        with self.connected() as connection:
+    def transaction(self, lock: str | None = "wait", seconds: float = 0.0) -> Iterator[bool]:
+        """What is written within it is committed whole or not at all.
+
+        No other worker holds the store's lock meanwhile, unless `lock` is None. With "try" it
+        yields whether the lock was free. `seconds` is how much longer than usual the work may take.
+        """
+        with self.connected():
             try:
-                self.is_locked = True
-                self.cursor.execute(self.lock)
-                yield connection
+                self.in_transaction = True
+                yield self._begin(lock, seconds)
                 self.cursor.execute("COMMIT")
-            except ValueError:
-                if self.connection is not None:
-                    self.cursor.execute("ROLLBACK")
-                raise
             except BaseException:
                 self.close()  # which rolls back, wherever an interrupt has struck
                 raise
             finally:
-                self.is_locked = False
+                self.in_transaction = False
 
     def run(self, statement: sql.ClauseElement, *rows: Mapping[str, Any]) -> Any:
-        """For the statements of every call: compiled once, and run on the driver's own cursor."""
-        with self.in_use:
-            try:
-                if self.connection is None:
-                    self._connect()
+        """For the statements of every call, on the driver's own cursor.
+
+        Through SQLAlchemy's they would take longer than the decision itself. A read is tried once
+        more, since the server may have closed an idle connection.
+        """
+        may_be_idle = not (self.is_file or self.in_transaction or self.connection is None)
+        try:
+            with self.connected():
                 if (text := self.compiled.get(statement)) is None:
                     text = self.compiled[statement] = str(statement.compile(self.engine))
                 if len(rows) > 1:
                     return self.cursor.executemany(text, rows)
                 self.cursor.execute(text, rows[0])
-                return self.cursor.fetchall() if isinstance(statement, sql.Select) else None
-            except self.errors as error:
-                raise self._failure(error) from None
+                return self.cursor.description and self.cursor.fetchall()
+        except StoreError:
+            if may_be_idle and isinstance(statement, sql.Select):
+                return self.run(statement, *rows)
+            raise
+
+    def scrub(self) -> None:
+        """Have a file let go of the pages that held deleted rows."""
+        if self.is_file:
+            with self.connected() as connection:
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").close()
 
     def close(self) -> None:
-        with self.in_use:
-            connection, self.connection = self.connection, None
-            if connection is not None:
-                with suppress(SQLAlchemyError, *self.errors):
-                    connection.close()
+        connection, self.connection = self.connection, None
+        if connection is not None:
+            with suppress(SQLAlchemyError, *self.errors):
+                connection.invalidate()
+                connection.close()
+
+    def _begin(self, lock: str | None, seconds: float) -> bool:
+        if self.is_file:
+            self.cursor.execute("BEGIN IMMEDIATE")
+            return True
+        idle = max(IDLE_SHARE * self.timeout, LEAST_IDLE) + seconds
+        text = BEGIN.format(
+            wait=int(1000 * self.timeout) + 1, idle=min(int(1000 * idle), 2**31 - 1)
+        )
+        function = "pg_try_advisory_xact_lock" if lock == "try" else "pg_advisory_xact_lock"
+        self.cursor.execute(text + (LOCK.format(function=function) if lock else "SELECT ''"))
+        while self.cursor.nextset():
+            pass
+        return self.cursor.fetchone()[0] != "false"
 
     def _failure(self, error: Exception) -> StoreError:
         """In the driver's words. SQLAlchemy's own would show the statement."""
@@ -104,30 +143,29 @@ class Database:
         if self.is_file:
             arguments = {"timeout": self.timeout, "check_same_thread": False}
             return sql.create_engine(url, connect_args=arguments, paramstyle="named", **options)
+        # With these a call fails within about the timeout if the server vanishes.
         limits = {"connect_timeout": self.timeout, "tcp_user_timeout": 1000 * self.timeout}
+        limits |= dict.fromkeys(("keepalives_idle", "keepalives_interval"), self.timeout / 4)
         url = url.set(query={key: str(int(n) + 1) for key, n in limits.items()} | dict(url.query))
-        try:
-            return sql.create_engine(url, **options)
+        try:  # behind a pooler, a prepared statement would stay on another client's connection
+            return sql.create_engine(url, connect_args={"prepare_threshold": None}, **options)
         except ImportError as error:
             advice = "PostgreSQL needs an extra: pip install 'torchbandits[postgres]'"
             raise ImportError(advice) from error
 
     def _connect(self) -> sql.Connection:
-        if self.is_locked:
+        if self.in_transaction:
             raise StoreError(f"cannot use the store {self.name}: the connection was lost")
         self.connection = connection = self.engine.connect()
         self.cursor = connection.connection.cursor()
         if self.is_file:
             self._set_up_file(connection)
-        else:
-            settings = KEEPALIVES | {"lock_timeout": int(1000 * self.timeout) + 1}
-            calls = (sql.func.set_config(key, str(n), False) for key, n in settings.items())
-            connection.execute(sql.select(*calls))
         return connection
 
     def _set_up_file(self, connection: sql.Connection) -> None:
-        """Readers do not block the writer, and a commit has reached the disk."""
-        connection.exec_driver_sql("PRAGMA synchronous = FULL")
+        """Readers do not block the writer, and a commit has reached the disk, on macOS too."""
+        for setting in "synchronous = FULL", "fullfsync = ON", "secure_delete = ON":
+            connection.exec_driver_sql(f"PRAGMA {setting}").close()
         deadline = time.monotonic() + self.timeout
         while self.create:
             try:
@@ -139,29 +177,32 @@ class Database:
                 time.sleep(0.01)
 
 
-def _close_before_fork() -> None:
-    """A child must inherit no connection: it would share a socket, or hold locks that it lacks."""
-    for database in list(_OPEN):
-        database.in_use.acquire()
-        _FORKING.append(database)
-        if not database.is_locked:
-            database.close()
+def parse(address: str | os.PathLike[str]) -> tuple[sql.URL, float]:
+    """No message shows any part of a URL, since any part of a mistyped one may be a password."""
+    if not isinstance(address, str | os.PathLike):
+        raise ValueError(BAD_URL)
+    text = os.fspath(address)
+    if not is_url(address):
+        return sql.URL.create("sqlite", database=text), TIMEOUT
+    try:
+        url = sql.make_url(text)
+        url = url.set(drivername=DRIVERS[url.get_backend_name()])
+        timeout = float(str(url.query.get("timeout", TIMEOUT)))
+    except (ArgumentError, KeyError, ValueError):
+        url = None
+    if url is None or (url.drivername != "sqlite" and text.count("@") > 1):
+        raise ValueError(BAD_URL)
+    if not 0 <= timeout <= LONGEST_TIMEOUT:
+        raise ValueError(f"a store's timeout is a number of seconds from 0 to {LONGEST_TIMEOUT:,}")
+    return url.difference_update_query(["timeout"]), timeout
 
 
-def _after_fork(is_child: bool) -> None:
-    while _FORKING:
-        database = _FORKING.pop()
-        if is_child:
-            database.in_use = threading.RLock()
-        else:
-            database.in_use.release()
-
-
-_OPEN: WeakSet[Database] = WeakSet()
-_FORKING: list[Database] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_close_before_fork,
-        after_in_parent=lambda: _after_fork(is_child=False),
-        after_in_child=lambda: _after_fork(is_child=True),
-    )
+def checked_file(name: str | None, create: bool) -> Path:
+    if not name or name == ":memory:":
+        raise ValueError("a store needs a file; for a bandit in memory, leave out store=…")
+    path = Path(name).expanduser().absolute()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot open the store {path}: there is no folder {path.parent}")
+    if not (create or path.is_file()):
+        raise FileNotFoundError(f"there is no store at {path}")
+    return path

@@ -1,18 +1,20 @@
 """The feature maps that a user has named, and the default ones that join them."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from torchbandits.bandit.inputs.arms import Arms
-from torchbandits.bandit.inputs.contexts import Context
+from torchbandits.bandit.arms import Arms
 from torchbandits.bandit.settings import Settings
+from torchbandits.data.codec import Context
 from torchbandits.features import kind_of, with_defaults
 from torchbandits.features.bank import flatten
+from torchbandits.features.encoders import Pretrained
 from torchbandits.features.maps.families import (
     AUTO,
     AUTO_KERNELS,
@@ -27,14 +29,17 @@ from torchbandits.features.maps.learned import (
     feeds_a_network,
     split_learned,
 )
-from torchbandits.features.maps.steps import Constant
+from torchbandits.features.maps.steps import Constant, Step
 from torchbandits.features.pipeline import Modules
 from torchbandits.policies.learned import source_names
 from torchbandits.recipe import Recipe
 
+CHECK_EVERY = 64  # rewards
+SAMPLE = 1_024  # numbers of each tensor that are compared, at most
+
 
 @dataclass(frozen=True, eq=False)
-class Candidates:
+class Maps:
     """With `defaults` there are more maps than `own`, which depend on the kind of context.
 
     The policy evaluates the `learned` maps. Those that only feed them are among `own`.
@@ -92,15 +97,15 @@ class Candidates:
 
     def for_context(self, first: Context, arms: Arms, settings: Settings, recipe: Recipe) -> Self:
         """With the default maps, and the inputs of learned ones, for contexts like `first`."""
-        candidates = self._with_defaults(first, arms, settings, recipe)
+        maps = self._with_defaults(first, arms, settings, recipe)
         if not any(isinstance(module, DefaultInputs) for module in self.own.values()):
-            return candidates
+            return maps
         kind = kind_of(arms.one_input(first, 0), settings.text)
-        names = list(with_inputs_for(kind, candidates.modules))
+        names = list(with_inputs_for(kind, maps.modules, recipe))
         unset = {name: each for name, each in self.learned.items() if each.inputs is None}
-        candidates = candidates.reading({n: source_names(names, n, r)[0] for n, r in unset.items()})
-        feeding = {name: entry for name, entry in candidates.own.items() if feeds_a_network(name)}
-        return replace(candidates, own=candidates.own | with_inputs_for(kind, feeding))
+        maps = maps.reading({n: source_names(names, n, r)[0] for n, r in unset.items()})
+        feeding = {name: entry for name, entry in maps.own.items() if feeds_a_network(name)}
+        return replace(maps, own=maps.own | with_inputs_for(kind, feeding, recipe))
 
     def _with_defaults(
         self, first: Context, arms: Arms, settings: Settings, recipe: Recipe
@@ -109,7 +114,7 @@ class Candidates:
             raise ValueError("descriptions need contexts that are strings, or rows with text=…")
         if not self.defaults or self.default_maps is not None:
             return self
-        if (maps := arms.default_maps(settings)) is not None:
+        if (maps := arms.default_maps(settings, recipe)) is not None:
             return replace(self, default_maps=flatten(maps))
         if first is None and arms.features is None:  # there is only each arm's mean to learn
             return replace(self, default_maps={"mean": Constant()})
@@ -126,3 +131,55 @@ class Candidates:
         else:
             maps = with_defaults(wanted, kind, settings.seed, recipe=recipe)
         return replace(self, default_maps=flatten(maps))
+
+
+class Watch:
+    """Warns when a user changes a module that is in use. It keeps a sample of the first weights."""
+
+    def __init__(self) -> None:
+        self.known: dict[str, tuple[nn.Module, list[bytes]]] = {}
+        self.unchecked = 0
+
+    def following(self, maps: Maps) -> Self:
+        learned, watch = maps.learned.items(), type(self)()
+        starts = {name: r.network for name, r in learned if isinstance(r.network, nn.Module)}
+        for name, module in (maps.own | starts).items():
+            is_known = name in self.known and self.known[name][0] is module
+            watch.known[name] = self.known[name] if is_known else (module, _sample(module))
+        watch.unchecked = self.unchecked
+        return watch
+
+    def count(self, rewards: int) -> None:
+        self.unchecked += rewards
+        if self.unchecked >= CHECK_EVERY:
+            self.check()
+
+    def check(self) -> None:
+        self.unchecked = 0
+        for name, (module, before) in self.known.items():
+            if (now := _sample(module)) != before:
+                self.known[name] = module, now
+                name = name.removesuffix(INPUTS)
+                warnings.warn(
+                    f"the module of the map {name!r} was changed in place, and what the bandit has "
+                    "learned is for its old weights. To swap in new ones, pass a copy to add_map "
+                    f"under a new name, then call remove_map({name!r})",
+                    stacklevel=2,
+                )
+
+
+def _sample(module: nn.Module) -> list[bytes]:
+    flat = [weight.detach().reshape(-1) for weight in _weights(module)]
+    return [w[:: len(w) // SAMPLE + 1].double().cpu().numpy().tobytes() for w in flat]
+
+
+def _weights(module: nn.Module) -> Iterator[Tensor]:
+    """The library's steps are left out, since the bandit has its own copies of them."""
+    for part in module.modules():
+        if isinstance(part, Pretrained) and "network" in vars(part):
+            yield from part.network.parameters()
+        elif not isinstance(part, Step):
+            own = [*part.parameters(recurse=False), *part.buffers(recurse=False)]
+            yield from (
+                w for w in own if not is_lazy(w) and w.is_floating_point() and not w.is_sparse
+            )

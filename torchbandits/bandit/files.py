@@ -13,16 +13,16 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save, save_file
 from torch import Tensor
 
-from torchbandits.bandit.inputs.contexts import ContextCodec
+from torchbandits.data.codec import ContextCodec
 from torchbandits.files import replacing
 from torchbandits.migrate.bandit import saved_bandit
+
+from torchbandits.state import Tensors
 
 FORMAT = 3
 READABLE = ("1", "2", "3")
 MARKER = "torchbandits_bandit"
 CHECKSUM = "checksum"
-
-Tensors = dict[str, Tensor]
 
 
 class Contents(NamedTuple):
@@ -68,8 +68,10 @@ def from_bytes(data: bytes, name: str) -> Contents:
 def _sealed(contents: Contents) -> Tensors:
     """The record is a tensor of bytes, since safetensors limits the size of its metadata."""
     record, codec, tensors = contents
-    parts = {"record": bytearray(json.dumps(record).encode()), "contexts": codec.blob}
-    tensors = tensors | {k: torch.from_numpy(np.frombuffer(v, np.uint8)) for k, v in parts.items()}
+    tensors = tensors | {
+        "record": as_tensor(json.dumps(record).encode()),
+        "contexts": as_tensor(codec.blob),
+    }
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     return tensors | {CHECKSUM: torch.tensor(_checksum(tensors), device="cpu")}
 
@@ -78,9 +80,10 @@ def _opened(tensors: Tensors, version: int) -> Contents:
     if version > 1 and tensors.pop(CHECKSUM).tolist() != _checksum(tensors):
         raise SafetensorError("its checksum does not match")
     record = json.loads(tensors.pop("record").numpy().tobytes())
+    codec = ContextCodec(tensors.pop("contexts").numpy().tobytes())
     if version < FORMAT:
-        record, tensors = saved_bandit(version, record, tensors)
-    return Contents(record, ContextCodec(tensors.pop("contexts").numpy().tobytes()), tensors)
+        record, tensors = saved_bandit(version, record, codec, tensors)
+    return Contents(record, codec, tensors)
 
 
 def _checksum(tensors: Tensors) -> int:
@@ -109,3 +112,7 @@ def _check_format(path: object, version: str | None) -> None:
             f"{path} has format {version:.20}, and this version of torchbandits reads "
             f"formats up to {FORMAT}: upgrade torchbandits"
         )
+
+
+def as_tensor(data: bytes | bytearray) -> Tensor:
+    return torch.from_numpy(np.frombuffer(data, np.uint8).copy())

@@ -1,4 +1,4 @@
-"""A bandit's arms: their names, and the descriptions or features that they may have."""
+"""Arms that each have a place in the policy: their names, and their descriptions or features."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -8,19 +8,22 @@ from typing import Any, Self
 
 import numpy as np
 
-from torchbandits.bandit.errors import unknown
-from torchbandits.bandit.inputs.contexts import Context, ContextCodec, form_of, snapshot
-from torchbandits.bandit.inputs.tables import (
+from torchbandits.bandit.inputs import (
     Arm,
     ArmChange,
     Names,
     as_name,
     as_names,
+    form_of,
     named_or_flagged,
+    snapshot,
+    unknown,
 )
 from torchbandits.bandit.settings import Settings
+from torchbandits.data.codec import Context, ContextCodec
 from torchbandits.features.rows import ActionColumns
 from torchbandits.limits import MAX_ARMS, require_within
+from torchbandits.recipe import Recipe
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,19 +80,18 @@ class Arms:
             raise unknown("arm", name, self.names)
         return position
 
-    def offered(self, available: Any) -> Names:
-        """The arms that `available` names, in their own order. None names them all."""
-        if available is None:
-            return self.names
-        positions = set(map(self.position, named_or_flagged(available, self.names)))
-        return tuple(self.names[position] for position in sorted(positions))
+    def mask_of(self, available: Any) -> np.ndarray | None:
+        """`mask` for a caller's `available`, which holds names or flags."""
+        names = named_or_flagged(available, self.names)
+        return self.mask(tuple(self.names[self.position(name)] for name in names))
 
-    def mask(self, offered: Names) -> np.ndarray | None:
-        """`[arms]`, or None if all are offered."""
-        if offered is self.names or offered == self.names:
+    def mask(self, offered: Names | int) -> np.ndarray | None:
+        """`[arms]`, or None if all are offered, as a mere number says."""
+        if offered is self.names or isinstance(offered, int):
             return None
         names = set(offered)
-        return np.array([name in names for name in self.names])
+        mask = np.array([name in names for name in self.names])
+        return None if mask.all() else mask
 
     def changed(self, change: ArmChange) -> "Arms":
         if change.descriptions is not None and self.descriptions is None:
@@ -112,7 +114,7 @@ class Arms:
             updated(self.features, change.features),
         )
 
-    def default_maps(self, settings: Settings) -> Mapping[str, Any] | None:
+    def default_maps(self, settings: Settings, recipe: Recipe) -> Mapping[str, Any] | None:
         """None leaves them to the kind of context."""
         return None
 
@@ -136,20 +138,21 @@ class Arms:
             return self.inputs(context)[0]
         return _joined(context, self.features[self.names[turn % len(self.names)]])
 
-    def record(self, codec: ContextCodec) -> list[Any]:
+    def record(self, codec: ContextCodec) -> dict[str, Any]:
         """JSON keys are strings, and names need not be, so the tables become lists of pairs."""
-        return [self.names] + [
-            None if table is None else [[arm, codec.pack(entry)] for arm, entry in table.items()]
-            for table in (self.descriptions, self.features)
-        ]
+        tables = {"descriptions": self.descriptions, "features": self.features}
+        return {"names": self.names} | {
+            key: None if table is None else [[arm, codec.pack(each)] for arm, each in table.items()]
+            for key, table in tables.items()
+        }
 
     @classmethod
-    def restore(cls, record: list[Any], codec: ContextCodec) -> Self:
+    def restore(cls, record: dict[str, Any], codec: ContextCodec) -> Self:
         descriptions, features = (
             None if pairs is None else {arm: codec.unpack(entry) for arm, entry in pairs}
-            for pairs in record[1:]
+            for pairs in (record["descriptions"], record["features"])
         )
-        return cls(tuple(record[0]), descriptions, features)
+        return cls(tuple(record["names"]), descriptions, features)
 
 
 def _by_arm(table: Any, key: str) -> dict[Arm, Context] | None:

@@ -1,20 +1,17 @@
 """What the arms are expected to cost, and the budget that holds their mean."""
 
+import copy
 from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchbandits.bandit.errors import unknown
-from torchbandits.bandit.inputs.contexts import ContextCodec
-from torchbandits.bandit.inputs.tables import Arm, ArmChange
-from torchbandits.bandit.serving.offers import ScoredOffer
-from torchbandits.bandit.storage.modules import pack_module, unpack_module
+from torchbandits.bandit.inputs import Arm, ArmChange, unknown
 from torchbandits.checks import require_affordable
 from torchbandits.limits import MAX_ITEMS
-from torchbandits.policies.base import HostAnswer
-from torchbandits.policies.budget import Pacer, values_of
+from torchbandits.policies.budget import Pacer
+from torchbandits.state import restore, stored
 
 MEMORY = 256  # reports, of an arm's running mean cost
 
@@ -67,34 +64,37 @@ class Spending:
         if len(self.reported) > MAX_ITEMS:  # arms that come with requests never end
             del self.reported[next(iter(self.reported))]
 
+    def report_logged(self, costs: Iterable[tuple[Arm, float | None]]) -> None:
+        """These are not charged to the budget, and leave alone a cost that was only stated."""
+        fixed = self.stated.keys() - self.reported.keys()
+        for name, cost in costs:
+            if cost is not None and name not in fixed:
+                self.report(name, cost)
+
     def correct(self, excess: float) -> None:
         """A decision cost `excess` more than it was charged."""
         self.pacer.credit -= excess
 
-    def compare(self, offer: ScoredOffer, left: np.ndarray) -> tuple[np.ndarray, HostAnswer]:
-        """Those of the arms `left` that can be afforded, and an answer that counts their cost."""
-        assert offer.costs is not None
-        pacer, is_left = self.pacer, left[offer.scored]
-        answer = offer.compare(is_left)
-        costs, mask = (torch.from_numpy(x[None]) for x in (offer.costs[offer.scored], is_left))
-        values = torch.zeros_like(costs)
-        if answer.estimates is not None:
-            scores, lows, highs = torch.from_numpy(answer.estimates[:, None])
-            values = values_of(scores, lows, highs, mask)
-        limit, worthwhile = pacer.narrow(values, costs, mask)
-        if not torch.equal(worthwhile, mask):
-            answer = offer.compare(worthwhile[0].numpy())
-        return left & (offer.costs <= limit.item()), answer
+    def trial_pacer(self) -> Pacer:
+        """A copy, for decisions that are not recorded yet."""
+        pacer = copy.copy(self.pacer)
+        pacer._buffers = {name: each.clone() for name, each in self.pacer.named_buffers()}
+        return pacer
 
-    def charge(self, offer: ScoredOffer, place: int) -> None:
-        assert offer.costs is not None
-        self.pacer.charge(torch.from_numpy(offer.costs[place : place + 1]))
+    def record(self) -> dict[str, Any]:
+        tables = {"stated": list(self.stated.items()), "reported": list(self.reported.items())}
+        return tables | {"are_stated": self.are_stated, "pacer": pacer_record(self.pacer)}
 
-    def record(self, codec: ContextCodec) -> list[Any]:
-        tables = [list(table.items()) for table in (self.stated, self.reported)]
-        return [self.are_stated, *tables, pack_module(self.pacer, codec)]
+    def restore(self, record: dict[str, Any]) -> None:
+        self.are_stated, self.stated = record["are_stated"], dict(record["stated"])
+        self.reported = {name: tuple(pair) for name, pair in record["reported"]}
+        self.pacer = self.pacer_of(record["pacer"])
 
-    def restore(self, record: list[Any], codec: ContextCodec) -> None:
-        self.are_stated, stated, reported, pacer = record
-        self.stated, self.reported = dict(stated), {name: tuple(pair) for name, pair in reported}
-        unpack_module(self.pacer, pacer, codec)
+    def pacer_of(self, record: dict[str, Any]) -> Pacer:
+        pacer = self.trial_pacer()
+        restore(pacer, {key: torch.from_numpy(np.array(value)) for key, value in record.items()})
+        return pacer
+
+
+def pacer_record(pacer: Pacer) -> dict[str, Any]:
+    return {name: tensor.tolist() for name, tensor in stored(pacer).items()}

@@ -1,26 +1,22 @@
 """A bandit's TensorBoard charts. The step of each is the number of rewards so far."""
 
 import math
-import threading
-import time
 from collections import Counter
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from torchbandits.bandit.decisions import Decision
-from torchbandits.bandit.inputs.arms import Arm
-
-Figures = Callable[[], dict[str, float]]
+from torchbandits.bandit.inputs import Arm
+from torchbandits.bandit.learner import Event, Learner
+from torchbandits.bandit.pending import Outcome
+from torchbandits.data.journal.entries import CORRECTION
 
 CHART_EVERY = 50  # rewards, or decisions
 FLUSH_SECONDS = 5
 CHARTED_MAPS = 16  # those of most weight
 # The first arms that are played get a chart. A later one needs a large share, while there is room.
 FIRST_ARMS, MOST_ARMS, LARGE_SHARE = 16, 64, 0.1
-DECIDING = ("choose", "choose_batch", "choose_slate")
 
 
 class Board:
@@ -32,50 +28,35 @@ class Board:
         # Points after the file that was loaded belong to a run that was lost.
         place = str(Path(folder).expanduser())
         self.writer = SummaryWriter(place, purge_step=step + 1, flush_secs=FLUSH_SECONDS)
-        self.step, self.is_open = step, True
+        self.step = step
         self.rewards: list[float] = []  # like the next two, since the last point
         self.played = Counter[Arm]()
         self.seconds: list[float] = []  # of each decision; those of one call share its time
         self.charted_arms: list[Arm] = []
-        self.pending: Callable[[], int] = lambda: 0
-        self.lock = threading.Lock()  # decisions are counted outside the bandit's lock
 
-    def watch(self, bandit: object, pending: Callable[[], int]) -> None:
-        """Wrap the methods of this one bandit, so that those without a board lose no time."""
-        self.pending = pending
-        for name in DECIDING:
-            setattr(bandit, name, self._timed(getattr(bandit, name)))
+    def count_rewards(self, events: Sequence[Event], learner: Learner) -> None:
+        """`learner` has applied the events."""
+        outcomes = (
+            each for each in events if isinstance(each, Outcome) and each.kind != CORRECTION
+        )
+        rewards = [each.reward for each in outcomes if each.reward is not None]
+        model = learner.source.model
+        for step, reward in enumerate(rewards, learner.pending.heard - len(rewards) + 1):
+            self.step = step
+            self.rewards.append(reward)
+            if self.step % CHART_EVERY == 0:
+                self._write(self._reward_figures(model.weights()) | model.losses())
 
-    def count_reward(self, step: int, reward: float, weights: Figures, losses: Figures) -> None:
-        self.step = step
-        self.rewards.append(reward)
-        if step % CHART_EVERY == 0:
-            self._write(self._reward_figures(weights()) | losses())
+    def count_decisions(self, decisions: list[Decision], seconds: float, pending: int) -> None:
+        self.played.update(decision.arm for decision in decisions)
+        self.seconds += [seconds / len(decisions)] * len(decisions)
+        if len(self.seconds) >= CHART_EVERY:
+            self._write(self._decision_figures(pending))
 
-    def close(self, weights: dict[str, float]) -> None:
-        with self.lock:
-            self._write(self._reward_figures(weights) | self._decision_figures())
-            self.is_open = False
+    def close(self, learner: Learner) -> None:
+        figures = self._reward_figures(learner.source.model.weights())
+        self._write(figures | self._decision_figures(len(learner.pending.waiting)))
         self.writer.close()
-
-    def _timed(self, decide: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(decide)
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            start = time.perf_counter()
-            result = decide(*args, **kwargs)
-            seconds = time.perf_counter() - start
-            if self.is_open and (decisions := [result] if isinstance(result, Decision) else result):
-                self._count_decisions(decisions, seconds)
-            return result
-
-        return timed
-
-    def _count_decisions(self, decisions: list[Decision], seconds: float) -> None:
-        with self.lock:
-            self.played.update(decision.arm for decision in decisions)
-            self.seconds += [seconds / len(decisions)] * len(decisions)
-            if self.is_open and len(self.seconds) >= CHART_EVERY:
-                self._write(self._decision_figures())
 
     def _reward_figures(self, weights: dict[str, float]) -> dict[str, float]:
         if not self.rewards:
@@ -87,8 +68,8 @@ class Board:
         self.rewards.clear()
         return figures
 
-    def _decision_figures(self) -> dict[str, float]:
-        figures: dict[str, float] = {"decisions/pending": self.pending()}
+    def _decision_figures(self, pending: int) -> dict[str, float]:
+        figures: dict[str, float] = {"decisions/pending": pending}
         if self.seconds:
             figures["decisions/milliseconds_mean"] = 1e3 * fmean(self.seconds)
             figures["decisions/milliseconds_longest"] = 1e3 * max(self.seconds)

@@ -1,21 +1,125 @@
-"""Arms' names and features in bulk, and a change to them as plain data."""
+"""What callers pass to a bandit, checked and copied: contexts, arms' names, features and costs."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import compress
-from numbers import Integral
+from numbers import Integral, Real
+from pathlib import PurePath
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from torchbandits.bandit.errors import unknown
-from torchbandits.bandit.inputs.contexts import Context, ContextCodec, snapshot, snapshots
-from torchbandits.bandit.settings import as_number
+from torchbandits.data.codec import Context, ContextCodec
+from torchbandits.features.contexts import is_row
+from torchbandits.features.cells import checked_row
 from torchbandits.limits import LARGEST_REWARD, MAX_ITEMS, require_within
+
+PLAIN = frozenset(map(np.dtype, ("float32", "float64", "int64")))  # copied as they are
+IMAGE_SIDE = 256  # images are kept at this shorter side, which is more than encoders take
+
 
 Arm = str | int
 Names = tuple[Arm, ...]
 Entries = Sequence[Context] | np.ndarray  # an array holds a vector for each arm
+
+
+SHOWN = 12
+
+
+class UnknownError(KeyError, ValueError):
+    """An id, an arm or a map that is not there. Catch it as either of its bases."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would put the message in quotes
+
+
+def unknown(what: str, name: object, known: Collection[object]) -> UnknownError:
+    shown = ", ".join(map(repr, list(known)[:SHOWN])) + (", …" if len(known) > SHOWN else "")
+    return UnknownError(
+        f"there is no {what} {name!r:.80}; the {what}s are {shown or 'not known yet'}"
+    )
+
+
+def snapshot(context: Any) -> Context:
+    """A copy in one of the forms of `Context`. Arrays of whole numbers stay so: they may be ids."""
+    if type(context) is np.ndarray and context.dtype in PLAIN and context.ndim and context.size:
+        return context.copy()
+    if isinstance(context, np.ndarray) and context.dtype.kind in "biuf":
+        return _array(np.array(context, context.dtype.newbyteorder("="), order="C"))
+    if isinstance(context, Tensor):
+        values = context.detach().cpu()
+        return snapshot((values.float() if values.dtype == torch.bfloat16 else values).numpy())
+    if context is None or isinstance(context, str):
+        return context
+    if is_row(context):
+        if hasattr(context, "columns"):
+            raise ValueError("a context is one row; for a whole DataFrame use choose_batch")
+        return checked_row(context)
+    if isinstance(context, PurePath) or hasattr(context, "getbands"):
+        return _image(context)
+    try:
+        return _array(np.array(context).astype(np.float64, casting="same_kind"))
+    except (TypeError, ValueError):
+        raise ValueError(
+            "a context must be a string, a vector of numbers, a dict, a pandas row, an image or "
+            f"None, not {context!r:.60}"
+        ) from None
+
+
+def snapshots(contexts: Any) -> list[Context]:
+    """Of a batch: a DataFrame, a tensor or an array `[batch, ...]`, or any other sequence."""
+    if hasattr(contexts, "columns"):
+        contexts = contexts.to_dict("records")
+    if isinstance(contexts, str | dict) or not isinstance(contexts, Iterable):
+        raise ValueError(f"a batch of contexts must be a sequence, not {contexts!r:.60}")
+    return [snapshot(context) for context in contexts]
+
+
+def form_of(context: Context) -> str:
+    if isinstance(context, np.ndarray):
+        return "a vector"
+    if isinstance(context, str):
+        return "a string"
+    if isinstance(context, dict):
+        return "a row"
+    return "None" if context is None else "an image"
+
+
+def _array(values: np.ndarray) -> np.ndarray:
+    if values.size == 0:
+        raise ValueError("a context must not be empty; pass None if there is none")
+    return values if values.ndim else values[None]
+
+
+def _image(picture: Any) -> Any:
+    from torchbandits.features.pictures import upright_rgb
+
+    image = upright_rgb(picture)
+    ratio = IMAGE_SIDE / min(image.size)
+    if ratio >= 1:
+        return image
+    return image.resize((round(image.width * ratio), round(image.height * ratio)))
+
+
+def blanks_like(context: Context) -> list[Context]:
+    """Stand-ins of the same form that say nothing of anyone. A map may refuse some of them."""
+    if isinstance(context, np.ndarray):
+        return [np.ones_like(context), np.zeros_like(context)]
+    if isinstance(context, dict):
+        plain = {str: "", int: 0, float: 0.0}
+        return [{name: plain.get(type(cell)) for name, cell in context.items()}]
+    if context is None or isinstance(context, str):
+        return [context and "a blank text"]
+    return [context.point(lambda _: 128)]
+
+
+def as_number(value: Any) -> Any:
+    """A Python number from one of any library, or None."""
+    if isinstance(value, Tensor | np.ndarray | np.generic) and value.reshape(-1).shape == (1,):
+        value = value.item()
+    return value if isinstance(value, int | float | Real) else None
 
 
 class ArmChange(NamedTuple):

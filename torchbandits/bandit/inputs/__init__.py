@@ -1,1 +1,0 @@
-"""What users hand to a bandit, checked and copied: arms, maps, contexts and past rewards."""

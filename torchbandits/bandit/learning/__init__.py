@@ -1,1 +1,0 @@
-"""The policy in service, with its features and the history that they are fitted to."""

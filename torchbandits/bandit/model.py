@@ -1,0 +1,562 @@
+"""A policy in service, with the features that it sees and the rewards that it remembers."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from torchbandits.bandit.arms import Arms
+from torchbandits.bandit.background import InBackground
+from torchbandits.bandit.inputs import Arm, blanks_like, form_of, unknown
+from torchbandits.bandit.maps import Maps, Watch
+from torchbandits.bandit.settings import DTYPES, Settings
+from torchbandits.data.codec import Context, ContextCodec
+from torchbandits.devices import moved
+from torchbandits.features.bank import SUFFIX
+from torchbandits.features.maps.learned import feeds_a_network
+from torchbandits.features.maps.matching import APPENDED, appended_values
+from torchbandits.features.maps.steps import WARM_UP
+from torchbandits.features.pipeline import FIT_ROWS, Modules, Pipeline
+from torchbandits.features.rows import ActionColumns
+from torchbandits.policies import Policy
+from torchbandits.policies.base import Compare, HostAnswer, OneRun, Records, Round
+from torchbandits.policies.catalogue import PolicyFactory
+from torchbandits.policies.learned import WithLearnedMaps, without_learned_maps
+from torchbandits.problem import Layout, Problem
+from torchbandits.randomness import continue_streams
+from torchbandits.features.maps.matching import MatchingConstants
+from torchbandits.recipe import Recipe
+from torchbandits.reindexing import Change, Reindex
+from torchbandits.state import restore, stored
+
+REVIEW_EVERY = 32  # rewards
+BLOCK = 256  # rows of features that are held at a time
+LARGEST_FEATURE = 1e12  # without unit length; sums of their squares must fit in float32
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """The arms and maps of a bandit. A change gives a new object, so a failed one leaves no trace.
+
+    There is no `pipeline` before the `first` context, whose form all later ones must have.
+    Once a reward needs the appended columns, they follow that many late ones, `appended_at`.
+    """
+
+    settings: Settings
+    device: torch.device
+    arms: Arms
+    maps: Maps
+    first: Context = None
+    pipeline: Pipeline = None  # type: ignore[assignment]
+    appended_at: int | None = None
+    recipe: Recipe = field(default_factory=Recipe)
+    stamp: object = field(default_factory=object, init=False)  # shared while no column changes
+
+    @property
+    def started(self) -> bool:
+        return self.pipeline is not None
+
+    @property
+    def map_names(self) -> list[str]:
+        if not self.started:
+            return self.maps.names
+        fixed = (name for name in self.pipeline.bank.names if not feeds_a_network(name))
+        return [*fixed, *self.maps.learned]
+
+    @property
+    def depends_on_contexts(self) -> bool:
+        """Whether other contexts could give other statistics, or other columns."""
+        return self.pipeline.has_statistics or isinstance(self.arms.one_input(self.first, 0), dict)
+
+    @cached_property
+    def slot_step(self) -> float:
+        return self.recipe.resolve("matching", MatchingConstants()).slot_step
+
+    def start(self, first: Context) -> Self:
+        """With a pipeline for contexts like `first`, which has no statistics yet."""
+        maps = self.maps.for_context(first, self.arms, self.settings, self.recipe)
+        features = replace(self, first=first, maps=maps, appended_at=self.appended_at and 0)
+        return replace(features, pipeline=features.new_pipeline(maps.modules))
+
+    def unstarted(self) -> Self:
+        return type(self)(
+            self.settings,
+            self.device,
+            self.arms,
+            replace(self.maps, default_maps=None),
+            recipe=self.recipe,
+        )
+
+    def new_pipeline(self, modules: Modules, actions: ActionColumns | None = None) -> Pipeline:
+        settings, actions = self.settings, actions or self.arms.action_columns
+        dtype = DTYPES[settings.dtype]
+        return Pipeline(
+            modules, settings.steps, settings.text, dtype, self.device, actions, self.recipe
+        )
+
+    def fitted(self, sample: Sequence[Context]) -> Self:
+        """With the statistics of a sample."""
+        features = self.unstarted().start(sample[0])
+        features.pipeline.fit(features._spread_inputs(sample), self.settings.seed)
+        return features
+
+    def refitted(self, contexts: Sequence[Context]) -> Self:
+        """With the statistics of a stream's first contexts."""
+        features, inputs = self.start(contexts[0]), self._spread_inputs(contexts)
+        try:
+            features.pipeline.fit_early(inputs)
+        except ValueError:  # a module with weights may take only the width that it has had
+            features = self.start(contexts[0])
+            features.pipeline.fit_early(inputs, columns_like=self.pipeline)
+        return features
+
+    def reviewed(self, contexts: Sequence[Context]) -> Self:
+        """With what these contexts have shown for the first time, or itself if that is nothing."""
+        pipeline = self.pipeline.reviewed(self._spread_inputs(contexts))
+        if pipeline is None:
+            return self
+        new = replace(self, pipeline=pipeline)
+        if (pipeline.revision, pipeline.late_width) == (self.pipeline.revision, self.pipeline.late_width):
+            object.__setattr__(new, "stamp", self.stamp)
+        return new
+
+    def with_arms(self, arms: Arms) -> Self:
+        return replace(self, arms=arms)._tried()
+
+    def only(self, added: Modules, contexts: Sequence[Context]) -> Self:
+        """With nothing but the maps `added`, which take their statistics from `contexts`."""
+        pipeline = self.pipeline.beside(added)
+        pipeline.bank(pipeline.encode(self._spread_inputs(contexts or [self.first])), adapt=True)
+        return replace(self, maps=replace(self.maps, learned={}), pipeline=pipeline)
+
+    def with_maps(self, maps: Maps, prepared: Modules) -> Self:
+        """`prepared` are the pipeline's modules for the maps among `maps` that are new."""
+        if not self.started:
+            return replace(self, maps=maps)
+        modules = self.pipeline.modules | prepared
+        kept = {name: module for name, module in modules.items() if name in maps.modules}
+        return replace(self, maps=maps, pipeline=self.pipeline.with_modules(kept))._tried()
+
+    def columns(self, contexts: Sequence[Context]) -> np.ndarray:
+        """`[contexts, arms or 1, columns]`"""
+        first = contexts[0]
+        if len(contexts) == 1 and type(first) is np.ndarray and self._takes_plain_vectors:
+            return self.pipeline.arrays(first[None])[None]
+        return self._checked(self.pipeline.arrays(self._inputs(contexts)), len(contexts))
+
+    def with_appended(self, columns: np.ndarray, values: np.ndarray | float = 0.0) -> np.ndarray:
+        """The columns that the policy sees. `values` broadcasts to `[..., APPENDED]`."""
+        if self.appended_at is None:
+            return columns
+        at = int(self.pipeline.bank.widths.sum()) + self.appended_at
+        appended = np.broadcast_to(values, (*columns.shape[:-1], APPENDED))
+        parts = [columns[..., :at], appended, columns[..., at:]]
+        return np.concatenate(parts, -1, dtype=columns.dtype)
+
+    def completed(self, examples: Sequence["Example"], columns: np.ndarray) -> np.ndarray:
+        """`columns`, `[examples, arms or 1, columns]`, with the examples' slots and records."""
+        if self.appended_at is None:
+            return columns
+        values = appended_values([e.slot for e in examples], [e.record for e in examples], self.slot_step)
+        return self.with_appended(columns, values[:, None])
+
+    def problem(self, layout: Layout | None = None) -> Problem:
+        """What a policy is told. Without a pipeline, pass a `layout` to stand in for its own."""
+        settings, prior_mean = self.settings, None
+        if layout is None:
+            layout, prior_mean = self._layout()
+            if self.appended_at is not None:
+                layout = layout.with_shared(APPENDED)
+                prior_mean = (
+                    None if prior_mean is None else functional.pad(prior_mean, (0, APPENDED))
+                )
+        return Problem(
+            runs=1,
+            arms=len(self.arms.names),
+            layout=layout,
+            per_arm=self.arms.features is None,
+            reward=settings.reward,
+            noise=settings.noise,
+            norm_bound=settings.norm_bound,
+            horizon=settings.horizon,
+            prior_mean=prior_mean,
+            exclusive=settings.exclusive,
+            seed=settings.seed,
+            dtype=DTYPES[settings.dtype],
+            recipe=self.recipe,
+        )
+
+    def _layout(self) -> tuple[Layout, Tensor | None]:
+        names, descriptions = list(map(str, self.arms.names)), self.arms.descriptions
+        if descriptions is not None and self.pipeline.bank.of_texts(names[:1]):
+            return self.pipeline.layout(names, {str(a): text for a, text in descriptions.items()})
+        layout, _ = self.pipeline.layout()
+        if descriptions is None:
+            return layout, None
+        # No map reads text, but the agents keep the defaults of described arms.
+        return layout, self.pipeline.bank.like.cpu().new_zeros(
+            layout.models, len(names), layout.width
+        )
+
+    def _tried(self) -> Self:
+        """The maps must be able to read every arm. That also gives them their widths."""
+        if self.started:
+            self.columns([self.first])
+        return self
+
+    @cached_property
+    def _takes_plain_vectors(self) -> bool:
+        """Whether a vector goes to the pipeline as it is, and its columns need no check."""
+        is_vector = type(self.first) is np.ndarray
+        return is_vector and self.arms.features is None and self.settings.steps.unit_length
+
+    def _inputs(self, contexts: Sequence[Context]) -> Any:
+        if self._takes_plain_vectors and set(map(type, contexts)) == {np.ndarray}:
+            return _batch(contexts)
+        self._check_forms(contexts)
+        return _batch([row for context in contexts for row in self.arms.inputs(context)])
+
+    def _spread_inputs(self, contexts: Sequence[Context]) -> Any:
+        """Inputs that cover `contexts` evenly, and with arm features every arm too."""
+        if self.arms.features is None:
+            return self._inputs(contexts)
+        self._check_forms(contexts)
+        count = max(len(contexts), min(len(self.arms.features or ()), FIT_ROWS))
+        picked = (contexts[turn * len(contexts) // count] for turn in range(count))
+        return _batch([self.arms.one_input(context, turn) for turn, context in enumerate(picked)])
+
+    def _check_forms(self, contexts: Sequence[Context]) -> None:
+        form = form_of(self.first)
+        for context in contexts:
+            if form_of(context) != form:
+                raise ValueError(f"this context is {form_of(context)}, and the first was {form}")
+
+    def _checked(self, columns: np.ndarray, contexts: int) -> np.ndarray:
+        if not self.settings.steps.unit_length and np.abs(columns).max() > LARGEST_FEATURE:
+            raise ValueError(f"a feature is above {LARGEST_FEATURE:g}: set standardise=True")
+        return columns.reshape(contexts, -1, columns.shape[-1])
+
+
+def _batch(inputs: Sequence[Context]) -> Any:
+    """Vectors as one array. If their shapes differ they stay a list, which the bank refuses."""
+    if isinstance(inputs[0], np.ndarray):
+        with suppress(ValueError):
+            return np.array(inputs)
+    return inputs
+
+
+class Example(NamedTuple):
+    """A reward as the policy has learned it. `id` and `time` say what `prune` may erase."""
+
+    context: Context
+    arm: Arm
+    reward: float
+    slot: int = 0
+    record: float = 0.0  # how far the item had paid above what its features said
+    id: str | None = None
+    time: float = 0.0
+    tentative: bool = False
+
+    def packed(self, codec: ContextCodec) -> dict[str, Any]:
+        return self._asdict() | {"context": codec.pack(self.context)}
+
+    @classmethod
+    def unpacked(cls, record: dict[str, Any], codec: ContextCodec) -> Self:
+        return cls(**record | {"context": codec.unpack(record["context"])})
+
+
+class Logged(NamedTuple):
+    """An example, and what else its log says of it."""
+
+    example: Example
+    shown: Context = None  # the arm's features
+    cost: float | None = None
+
+
+@dataclass(eq=False)
+class History:
+    """The raw contexts that a bandit keeps. A new map learns from those in `memory`.
+
+    Until the statistics are `settled`, `unreviewed` holds every example, and they are fitted anew
+    each time its length doubles. After that it holds those since the last review. `sample` gives
+    statistics to a map that is added before rewards are many.
+    """
+
+    memory: deque[Example]
+    unreviewed: list[Example] = field(default_factory=list)
+    settled: bool = False
+    sample: list[Context] = field(default_factory=list)
+    count: int = 0  # examples so far
+
+    def __post_init__(self) -> None:
+        count = len(self.unreviewed)
+        review = count + REVIEW_EVERY - count % REVIEW_EVERY
+        self.due_at = review if self.settled else min(review, 1 << count.bit_length())
+
+    @classmethod
+    def new(cls, memory: int, sample: Sequence[Context] = ()) -> Self:
+        count = min(len(sample), WARM_UP, memory)
+        kept = [sample[step * len(sample) // count] for step in range(count)]
+        return cls(deque(maxlen=memory), settled=bool(sample), sample=kept)
+
+    def remember(self, examples: Sequence[Example]) -> None:
+        self.memory += examples
+        self.unreviewed += examples
+        self.count += len(examples)
+        if self.sample and len(self.memory) >= len(self.sample):
+            self.sample = []
+
+    def latest_contexts(self) -> list[Context]:
+        return [*self.sample, *(example.context for example in self.memory)][-WARM_UP:]
+
+    def keeping(self, is_kept: Callable[[Example], bool]) -> Self:
+        memory = deque(filter(is_kept, self.memory), self.memory.maxlen)
+        return replace(self, memory=memory, unreviewed=list(filter(is_kept, self.unreviewed)))
+
+
+@dataclass(eq=False)
+class Model:
+    """A policy on its features. There is none before the first context gives the maps' widths.
+
+    Only `teach` changes a model. Every other change returns a new one, with a policy that has
+    inherited what this one learned. So a change that fails leaves no trace.
+    """
+
+    features: Features
+    make: PolicyFactory
+    history: History
+    policy: Policy = None  # type: ignore[assignment]
+    watch: Watch = field(default_factory=Watch)
+
+    @cached_property
+    def run(self) -> OneRun:
+        return self.policy.one_run()
+
+    @cached_property
+    def block(self) -> int:
+        """How many contexts to give the maps at a time."""
+        return max(1, BLOCK // len(self.features.arms.features or [None]))
+
+    @property
+    def until_review(self) -> int:
+        """How many examples can be taught before `reviewed` must be called."""
+        return self.history.due_at - len(self.history.unreviewed)
+
+    def try_options(self) -> None:
+        """Build the policy on a stand-in for the maps, and throw it away."""
+        name = self.features.settings.options.get("map") or "any"
+        problem = self.features.problem(Layout.side_by_side([name], [1]))
+        self.make(replace(problem, recipe=Recipe()))
+
+    def on(self, features: Features) -> Self:
+        """With a fresh policy."""
+        problem, learned = features.problem(), features.maps.learned
+        if learned:
+            policy: Policy = WithLearnedMaps(
+                problem, learned, make=self.make, background=InBackground
+            )
+        else:
+            policy = self.make(problem)
+        if not isinstance(policy, Policy):
+            raise ValueError(f"the policy factory must return a Policy, not {policy!r:.60}")
+        policy, watch = moved(policy, features.device), self.watch.following(features.maps)
+        return replace(self, features=features, policy=policy, watch=watch)
+
+    def started(self, context: Context) -> Self:
+        features = self.features.start(context)
+        features.columns([context])
+        return self.on(features)
+
+    def unstarted(self, arms: Arms) -> Self:
+        features = replace(self.features, arms=arms).unstarted()
+        return type(self)(features, self.make, History.new(features.settings.memory))
+
+    def fitted(self, sample: Sequence[Context]) -> Self:
+        """Fresh, with the statistics of a sample."""
+        history = History.new(self.features.settings.memory, sample)
+        return replace(self.on(self.features.fitted(sample)), history=history)
+
+    def changed(
+        self, features: Features, trainees: Policy | None = None, widened: bool = False
+    ) -> Self:
+        """With other arms, other maps or wider ones."""
+        if self.policy is None:
+            return replace(self, features=features)
+        new, old = self.on(features), self.policy
+        arms = Reindex.between(self.features.arms.names, features.arms.names)
+        maps = Reindex.between(old.problem.layout.names, new.policy.problem.layout.names)
+        change = Change(arms, maps, widened, trainees)
+        new.policy.inherit(
+            old if features.maps.learned else without_learned_maps(old, change), change
+        )
+        return new
+
+    def without_map(self, name: str) -> Self:
+        features, names = self.features, self.features.map_names
+        if name not in names:
+            raise unknown("feature map", name, names)
+        if len(names) == 1 and (features.started or not features.maps.defaults):
+            raise ValueError(f"{name!r} is the only feature map: add another first")
+        return self.changed(features.with_maps(features.maps.without(name), {}))
+
+    def answer(self, columns: np.ndarray, available: np.ndarray | None) -> HostAnswer:
+        """`columns` is `[arms or 1, columns]`."""
+        if self.features.appended_at is not None:
+            columns = self.features.with_appended(columns)
+        answer = self.run.answer(columns, available)
+        return self._if_certified(answer) if answer.certified else answer
+
+    def compare(self, pairs: np.ndarray, standing: np.ndarray, records: Records) -> Compare:
+        """Score a shortlist for a first slot. `pairs` holds the context joined to each item."""
+        values = appended_values([0] * len(pairs), standing)
+        columns = self.features.with_appended(self.features.columns(list(pairs))[:, 0], values)
+        among = self.run.compare(columns, records)
+        return lambda available: self._if_certified(among(available))
+
+    def weights(self) -> dict[str, float]:
+        features = self.features
+        if self.policy is not None:
+            shares = self.policy.reliance()[0].tolist()
+            return dict(zip(self.policy.candidates, shares, strict=True))
+        names, only = features.map_names, features.settings.options.get("map")
+        names += [name + SUFFIX for name in names if features.arms.descriptions is not None]
+        return {name: 1 / len(names) if only is None else float(name == only) for name in names}
+
+    @property
+    def trained_maps(self) -> Sequence[Any]:
+        return self.policy.trained_maps if isinstance(self.policy, WithLearnedMaps) else ()
+
+    def losses(self) -> dict[str, float]:
+        """Of each learned map's last training, by TensorBoard tag."""
+        figures = (each.diagnostics() for each in self.trained_maps)
+        return {tag: float(loss) for each in figures for tag, loss in each.items()}
+
+    def with_room_for(self, examples: Sequence[Example]) -> Self:
+        """With columns for slots and records in every agent, once an example has either."""
+        features = self.features
+        if features.appended_at is None and any(each.slot or each.record for each in examples):
+            try:
+                wider = replace(features, appended_at=features.pipeline.late_width)
+                return self.changed(wider, widened=True)
+            except ValueError as error:
+                warnings.warn(f"slots and items' records are not learned: {error}", stacklevel=2)
+        return self
+
+    def teach(
+        self, examples: Sequence[Example], columns: Any, available: np.ndarray | None = None
+    ) -> None:
+        """`columns` has a row for each example. Only a single one may have a mask."""
+        features = self.features
+        if features.appended_at is not None:
+            columns = features.completed(examples, np.asarray(columns))
+        if len(examples) == 1:
+            arm = features.arms.positions[examples[0].arm]
+            self.run.update(columns[0], available, arm, examples[0].reward)
+        else:
+            self.run.update_block(np.asarray(columns), *_outcomes(examples, features.arms))
+        self.history.remember(examples)
+        if self.watch.known:
+            self.watch.count(len(examples))
+
+    def reviewed(self, on_failure: Callable[[str], None]) -> Self:
+        """With the statistics brought up to date. If a map fails on new ones, the old ones stay."""
+        model, history, features = self, self.history, self.features
+        contexts = [example.context for example in history.unreviewed]
+        refits = not history.settled and len(contexts).bit_count() == 1
+        try:
+            if refits and features.depends_on_contexts:
+                model = self._relearned(features.refitted(contexts), history.unreviewed)
+            elif len(contexts) % REVIEW_EVERY == 0:
+                new = features.reviewed(contexts[-REVIEW_EVERY:])
+                if new.pipeline.late_width > features.pipeline.late_width:
+                    model = self.changed(new, widened=True)
+                elif new is not features:
+                    model = replace(self, features=new)
+        except ValueError as error:
+            on_failure(f"the features' statistics were not updated: {error}")
+        if history.settled or len(contexts) >= WARM_UP:
+            return replace(model, history=replace(history, unreviewed=[], settled=True))
+        return replace(model, history=replace(history))
+
+    def without_tentative(self) -> Self:
+        """A fresh policy, which has learned the other examples that are remembered."""
+        history = self.history.keeping(lambda example: not example.tentative)
+        examples = list(history.memory) if history.settled else history.unreviewed
+        return replace(self._relearned(self.features, examples), history=history)
+
+    def erased(self, is_erased: Callable[[Example], bool]) -> Self:
+        """Without these examples, the sample and the first context. The policy is the same."""
+        history = self.history.keeping(lambda example: not is_erased(example))
+        # A refit would learn again from only those that are left.
+        settled = history.settled or len(history.unreviewed) < len(self.history.unreviewed)
+        history = replace(history, settled=settled, sample=[])
+        if self.policy is None:
+            return replace(self, history=history)
+        for first in [*blanks_like(self.features.first), *history.latest_contexts()[-1:]]:
+            with suppress(ValueError):
+                self.features.columns([first])
+                return replace(self, features=replace(self.features, first=first), history=history)
+        raise ValueError("the maps read no blank context, so at least one example must stay")
+
+    def warmed(self, examples: Sequence[Example]) -> Self:
+        """A copy that has learned these too. A long first log also settles the statistics."""
+        contexts, history = [example.context for example in examples], self.history
+        if history.settled or history.unreviewed:
+            model = replace(self.on(self.features), history=history.keeping(lambda _: True))
+            restore(model.policy, {key: each.clone() for key, each in stored(self.policy).items()})
+        elif len(contexts) >= WARM_UP:
+            model = self.fitted(contexts)
+        else:
+            model = self.unstarted(self.features.arms).started(contexts[0])
+        model, start = model.with_room_for(examples), 0
+        while start < len(examples):
+            stop = start + min(model.block, model.until_review)
+            model.teach(examples[start:stop], model.features.columns(contexts[start:stop]))
+            if not model.until_review:
+                model = model.reviewed(warnings.warn)
+            start = stop
+        return model
+
+    def _relearned(self, features: Features, examples: Sequence[Example]) -> Self:
+        """What agents learned under other statistics is stale, so fresh ones learn it again."""
+        model = self.on(features)
+        for block in model.blocks(examples):
+            model.run.update_block(*block)
+        continue_streams(model.policy, self.policy)
+        return model
+
+    def blocks(
+        self, examples: Sequence[Example]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """The columns, arms and rewards of examples, but for those of arms that were removed."""
+        features = self.features
+        examples = [example for example in examples if example.arm in features.arms.positions]
+        for start in range(0, len(examples), self.block):
+            block = examples[start : start + self.block]
+            columns = features.columns([example.context for example in block])
+            yield features.completed(block, columns), *_outcomes(block, features.arms)
+
+    def rounds(self, examples: Sequence[Example]) -> Iterator[Round]:
+        for columns, arms, rewards in self.blocks(examples):
+            for row, arm, reward in zip(columns, arms.tolist(), rewards.tolist(), strict=True):
+                yield self.run.round(row, None, arm, reward)
+
+    def _if_certified(self, answer: HostAnswer) -> HostAnswer:
+        """The bound on θ does not hold for features that were prepared or added to."""
+        features = self.features
+        added_to = features.pipeline.late_width or features.appended_at is not None
+        changed = features.settings.prepares_outputs or added_to
+        return answer._replace(certified=False) if answer.certified and changed else answer
+
+
+def _outcomes(examples: Sequence[Example], arms: Arms) -> tuple[np.ndarray, np.ndarray]:
+    played = [arms.positions[example.arm] for example in examples]
+    return np.array(played), np.array([example.reward for example in examples])

@@ -1,1 +1,0 @@
-"""What a bandit tells its user: the log, the charts and warnings."""

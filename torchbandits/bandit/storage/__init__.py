@@ -1,1 +1,0 @@
-"""A bandit to a file, and back."""
