@@ -4,9 +4,9 @@ import inspect
 
 import numpy as np
 import pytest
-from torchbandits.bandit.in_memory import InMemory
 
 from tests.store.workers import CONTEXTS, assert_same_state, kinds
+from torchbandits.bandit.bandit import InMemory
 from torchbandits.bandit.store import Store
 from torchbandits.data import read_log
 

@@ -8,7 +8,14 @@ import torch
 
 from torchbandits.bandit.arms import Arms
 from torchbandits.bandit.catalogue.catalogue import Catalogue, Shortlist
-from torchbandits.bandit.inputs import ArmChange, Entries, as_costs, as_names, features_for, snapshots
+from torchbandits.bandit.inputs import (
+    ArmChange,
+    Entries,
+    as_costs,
+    as_names,
+    features_for,
+    snapshots,
+)
 from torchbandits.bandit.learner import EveryArm, Learner, Rebuilt
 from torchbandits.bandit.maps import Maps
 from torchbandits.bandit.model import Features, History, Model
@@ -32,7 +39,12 @@ class GivenArms(NamedTuple):
 
 
 def assemble(
-    settings: Settings, given: GivenArms, maps: Any, make: PolicyFactory, device: torch.device, sample: Any
+    settings: Settings,
+    given: GivenArms,
+    maps: Any,
+    make: PolicyFactory,
+    device: torch.device,
+    sample: Any,
 ) -> Learner:
     arms, descriptions, features, costs, shortlist = given
     names, own, costs = as_names(arms, "arms"), Maps.of(maps), as_costs(costs)
@@ -81,4 +93,3 @@ def _usual_shortlist(settings: Settings, entries: Entries | None, own_maps: bool
         return length
     reads_as_given = own_maps and (isinstance(first, dict) or first.dtype.kind != "f")
     return 0 if reads_as_given or settings.policy != "stacking" else length
-

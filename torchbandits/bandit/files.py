@@ -16,7 +16,6 @@ from torch import Tensor
 from torchbandits.data.codec import ContextCodec
 from torchbandits.files import replacing
 from torchbandits.migrate.bandit import saved_bandit
-
 from torchbandits.state import Tensors
 
 FORMAT = 3

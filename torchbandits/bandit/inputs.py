@@ -1,6 +1,5 @@
 """What callers pass to a bandit, checked and copied: contexts, arms' names, features and costs."""
 
-import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import compress
 from numbers import Integral, Real
@@ -12,8 +11,8 @@ import torch
 from torch import Tensor
 
 from torchbandits.data.codec import Context, ContextCodec
-from torchbandits.features.contexts import is_row
 from torchbandits.features.cells import checked_row
+from torchbandits.features.contexts import is_row
 from torchbandits.limits import LARGEST_REWARD, MAX_ITEMS, require_within
 
 PLAIN = frozenset(map(np.dtype, ("float32", "float64", "int64")))  # copied as they are

@@ -22,7 +22,7 @@ from torchbandits.data.codec import Context, ContextCodec
 from torchbandits.devices import moved
 from torchbandits.features.bank import SUFFIX
 from torchbandits.features.maps.learned import feeds_a_network
-from torchbandits.features.maps.matching import APPENDED, appended_values
+from torchbandits.features.maps.matching import APPENDED, MatchingConstants, appended_values
 from torchbandits.features.maps.steps import WARM_UP
 from torchbandits.features.pipeline import FIT_ROWS, Modules, Pipeline
 from torchbandits.features.rows import ActionColumns
@@ -32,7 +32,6 @@ from torchbandits.policies.catalogue import PolicyFactory
 from torchbandits.policies.learned import WithLearnedMaps, without_learned_maps
 from torchbandits.problem import Layout, Problem
 from torchbandits.randomness import continue_streams
-from torchbandits.features.maps.matching import MatchingConstants
 from torchbandits.recipe import Recipe
 from torchbandits.reindexing import Change, Reindex
 from torchbandits.state import restore, stored
@@ -124,7 +123,10 @@ class Features:
         if pipeline is None:
             return self
         new = replace(self, pipeline=pipeline)
-        if (pipeline.revision, pipeline.late_width) == (self.pipeline.revision, self.pipeline.late_width):
+        if (pipeline.revision, pipeline.late_width) == (
+            self.pipeline.revision,
+            self.pipeline.late_width,
+        ):
             object.__setattr__(new, "stamp", self.stamp)
         return new
 
@@ -165,7 +167,9 @@ class Features:
         """`columns`, `[examples, arms or 1, columns]`, with the examples' slots and records."""
         if self.appended_at is None:
             return columns
-        values = appended_values([e.slot for e in examples], [e.record for e in examples], self.slot_step)
+        values = appended_values(
+            [e.slot for e in examples], [e.record for e in examples], self.slot_step
+        )
         return self.with_appended(columns, values[:, None])
 
     def problem(self, layout: Layout | None = None) -> Problem:

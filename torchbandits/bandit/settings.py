@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torchbandits.bandit.inputs import as_number
 
+from torchbandits.bandit.inputs import as_number
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
 from torchbandits.features.pipeline import OUTPUT_STEPS, Preparation
 from torchbandits.limits import LARGEST_REWARD, MAX_ARMS

@@ -26,7 +26,7 @@ from torchbandits.bandit.pending import Ticket
 from torchbandits.bandit.settings import Settings
 from torchbandits.bandit.spending import Spending
 from torchbandits.data.codec import Context, ContextCodec
-from torchbandits.features.maps.families import Family, DefaultMaps
+from torchbandits.features.maps.families import DefaultMaps, Family
 from torchbandits.features.maps.matching import ItemSample, Widths, matching_maps
 from torchbandits.features.pipeline import FIT_ROWS
 from torchbandits.recipe import Recipe

@@ -1,11 +1,9 @@
 """Contexts and items of any kind to vectors of a fixed width. The first of each fix its form."""
 
-import hashlib
 import math
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,17 +13,11 @@ from torchbandits.bandit.settings import Settings
 from torchbandits.data.codec import Context
 from torchbandits.features import ImageEmbedding, TextEmbedding
 from torchbandits.features.cells import (
-    as_columns,
-    as_number,
-    as_numbers,
     as_word,
-    is_blank,
-    mostly_numbers,
 )
 from torchbandits.features.maps.matching import Widths
-from torchbandits.features.rows import IDENTIFIER_SHARE, OPEN_SLOTS
 from torchbandits.features.rows import HashedRows
-from torchbandits.limits import MAX_COLUMNS, MAX_TEXT_CHARACTERS, require_within
+from torchbandits.limits import MAX_TEXT_CHARACTERS, require_within
 
 LAYOUT_ROWS = 10_000  # from which the columns of rows are typed
 REMEMBERED = 16_384  # texts
@@ -33,7 +25,6 @@ CACHED_FROM = 256  # fewer new inputs than this are quicker to embed than to loo
 LARGEST = 1e15  # its square is still finite in float32
 
 Subject = Callable[[int], str]  # what a message calls each entry
-
 
 
 class Embedder:

@@ -13,7 +13,7 @@ from torchbandits import kernels
 from torchbandits.bandit.catalogue.items import Items, OfferedItems
 from torchbandits.bandit.inputs import Arm
 from torchbandits.bandit.model import REVIEW_EVERY, Example, Features
-from torchbandits.bandit.settings import DTYPES, Settings
+from torchbandits.bandit.settings import DTYPES
 from torchbandits.bandit.spending import Spending
 from torchbandits.data.codec import ContextCodec
 from torchbandits.features.maps.matching import (
@@ -146,7 +146,9 @@ class Retriever:
         self.items, self.is_binary = items, settings.reward == "binary"
         self.defaults, self.slot_step = recipe.resolve("retrieval", Retrieval()), features.slot_step
         self.like = torch.empty(0, dtype=DTYPES[settings.dtype], device="cpu")
-        self.map = Bilinear(widths, items.sample, True, True, settings.seed, recipe).to(self.like.dtype)
+        self.map = Bilinear(widths, items.sample, True, True, settings.seed, recipe).to(
+            self.like.dtype
+        )
         self.count, self.centre, self.reach = 0, 0.0, 0.0
         self.recent: list[Example] = []
         self._reset()
@@ -238,7 +240,11 @@ class Retriever:
         return min(max(reward - self.centre, -limit), limit)
 
     def _teach(self, example: Example, target: float) -> float:
-        parts = [[1], self.features(example.context[None])[0], position_values(example.slot, self.slot_step)]
+        parts = [
+            [1],
+            self.features(example.context[None])[0],
+            position_values(example.slot, self.slot_step),
+        ]
         x = np.concatenate(parts, dtype=self.theta.dtype)
         along = self.factor @ x
         gain, variance, expected = along @ self.factor, 1 + along @ along, x @ self.theta
