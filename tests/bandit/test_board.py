@@ -63,7 +63,7 @@ def test_among_many_arms_few_get_a_chart_also_with_threads(tmp_path):
     arms = [f"arm {number}" for number in range(500)]
     with uniform(arms, tmp_path) as bandit, ThreadPoolExecutor(4) as pool:
         list(pool.map(bandit.choose, [CONTEXT] * 300))
-        (rare, *_) = set(arms) - set(bandit._keeper.reports.board.charted_arms)
+        (rare, *_) = set(arms) - set(bandit._board.charted_arms)
         bandit.choose_batch([CONTEXT] * 50, [[rare]] * 50)
     found = charts(tmp_path)
     shares = [values[-1] for tag, values in found.items() if tag.startswith("arms/")]

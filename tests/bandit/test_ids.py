@@ -21,13 +21,13 @@ def test_a_decision_lost_in_a_crash_cannot_take_the_reward_of_a_new_one(tmp_path
 
 
 def test_forked_workers_issue_ids_of_their_own():
-    ids, context = Ids(), multiprocessing.get_context("fork")
+    bandit, context = Bandit(["a"], policy="uniform"), multiprocessing.get_context("fork")
     found = context.SimpleQueue()
     for _ in range(2):
-        worker = context.Process(target=lambda: found.put(ids.new()))
+        worker = context.Process(target=lambda: found.put(bandit.choose().id))
         worker.start()
         worker.join()
-    assert len({found.get(), found.get(), ids.new()}) == 3
+    assert len({found.get(), found.get(), bandit.choose().id}) == 3
 
 
 @given(st.lists(st.sets(st.integers(0, 19)), max_size=3))

@@ -104,9 +104,9 @@ def test_stacking_learns_a_long_block_as_it_does_single_rewards(reward):
     rewards = (random.random(1400) < 0.2 + 0.6 * (x.argmax(1) == arms)).astype(float)
     bandits = [Bandit(range(3), reward=reward, sample=x, options={"budget": 16}) for _ in "ab"]
     block, single = (bandit.policy for bandit in bandits)
-    columns = bandits[0]._keeper.live.features.columns(list(x))
-    block.update_block_arrays(columns, arms, rewards)
+    columns = bandits[0]._current().source.model.features.columns(list(x))
+    block.one_run().update_block(columns, arms, rewards)
     for row, arm, paid in zip(columns, arms.tolist(), rewards.tolist(), strict=True):
-        single.update_arrays(row, None, arm, paid)
+        single.one_run().update(row, None, arm, paid)
     for (name, ours), theirs in zip(block.named_buffers(), single.buffers(), strict=True):
         assert ours.equal(theirs), name

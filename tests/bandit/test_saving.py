@@ -18,7 +18,7 @@ FORMAT_1 = Path(__file__).with_name("format_1.safetensors")
 KILLED_WHILE_SAVING = """
 import os, signal, sys
 from torchbandits import Bandit
-from torchbandits.bandit.storage import files
+from torchbandits.bandit import files
 
 def write_half(tensors, path, metadata):
     path.write_bytes(b"half")

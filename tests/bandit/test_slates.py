@@ -32,7 +32,7 @@ def test_every_policy_fills_slates_and_learns_from_their_slots(policy, recwarn):
 )
 def test_each_slots_propensities_match_the_frequencies_given_the_slots_above(make):
     bandit, drawn, expected = make(), Counter(), Counter()
-    user = USERS[0] if bandit._keeper.settings.shortlist else None
+    user = USERS[0] if bandit._current().settings.shortlist else None
     for arm in (0, 1, 1, 4):
         bandit.learn(bandit.choose(user, available=[arm]).id, arm % 2)
     for _ in range(700):

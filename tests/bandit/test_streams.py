@@ -153,7 +153,7 @@ def test_a_users_modules_are_left_as_they_were():
 def test_each_step_does_what_the_manual_says_and_can_be_switched_off(off, given, features):
     witness, sample = Witness(), [{"x": x} for x in (10, 20, 30)] * 2
     bandit = greedy_learner({"mine": witness}, sample=sample, preparation=dict.fromkeys(off, False))
-    columns = bandit._keeper.live.features.columns([{"x": 30}])
+    columns = bandit._current().source.model.features.columns([{"x": 30}])
     assert witness.given[0].tolist() == pytest.approx(given)
     assert columns[0, 0].tolist() == pytest.approx(features)
 

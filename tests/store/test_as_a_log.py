@@ -9,7 +9,6 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from torch import nn
-from torchbandits.bandit.store.records import entry_of, ticket_of
 
 from tests.data import arbitrary
 from tests.store.workers import (
@@ -25,7 +24,8 @@ from torchbandits import Bandit, UnknownError
 from torchbandits.bandit.inputs import snapshot
 from torchbandits.bandit.pending import Ticket
 from torchbandits.data import read_log
-from torchbandits.data.journal.entries import REWARD, Entry
+from torchbandits.data.codec import ContextCodec
+from torchbandits.data.journal.entries import DECISION, REWARD, Entry
 from torchbandits.data.journal.journal import Journal, read_store
 
 
@@ -36,14 +36,18 @@ def test_any_context_and_arm_come_back_as_given(address):
     @settings(max_examples=40, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
     @given(arbitrary.contexts, st.lists(arbitrary.arms, min_size=1, max_size=3, unique_by=str))
     def make(context, arms):
-        written.append(Ticket(snapshot(context), arms[0], 1 / 3, tuple(arms), time.time()))
+        id = str(len(written))
+        written.append(Ticket(id, time.time(), arms[0], 1 / 3, tuple(arms), snapshot(context)))
 
     make()
-    entries = [entry_of(str(id), ticket, ()) for id, ticket in enumerate(written)]
-    entries += [Entry(REWARD, 0, entry.id, 0.1) for entry in entries]
-    with journal.locked():
-        journal.append(0, entries)
-    replayed = [ticket_of(entry, ()) for _, entry in journal.after(0)[: len(written)]]
+    entries = [
+        Entry(DECISION, each.time, each.id).holding(each.record(codec := ContextCodec()), codec)
+        for each in written
+    ]
+    with journal.transaction():
+        journal.append(0, entries + [Entry(REWARD, 0, entry.id, 0.1) for entry in entries])
+    contents = [entry.contents() for _, entry in journal.read(1)[: len(written)]]
+    replayed = [Ticket.of(record | {"id": "", "time": 0}, codec, ()) for record, codec in contents]
     for ticket, again, row in zip(written, replayed, read_store(address), strict=True):
         for found in again.context, row.context:
             arbitrary.assert_same(found, ticket.context)
@@ -62,11 +66,11 @@ def test_the_log_holds_the_rewarded_decisions_in_their_types(worker, address):
     found = [(row.id, row.context, row.arm, row.available, row.reward) for row in rows]
     assert repr(found) == repr(
         [
-            (second.id, contexts[1], second.arm, (1, " a"), 0.0),
             (first.id, contexts[0], "01", ("01",), 1.0),
+            (second.id, contexts[1], second.arm, (1, " a"), 0.0),
         ]
     )
-    assert read_log(address, last_rows=1).rows == rows[1:]
+    assert read_log(address, last_rows=2).rows == rows[1:]
 
 
 def test_an_image_comes_back(worker, address):
@@ -83,7 +87,8 @@ def test_an_image_comes_back(worker, address):
 def test_a_late_click_puts_the_record_right_once(worker, address):
     first, second = (worker(max_pending=1, expired_reward=0) for _ in range(2))
     late, lost, waiting = first.choose_batch(CONTEXTS[:3])
-    assert [row.reward for row in read_store(address)] == [0, 0]
+    first.expire()
+    assert [row.reward for row in read_store(address)] == [0, 0, None]
     second.learn_batch([late.id, waiting.id], [1, 1])
     with pytest.raises(UnknownError):
         first.learn(late.id, 1)
@@ -101,7 +106,7 @@ def test_a_warm_start_from_a_store_is_one_from_its_rows(worker, address):
 
 
 def test_what_holds_no_log_is_named(worker, address):
-    Journal(address, create=True).first_arms()
+    Journal(address, create=True).about()
     with pytest.raises(ValueError, match="holds no bandit's store"):
         read_log(address)
     worker().choose(CONTEXTS[0])
@@ -119,7 +124,7 @@ def test_pruning_keeps_the_state_and_all_that_is_recent_or_pending(worker, addre
     bandit.learn(slow.id, 1)
     assert twin.pending == 1
     assert (bandit.prune(older_than=200), bandit.prune(older_than=50)) == (0, 6)
-    assert [row.id for row in read_store(address)] == [slow.id]
+    assert [row.id for row in read_store(address)] == [slow.id, waiting.id]
     assert kinds(address) == {"decision": 2, "reward": 1, "state": 2}
     asleep.learn(waiting.id, 1)
     assert (bandit.pending, bandit.policy.rounds) == (0, 8)

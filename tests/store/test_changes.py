@@ -63,7 +63,7 @@ def test_the_weights_of_a_learned_map_come_from_the_store(worker, address):
         next(second.policy.trained_maps[0].networks.parameters()).add_(0.01)
     take_turns([first], CONTEXTS[5:12])
     assert first.policy.trained_maps[0].learned == 8
-    assert kinds(address)["state"] == 2
+    assert kinds(address)["state"] == 3
     assert_same_state(first, second)
 
 
@@ -76,7 +76,6 @@ def test_the_weights_of_a_learned_map_come_from_the_store(worker, address):
         ({"features": None}, "with the map 'plain'"),
         ({"policy": "alexp"}, "made with policy='evidence'"),
         ({"seed": 1}, "made with seed=0"),
-        ({"edition": 1}, "needs edition=2"),
         ({"log": "log.csv", "floor": 0.1}, "a store is a log"),
     ],
 )
@@ -98,6 +97,6 @@ def test_other_maps_are_noticed_at_the_first_context(worker):
 
 def test_a_later_format_is_refused(worker, address):
     worker()
-    query(address, "UPDATE torchbandits_store SET format = 2")
-    with pytest.raises(ValueError, match="has format 2"):
+    query(address, "UPDATE torchbandits_store SET format = 3")
+    with pytest.raises(ValueError, match="has format 3"):
         worker()

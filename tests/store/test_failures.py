@@ -124,8 +124,6 @@ def test_a_restart_of_the_server_loses_nothing(server):
         server.control("start")
         bandit.learn(first.id, 1)
         server.control("restart")
-        with pytest.raises(StoreError, match="connection"):
-            bandit.learn(second.id, 1)
         bandit.learn(second.id, 1)
         assert (bandit.pending, bandit.policy.rounds) == (0, 2)
 
@@ -133,7 +131,7 @@ def test_a_restart_of_the_server_loses_nothing(server):
 def test_text_reaches_the_database_only_as_parameters(worker):
     text, statements = "x'); DROP TABLE torchbandits_journal; --", []
     bandit = worker([text], features={text: nn.Identity()}, max_pending=1, expired_reward=0)
-    database = bandit._keeper.replica.journal.database
+    database = bandit._keeper.journal.database
     sqlalchemy.event.listen(
         database.connection, "before_cursor_execute", lambda *call: statements.append(call[2])
     )
@@ -193,6 +191,6 @@ def test_a_file_of_another_kind_is_left_alone(tmp_path):
 
 def test_missing_entries_are_noticed(worker, address):
     take_turns([worker()], CONTEXTS[:3])
-    query(address, "DELETE FROM torchbandits_journal WHERE position = 5")
+    query(address, "DELETE FROM torchbandits_journal WHERE position = 6")
     with pytest.raises(ValueError, match="damaged"):
         worker()

@@ -11,8 +11,10 @@ import pytest
 
 from tests.store.workers import ARMS, CONTEXTS, assert_same_state, maps, query, right, take_turns
 from torchbandits import Bandit, UnknownError
+from torchbandits.bandit import store
+from torchbandits.bandit.decisions import Request
+from torchbandits.bandit.learner import Rebuilt
 from torchbandits.bandit.pending import Ticket
-from torchbandits.bandit.store import replica
 from torchbandits.data.journal.entries import Entry
 
 WORKERS = 4
@@ -69,10 +71,11 @@ def fed_by(entries):
     for entry in entries:
         if entry.kind == "decision":
             record, codec = entry.contents()
-            context = codec.unpack(record["context"])
-            bandit._keeper.live.observe([context])
-            ticket = Ticket(context, record["arm"], record["propensity"], tuple(ARMS), entry.time)
-            bandit._keeper.pending.tickets[entry.id] = ticket
+            ticket = Ticket.of(record | {"id": entry.id, "time": entry.time}, codec, tuple(ARMS))
+            learner = bandit._current()
+            if bandit.policy is None:
+                learner.apply([Rebuilt(learner.source.started(Request(ticket.context)))])
+            learner.apply([ticket])
         elif entry.kind == "reward":
             bandit.learn(entry.id, entry.reward)
     return bandit
@@ -80,11 +83,13 @@ def fed_by(entries):
 
 @pytest.mark.parametrize("kills", [5, pytest.param(100, marks=pytest.mark.slow)])
 def test_killed_workers_lose_and_repeat_nothing(address, tmp_path, monkeypatch, kills):
-    monkeypatch.setattr(replica, "SNAPSHOT_EVERY", 16)  # so that kills meet snapshots too
+    monkeypatch.setattr(store, "SNAPSHOT_EVERY", 16)  # so that kills meet snapshots too
     take_turns([Bandit(ARMS, maps())], CONTEXTS[:20])  # each fork would load the kernels again
     (answers := tmp_path / "answers").touch()
     run_with_kills(address, answers, kills)
 
+    with Bandit(ARMS, maps(), store=address) as last:
+        last.status()  # moves the last decisions into the journal
     lines = [line.split() for line in answers.read_text().splitlines()]
     columns = ", ".join(Entry._fields)
     rows = query(address, f"SELECT {columns} FROM torchbandits_journal ORDER BY position")

@@ -9,7 +9,7 @@ import pytest
 
 from tests.store.workers import ARMS, CONTEXTS, assert_same_state, kinds, maps, take_turns
 from torchbandits import Bandit, UnknownError
-from torchbandits.bandit.store import replica
+from torchbandits.bandit import store
 from torchbandits.data import read_log
 from torchbandits.data.journal import journal
 from torchbandits.policies.catalogue import POLICIES
@@ -95,16 +95,16 @@ def test_workers_may_make_a_store_at_the_same_moment(worker):
 
 
 def test_opening_replays_only_what_follows_the_snapshot(worker, monkeypatch):
-    monkeypatch.setattr(replica, "SNAPSHOT_EVERY", 16)
+    monkeypatch.setattr(store, "SNAPSHOT_EVERY", 16)
     first, behind = worker(), worker()
     take_turns([first], CONTEXTS[:1])
     assert behind.pending == 0
     take_turns([first], CONTEXTS[1:45])
-    replayed, apply = [], replica.Replica._apply
-    monkeypatch.setattr(replica.Replica, "_apply", lambda *a: (replayed.extend(a[1]), apply(*a)))
+    replayed, apply = [], store.Store._apply
+    monkeypatch.setattr(store.Store, "_apply", lambda *a: (replayed.extend(a[1]), apply(*a)))
     reopened = worker()
     assert 0 < len(replayed) < 16
-    monkeypatch.setattr(replica, "PAGE", 20)
+    monkeypatch.setattr(store, "PAGE", 20)
     monkeypatch.setattr(journal, "PAGE", 20)
     assert_same_state(first, reopened, behind)
     assert len(replayed) < 32
@@ -115,7 +115,8 @@ def test_the_oldest_decisions_of_all_workers_expire_once(worker, address):
     for context in CONTEXTS[:4]:
         first.choose(context)
         second.choose(context)
-    assert (first.pending, first.policy.rounds, kinds(address)["expiry"]) == (3, 5, 5)
+    first.expire()
+    assert (first.pending, first.policy.rounds, kinds(address)["drop"]) == (3, 5, 5)
     assert_same_state(first, second)
 
 

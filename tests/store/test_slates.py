@@ -1,13 +1,9 @@
 """Slates, catalogues, candidates and budgets are shared too."""
 
-import inspect
-
 import numpy as np
 import pytest
 
 from tests.store.workers import CONTEXTS, assert_same_state, kinds
-from torchbandits.bandit.bandit import InMemory
-from torchbandits.bandit.store import Store
 from torchbandits.data import read_log
 
 ITEMS = np.random.default_rng(1).normal(size=(60, 4))
@@ -26,9 +22,9 @@ def test_slates_and_changing_items_give_all_workers_one_state(worker, address, s
         first.learn_batch([slate[0].id, slate[1].id], [1, 0])
         first, second = second, first
     assert_same_state(first, second, idle, worker(range(20), **arguments))
-    assert (kinds(address)["arms"], kinds(address)["state"]) == (6, 1)
+    assert (kinds(address)["arms"], kinds(address)["state"]) == (6, 2)
     found = [(row.slate, row.slot, row.propensity) for row in read_log(address).rows[-3:]]
-    assert found == [(slate[0].id, slot, slate[slot].propensity) for slot in (2, 0, 1)]
+    assert found == [(slate[0].id, slot, slate[slot].propensity) for slot in range(3)]
 
 
 def test_any_worker_learns_from_candidates_that_it_never_saw(worker, address):
@@ -52,8 +48,3 @@ def test_a_budget_holds_for_all_workers_together(worker, address):
     first.update_arms(costs={"small": 0.1})
     assert_same_state(first, second, worker(["small", "large"], **arguments))
     assert 4 <= sum(row.cost for row in read_log(address).rows) <= 0.3 * 40 + 1
-
-
-def test_a_store_has_every_method_of_a_bandit_in_memory():
-    for name, method in inspect.getmembers(InMemory, inspect.isfunction):
-        assert name.startswith("_") or hasattr(Store, name), method

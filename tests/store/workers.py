@@ -1,11 +1,12 @@
 """Comparing the workers of a store, and looking at its database from outside."""
 
+import json
 from contextlib import closing, contextmanager
 
 import torch
 
 from tests.bandit.routing import ARMS, CONTEXTS, maps, right
-from torchbandits.bandit.storage.saving import RANDOM, pack_state
+from torchbandits.bandit.saving import pack
 from torchbandits.data.journal.database import Database
 
 __all__ = ["ARMS", "CONTEXTS", "maps", "right"]
@@ -26,12 +27,18 @@ def serve_batch(bandit, contexts):
 
 
 def state_of(bandit):
-    """All that a saved file would hold, but for what is a worker's own."""
-    state = bandit._current().state
-    state.pending.columns.clear()
-    record, codec, tensors = pack_state(state)
-    del record["pending"]["ids"], record["settings"], tensors[RANDOM]
-    return record, codec.blob, tensors
+    """All that a saved file would hold, but for times, and for what is a worker's own."""
+    bandit.status()
+    record, codec, tensors = pack(bandit._current())
+    del record["pending"]["ids"], record["settings"], record["kept"], tensors["random"]
+    tensors.pop("kept", None)
+    return timeless(json.loads(json.dumps(record))), codec.blob, tensors
+
+
+def timeless(record):
+    if isinstance(record, dict):
+        return {key: timeless(value) for key, value in record.items() if key != "time"}
+    return list(map(timeless, record)) if isinstance(record, list) else record
 
 
 def assert_same_state(first, *others):
@@ -44,7 +51,8 @@ def assert_same_state(first, *others):
 
 @contextmanager
 def locking(address):
-    with closing(Database(address, create=True)) as database, database.locked() as connection:
+    database = Database(address, create=True)
+    with closing(database), database.transaction(), database.connected() as connection:
         yield connection
 
 
@@ -56,7 +64,8 @@ def query(address, statement):
 
 def kinds(address):
     """How many entries of each kind the journal holds."""
-    return dict(query(address, "SELECT kind, count(*) FROM torchbandits_journal GROUP BY kind"))
+    both = "SELECT kind FROM torchbandits_journal UNION ALL SELECT kind FROM torchbandits_arrivals"
+    return dict(query(address, f"SELECT kind, count(*) FROM ({both}) AS entries GROUP BY kind"))
 
 
 def impatient(address):

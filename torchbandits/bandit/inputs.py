@@ -102,13 +102,14 @@ def _image(picture: Any) -> Any:
     return image.resize((round(image.width * ratio), round(image.height * ratio)))
 
 
-def blanks_like(context: Context) -> list[Context]:
+def blanks_like(context: Context, text: str | None) -> list[Context]:
     """Stand-ins of the same form that say nothing of anyone. A map may refuse some of them."""
     if isinstance(context, np.ndarray):
         return [np.ones_like(context), np.zeros_like(context)]
     if isinstance(context, dict):
         plain = {str: "", int: 0, float: 0.0}
-        return [{name: plain.get(type(cell)) for name, cell in context.items()}]
+        blank = {name: plain.get(type(cell)) for name, cell in context.items()}
+        return [blank if text is None else blank | {text: ""}]
     if context is None or isinstance(context, str):
         return [context and "a blank text"]
     return [context.point(lambda _: 128)]

@@ -91,9 +91,12 @@ def warm_start(log: Any, columns: dict[str, Any], learner: Learner, now: float) 
         raise ValueError(f"{min(columns)}=… names a column, so it needs a file or a DataFrame")
     times, inferred, late = None, [], []
     if isinstance(log, Log):
-        shows_alike, recent = isinstance(arms, Items) and _describes_alike(log, arms), log.held_back
+        shows_alike, recent = (
+            isinstance(arms, Items) and _describes_alike(log, arms),
+            getattr(log, "held_back", ()),
+        )
         log = log if log.rows is None else log.where(_are_new(log.rows, pending.is_done))
-        rows, times = _logged(log, arms, settings, shows_alike, now), log.time
+        rows, times = _logged(log, arms, settings, shows_alike, now), getattr(log, "time", None)
         inferred = [row.id for row in log.rows or () if row.reward is None]
         late = [row for row in recent if row.reward is not None]
     elif isinstance(log, Iterable):

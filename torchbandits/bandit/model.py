@@ -504,7 +504,10 @@ class Model:
         history = replace(history, settled=settled, sample=[])
         if self.policy is None:
             return replace(self, history=history)
-        for first in [*blanks_like(self.features.first), *history.latest_contexts()[-1:]]:
+        for first in [
+            *blanks_like(self.features.first, self.features.settings.text),
+            *history.latest_contexts()[-1:],
+        ]:
             with suppress(ValueError):
                 self.features.columns([first])
                 return replace(self, features=replace(self.features, first=first), history=history)

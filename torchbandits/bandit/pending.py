@@ -193,7 +193,7 @@ class Pending:
                 self.close(Outcome(REWARD, id, 0.0))
 
     def resume(self, tickets: Sequence[Ticket], inferred: int) -> None:
-        """Let another bandit's decisions wait here. The first `inferred` count as misses already."""
+        """Let another bandit's decisions wait here. The first `inferred` count as misses."""
         if inferred and not self.waiting:
             self.inference.reached = self.counts.decisions + inferred
         for ticket in tickets:

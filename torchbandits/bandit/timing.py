@@ -114,7 +114,7 @@ class Timing:
         return min(ages.mean + spread, ages.longest)
 
     def hears_only_hits(self, decisions: int) -> bool:
-        """One upload shows nothing of the delays, so decisions must have gone on since the first."""
+        """One upload shows nothing of the delays, so decisions must have been made since."""
         misses, hits = self.ages
         return (
             not misses.total

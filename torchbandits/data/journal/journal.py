@@ -1,4 +1,4 @@
-"""The tables of a store: one ordered journal, its latest snapshot, and decisions on their way in."""
+"""The tables of a store: one ordered journal, its latest snapshot, and decisions that arrive."""
 
 import time
 from collections.abc import Collection, Iterator, Sequence
