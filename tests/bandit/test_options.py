@@ -40,7 +40,7 @@ OPTIONS = [
         partial(default_estimator, discount=0.5),
     ),
     ("ucb", "exploration", "greedy", Greedy()),
-    ("ucb", "exploration", "thompson", Thompson(draws=catalogue.POOL)),
+    ("ucb", "exploration", "thompson", Thompson(draws=128)),
     ("ucb", "exploration", {"name": "thompson", "scale": 2.0, "draws": 5}, Thompson(2.0, 5)),
     ("ucb", "exploration", {"name": "ucb", "bonus": 9.0}, UCB(9.0)),
     ("ucb", "map", "relu", "relu"),
@@ -144,7 +144,7 @@ def as_options(node):
                 options = own | options
             else:
                 options[group] = own if group == "penalty" else own | {"name": name}
-    return options | ({"draws": catalogue.POOL} if "draws" in options else {})
+    return options | ({"draws": 128} if "draws" in options else {})
 
 
 @pytest.mark.parametrize("policy", catalogue.POLICIES)

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -42,6 +43,27 @@ class Server:
 
     def url(self, database):
         return f"postgresql://{USER}:{PASSWORD}@/{database}?host={self.folder}"
+
+    @contextmanager
+    def pooled(self, url):
+        """The same database through PgBouncer in transaction mode, on one server connection."""
+        program = shutil.which("pgbouncer", path=os.environ["PATH"] + os.pathsep + "/usr/sbin")
+        assert program, "PgBouncer is needed: install Debian's"
+        (self.folder / "users").write_text(f'"{USER}" "{PASSWORD}"')
+        (self.folder / "pooler.ini").write_text(
+            f"[databases]\n* = host={self.folder}\n[pgbouncer]\npool_mode = transaction\n"
+            f"unix_socket_dir = {self.folder}\nlisten_port = 6432\ndefault_pool_size = 1\n"
+            "auth_type = scram-sha-256\nauth_file = users\n"
+        )
+        command = [program, "--quiet", "pooler.ini"]
+        with subprocess.Popen(command, cwd=self.folder, user=self.user) as pooler:
+            try:
+                while not (self.folder / ".s.PGSQL.6432").exists():
+                    assert pooler.poll() is None
+                    time.sleep(0.02)
+                yield f"{url}&port=6432"
+            finally:
+                pooler.terminate()
 
     def new_database(self):
         import psycopg

@@ -40,7 +40,8 @@ WIDEST_FOR_KERNELS = 48  # numbers in a pair; a few hundred rows cannot cover ma
 class Shortlist(Arms):
     """The arms that the policy has in place of the items.
 
-    Each of the policy's contexts is a context joined to an item. `widths` is None until both sides are known.
+    Each of the policy's contexts is a context joined to an item. `widths` is None until both
+    sides are known.
     """
 
     widths: Widths | None = None

@@ -1,0 +1,186 @@
+"""The order in which rewards arrive does no harm, and silence is read for what it is."""
+
+import copy
+import time
+from collections import defaultdict
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from torchbandits import Bandit
+from torchbandits.bandit import learner
+from torchbandits.data import read_log
+from torchbandits.policies import Uniform
+
+RATES = np.array([0.05, 0.1, 0.25])
+
+
+class Witness(Uniform):
+    """Plays at random, and keeps the rewards in the order in which it is taught them."""
+
+    def __init__(self, problem):
+        super().__init__(problem)
+        self.units, self.taught = None, []
+
+    def update(self, offer, arm, reward):
+        self.rounds += 1
+        self.taught.append(float(reward))
+
+
+def witnessed(**arguments):
+    return Bandit(range(3), policy=Witness, **arguments)
+
+
+def play(bandit, rounds, delay, rates=RATES, size=1.0, tick=None):
+    """`delay(reward, random)` is in decisions, and None for a reward that is never reported."""
+    random, due, paid = np.random.default_rng(0), defaultdict(list), []
+    for turn in range(rounds):
+        decision = bandit.choose()
+        paid.append(reward := size * (random.random() < rates[decision.arm]))
+        if (wait := delay(reward, random)) is not None:
+            due[turn + int(wait)].append((decision.id, reward))
+        for id, reward in due.pop(turn, ()):
+            bandit.learn(id, reward)
+        if tick is not None:
+            tick()
+    return np.array(paid), [each for turn in sorted(due) for each in due[turn]]
+
+
+def assert_fair(taught, paid, least):
+    """No stretch of what was taught is far from the true share of hits."""
+    hits = np.array(taught) != 0
+    assert len(hits) >= least
+    shares = np.convolve(hits, np.ones(150) / 150, "valid")
+    assert np.abs(shares - np.mean(paid != 0)).max() < 0.13
+
+
+DELAYS = {
+    "slow misses": lambda reward, random: 0 if reward else 300,
+    "slow misses of any delay": lambda reward, random: 0 if reward else random.exponential(200),
+    "misses once a day": lambda reward, random: random.exponential(5) if reward else 400,
+    "only clicks": lambda reward, random: random.exponential(30) if reward else None,
+    "slow clicks": lambda reward, random: 100 if reward else 0,
+}
+
+
+@pytest.mark.parametrize("name", DELAYS)
+def test_what_is_taught_is_a_fair_sample(name):
+    paid, _ = play(bandit := witnessed(), 1500, DELAYS[name])
+    assert_fair(bandit.policy.taught[20:], paid, least=1000)
+
+
+def test_sales_of_any_size_wait_for_their_slow_misses():
+    paid, _ = play(bandit := witnessed(reward="real"), 1500, DELAYS["slow misses"], size=30.0)
+    assert_fair(bandit.policy.taught[20:], paid, least=1100)
+
+
+@pytest.mark.parametrize(("reward", "size"), [("binary", 1.0), ("real", 30.0)])
+def test_clicks_need_not_wait_for_their_misses_to_expire(monkeypatch, reward, size):
+    now = [1.7e9]
+    monkeypatch.setattr(time, "time", lambda: now[0])
+    bandit = witnessed(reward=reward, expire_after=600, expired_reward=0)
+    paid, _ = play(bandit, 1500, lambda paid, _: 0 if paid else None, size=size, tick=lambda: now.__setitem__(0, now[0] + 1))  # fmt: skip
+    assert_fair(bandit.policy.taught[20:], paid, least=1400)
+    assert len(bandit.policy.taught) <= 1500
+
+
+def test_slow_misses_are_neither_refused_nor_counted_twice():
+    paid, late = play(bandit := witnessed(), 1000, DELAYS["slow misses"])
+    for id, reward in late:
+        bandit.learn(id, reward)
+    assert sorted(bandit.policy.taught) == sorted(paid)
+    assert bandit.status()["inferred"] > 0
+
+
+def test_rewards_that_are_equally_late_are_learned_as_they_come():
+    bandit = witnessed()
+    play(bandit, 1500, lambda reward, random: random.exponential(200))
+    status = bandit.status()
+    assert (status["held"], status["inferred"]) == (0, 0)
+    assert len(bandit.policy.taught) == status["rewards"]
+
+
+@pytest.mark.parametrize("reward", [0, 1])
+def test_a_caller_who_rewards_at_once_sees_it_learned_at_once(reward):
+    bandit = witnessed()
+    bandit.choose_batch([None] * 50)
+    for turn in range(60):
+        bandit.learn(bandit.choose().id, reward)
+        assert bandit.policy.rounds == turn + 1
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("one_by_one", [False, True])
+def test_a_sorted_upload_is_learned_in_the_order_of_its_decisions(first, one_by_one):
+    bandit, paid = witnessed(), 1.0 * (np.random.default_rng(0).random(900) < 0.15)
+    ids = np.array([each.id for each in bandit.choose_batch([None] * 900)])
+    order = np.argsort(paid != first, kind="stable")
+    if one_by_one:
+        for id, reward in zip(ids[order], paid[order], strict=True):
+            bandit.learn(str(id), reward)
+        assert_fair(bandit.policy.taught[60:], paid, least=840)
+    else:
+        bandit.learn_batch(ids[order].tolist(), paid[order])
+        assert bandit.policy.taught == paid.tolist()
+
+
+@pytest.mark.parametrize("order", ["reward", "arm"])
+def test_a_sorted_log_teaches_the_rates(order):
+    random, rates = np.random.default_rng(0), {"a": 0.1, "b": 0.2, "c": 0.3}
+    log = pd.DataFrame({"arm": random.choice(list(rates), 3000)})
+    log["reward"] = (random.random(3000) < log.arm.map(rates)).astype(int)
+    bandit = Bandit(rates)
+    bandit.warm_start(log.sort_values(order))
+    assert bandit.choose().scores == pytest.approx(rates, abs=0.05)
+
+
+def test_clicks_alone_find_the_best_arm_and_its_rate_and_no_log_reports_a_miss(tmp_path):
+    bandit = Bandit(range(3), log=tmp_path / "log.csv")
+    play(bandit, 2500, DELAYS["only clicks"])
+    decision = bandit.choose()
+    assert decision.probabilities[2] > 0.7
+    assert decision.scores[2] == pytest.approx(RATES[2], abs=0.05)
+    assert {row.reward for row in read_log(tmp_path / "log.csv").rows} == {1, None}
+
+
+def test_a_click_after_its_inferred_miss_still_counts():
+    bandit = witnessed()
+    late = bandit.choose()
+    play(bandit, 300, DELAYS["only clicks"])
+    hits = sum(bandit.policy.taught)
+    bandit.learn(late.id, 1)
+    assert sum(bandit.policy.taught) == hits + 1
+
+
+def test_silence_among_graded_answers_is_forgotten_once_a_wrong_one_is_graded():
+    bandit, random = witnessed(), np.random.default_rng(0)
+    grades = []
+    for turn in range(1500):
+        decision = bandit.choose()
+        if turn == 500:
+            assert bandit.status()["inferred"] > 300
+        if random.random() < 0.15:
+            grades.append(float(turn < 500 or random.random() < 0.95))
+            bandit.learn(decision.id, grades[-1])
+    assert bandit.policy.taught == grades
+
+
+@pytest.mark.parametrize("name", ["only clicks", "slow misses of any delay"])
+def test_a_copy_holds_and_infers_as_the_original_does(name):
+    _, late = play(bandit := Bandit(range(3)), 400, DELAYS[name])
+    twin = copy.deepcopy(bandit)
+    assert twin.status() == bandit.status()
+    for each in bandit, twin:
+        each.learn_batch(*zip(*late, strict=True))
+    assert twin.status() == bandit.status()
+    assert twin.predict([None]).equals(bandit.predict([None]))
+
+
+def test_only_a_bandit_without_a_window_has_a_ceiling(monkeypatch):
+    monkeypatch.setattr(learner, "MOST_PENDING", 20)
+    patient, bounded = witnessed(expire_after=600), witnessed()
+    for bandit in patient, bounded:
+        bandit.choose_batch([None] * 50)
+    assert (patient.pending, patient.status()["dropped"]) == (50, 0)
+    assert (bounded.pending, bounded.status()["dropped"]) == (20, 30)
