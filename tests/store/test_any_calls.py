@@ -75,7 +75,9 @@ class Calls:
 
     def change_arms(self, bandit):
         if "d" in bandit.arms:
-            bandit.update_arms(remove=["d"]) if self.chance.random() < 0.5 else bandit.remove_arm("d")
+            bandit.update_arms(remove=["d"]) if self.chance.random() < 0.5 else bandit.remove_arm(
+                "d"
+            )
         else:
             bandit.add_arm("d")
 
@@ -95,14 +97,24 @@ class Calls:
 
     def reopen(self, bandit):
         bandit.close()
-        self.workers[self.workers.index(bandit)] = self.open() if self.address else self.reloaded(bandit)
+        self.workers[self.workers.index(bandit)] = (
+            self.open() if self.address else self.reloaded(bandit)
+        )
 
     def reloaded(self, bandit):
         bandit.save(self.file)
-        return Bandit.load(self.file, self.maps | ({"tanh": nn.Tanh()} if "tanh" in bandit.weights() else {}))
+        return Bandit.load(
+            self.file, self.maps | ({"tanh": nn.Tanh()} if "tanh" in bandit.weights() else {})
+        )
 
     def step(self):
-        calls = [self.choose, self.choose_batch, self.choose_slate, self.learn, self.learn_batch] * 2
+        calls = [
+            self.choose,
+            self.choose_batch,
+            self.choose_slate,
+            self.learn,
+            self.learn_batch,
+        ] * 2
         calls += [self.change_arms, self.change_maps, self.read, self.prune]
         bandit, trouble = self.chance.choice(self.workers), self.chance.random()
         self.again = lambda: None

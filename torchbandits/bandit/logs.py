@@ -14,7 +14,7 @@ import torch
 from torchbandits.bandit.arms import Arms
 from torchbandits.bandit.catalogue.items import Items
 from torchbandits.bandit.decisions import Request
-from torchbandits.bandit.inputs import as_cost, as_number, snapshot, snapshots, unknown
+from torchbandits.bandit.inputs import as_cost, as_number, snapshot, unknown
 from torchbandits.bandit.learner import Event, Learner, Rebuilt, Resumed
 from torchbandits.bandit.model import Example, Logged
 from torchbandits.bandit.pending import MOST_LISTED, Outcome, Ticket
@@ -31,7 +31,7 @@ class DecisionLog:
     def __init__(self, path: str | Path, learner: Learner) -> None:
         self.writer, self.unwritten = LogWriter(path), list[LogRow]()
         # Those that were rewarded after the last save must not be logged twice.
-        learner.logged = self.writer.file.rewards_of(learner.pending.waiting)
+        learner.logged = self.writer.rewards_of(learner.pending.waiting)
 
     def write(self, events: Sequence[Event], learner: Learner) -> None:
         """Before the events are applied: all of their rewards, or none if it raises."""
@@ -93,10 +93,11 @@ def warm_start(log: Any, columns: dict[str, Any], learner: Learner, now: float) 
     if isinstance(log, Log):
         shows_alike, recent = (
             isinstance(arms, Items) and _describes_alike(log, arms),
-            getattr(log, "held_back", ()),
+            log.held_back,
         )
+        log = log.unweighted()
         log = log if log.rows is None else log.where(_are_new(log.rows, pending.is_done))
-        rows, times = _logged(log, arms, settings, shows_alike, now), getattr(log, "time", None)
+        rows, times = _logged(log, arms, settings, shows_alike, now), log.time
         inferred = [row.id for row in log.rows or () if row.reward is None]
         late = [row for row in recent if row.reward is not None]
     elif isinstance(log, Iterable):
@@ -228,16 +229,9 @@ def _logged(
 
 def _contexts_of(log: Log, settings: Settings) -> Sequence[Context]:
     """In the form that `choose` would have been given."""
-    frame = log.contexts
-    if frame is None or frame.empty:
-        return [None] * len(log)
-    if log.text is not None and settings.text is None:
-        if len(frame.columns) > 1:
-            raise ValueError(
-                f"the log has more columns than the text {log.text!r}: make the bandit with "
-                f"text={log.text!r}, or leave the others out with context=[]"
-            )
-        return frame[log.text].tolist()
-    if log.rows is not None and log.as_given and log.text is None:
-        return [row.context for row in log.rows]
-    return list(log.arrays(settings.dtype)) if log.vectors else snapshots(frame)
+    if log.text is not None and settings.text is None and len(log.context_names) > 1:
+        raise ValueError(
+            f"the log has more columns than the text {log.text!r}: make the bandit with "
+            f"text={log.text!r}, or leave the others out with context=[]"
+        )
+    return log.given_contexts(settings.text)

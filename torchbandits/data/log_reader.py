@@ -61,7 +61,7 @@ def open_source(
         require_count("`last_rows`", last_rows)
     last = slice(-(last_rows or 0), None)
     if is_store(source):
-        from torchbandits.data.journal.rows import read_store
+        from torchbandits.data.journal.journal import read_store
 
         return _own(read_store(source, last_rows), None, expired_reward, has_waiting=True)
     if isinstance(source, list | tuple) and source:
