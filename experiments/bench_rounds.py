@@ -1,19 +1,11 @@
-"""Batched rounds beside version 0.1.0, NumPy, the torch path and the machine's limits."""
+"""Batched rounds beside NumPy, the torch path, a GPU and the machine's limits."""
 
 import argparse
-import json
-import os
-import subprocess
-import sys
-from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 import numpy as np
-import play_rounds
 import timing
 import torch
-from play_rounds import CASES, TITLES
 from regret import MakeEnvironment, MakePolicy, regrets, simulation
 
 from torchbandits.environments import Digits, Legendre, Logistic
@@ -28,52 +20,60 @@ S1 = partial(Legendre, degree=10, terms=2)
 L1 = partial(Logistic, dim=2, arms=20, norm=5)
 L2 = partial(Logistic, dim=10, arms=100, norm=5)
 LOOPED_RUNS = 10  # NumPy plays these, and its time is scaled to all runs
-TURNS = 10  # parts of the horizon, which the processes that are compared play in turn
-
-
-def in_turns(case: str, contenders: list[tuple[Path | None, int]], clock: str) -> np.ndarray:
-    """Seconds and regret, `[contenders, 2]`. A contender is an import path and its threads."""
-    with ExitStack() as stack:
-        players = []
-        for folder, threads in contenders:
-            command = [sys.executable, play_rounds.__file__, case, str(TURNS)]
-            command += [f"--threads={threads}", f"--clock={clock}"]
-            env = os.environ | ({"PYTHONPATH": str(folder)} if folder else {})
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            players.append(
-                stack.enter_context(subprocess.Popen(command, env=env, text=True, **pipes))
-            )
-            players[-1].stdout.readline()
-        totals = np.zeros((len(players), 2))
-        for _ in range(TURNS):
-            for total, player in zip(totals, players, strict=True):
-                print(file=player.stdin, flush=True)
-                seconds, total[1] = json.loads(player.stdout.readline())
-                total[0] += seconds
-    return totals
-
-
-def beside_release(arguments: argparse.Namespace) -> str:
-    if arguments.release is None:
-        return "To compare with version 0.1.0, give --release."
-    if not (arguments.release / "torchbandits").is_dir():
-        raise SystemExit(f"--release {arguments.release} holds no folder named torchbandits")
-    rows, contenders = [], [(None, arguments.threads), (arguments.release, arguments.threads)]
-    for case in arguments.cases:
-        (ours, regret), (theirs, before) = in_turns(case, contenders, arguments.clock)
-        times = map(timing.duration, (ours, theirs))
-        rows.append([TITLES[case], *times, f"{theirs / ours:.1f}×", f"{regret:.1f}, {before:.1f}"])
-    return timing.markdown_table(["Work", "Now", "0.1.0", "Ratio", "Regret of each"], rows)
+CASES = {
+    "S1": (ALEXP, partial(S1, runs=100)),
+    "S4": (ALEXP, partial(Legendre, degree=40, terms=3, runs=10)),
+    "L1": (ofu_ecolog, partial(L1, runs=1000)),
+    "L2": (ofu_ecolog, partial(L2, runs=1000)),
+}
+TITLES = {
+    "S1": "`alexp`, S1, 100 runs",
+    "S4": "`alexp`, S4, 10 runs",
+    "L1": "`ofu_ecolog`, L1, 1,000 runs",
+    "L2": "`ofu_ecolog`, L2, 1,000 runs",
+}
 
 
 def two_threads(arguments: argparse.Namespace) -> str:
     """By the wall clock, so it needs two idle cores."""
     rows = []
     for case in arguments.cases:
-        (one, regret), (two, same) = in_turns(case, [(None, 1), (None, 2)], "wall")
-        times = map(timing.duration, (one, two))
-        rows.append([TITLES[case], *times, f"{one / two:.2f}×", "yes" if regret == same else "no"])
+        (policy, make), found = CASES[case], []
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            work = partial(lambda p, m: regrets(p, m(), arguments.device), policy, make)
+            found.append(timing.measure(work, arguments.repeats, clock="wall"))
+        one, two = found
+        times = map(timing.duration, (one.seconds, two.seconds))
+        same = "yes" if one.result.equal(two.result) else "no"
+        rows.append([TITLES[case], *times, f"{one.seconds / two.seconds:.2f}×", same])
+    torch.set_num_threads(arguments.threads)
     return timing.markdown_table(["Work", "One thread", "Two", "Ratio", "Same regret"], rows)
+
+
+def beside_cpu(arguments: argparse.Namespace) -> str:
+    """A round on `--device`, against one of the CPU's kernels."""
+    cases = {
+        "`alexp`, S4, 100 runs": (ALEXP, partial(Legendre, degree=40, terms=3, runs=100), 5),
+        "`evidence`, S1, 1,000 runs": (Evidence, partial(S1, runs=1000), 15),
+        "`ofu_ecolog`, L2, 10,000 runs": (ofu_ecolog, partial(L2, runs=10_000), 50),
+    }
+    rows = []
+    for name, (policy, make, rounds) in cases.items():
+        contenders = (
+            (policy, "cpu"),
+            (policy, arguments.device),
+            (compiled(policy), arguments.device),
+        )
+        host, *others = (
+            round_seconds(simulation(each, make(), torch.device(device)), rounds, arguments)
+            for each, device in contenders
+        )
+        rows.append([name, *map(timing.duration, (host, *others)), f"{host / min(others):.1f}×"])
+    device = str(arguments.device)
+    return timing.markdown_table(
+        ["A round of", "CPU", device, f"{device}, compiled", "Ratio"], rows
+    )
 
 
 def compiled(policy: MakePolicy) -> MakePolicy:
@@ -132,10 +132,10 @@ def compiling(arguments: argparse.Namespace) -> str:
         for name, make in {"L1": L1, "L2": L2}.items()
         for runs in (10, 1000)
     }
+    cases["`evidence`, S1, 100 runs"] = Evidence, partial(S1, runs=100, horizon=10_000)
     cases["`ucb`, S1, 100 runs"] = SingleAgent, partial(S1, runs=100, horizon=10_000)
     rows = []
     for name, (policy, make) in cases.items():
-        torch.compiler.reset()
         games = [
             simulation(each, make(), arguments.device)
             for each in (policy, policy, compiled(policy))
@@ -184,9 +184,8 @@ def roofline(arguments: argparse.Namespace) -> str:
 
 
 def main() -> None:
-    tables = (beside_release, two_threads, beside_numpy, compiling, roofline)
+    tables = (two_threads, beside_numpy, beside_cpu, compiling, roofline)
     options = timing.parser(__doc__)
-    options.add_argument("--release", type=Path, help="a folder that holds version 0.1.0")
     options.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     timing.print_tables(options, {table.__name__: table for table in tables})
 

@@ -54,7 +54,7 @@ def require_values(values: Tensor, test: Test, message: str) -> None:
     """Off the CPU this waits for the device, unless it is called within `DeferredChecks`."""
     if not values.is_cpu and (deferred := _deferred.get()) is not None:
         deferred.add(values, test, message)
-    elif not test(values.numpy(force=True)):
+    elif not test(values.numpy(force=values.requires_grad or not values.is_cpu)):
         raise ValueError(message)
 
 

@@ -13,8 +13,9 @@ from tests.policies.catalogue import ANYWHERE, BASELINES, ON_CLICKS, PAIRS, ever
 from torchbandits.environments import Legendre
 from torchbandits.evaluation import Simulation
 from torchbandits.kernels import use_kernels
-from torchbandits.policies import Uniform, tiles
+from torchbandits.policies import Uniform
 from torchbandits.policies.base import draw
+from torchbandits.policies.blocks import set_budget
 from torchbandits.randomness import Randomness
 from torchbandits.state import restore, stored
 
@@ -152,11 +153,11 @@ def test_evidence_compiles_whole_and_once_and_learns_what_it_does_uncompiled(kin
 @pytest.mark.parametrize("name", ["alexp", "evidence", "mixture", "corral", "ucb"])
 def test_small_tiles_change_nothing(name):
     expected = simulation("legendre", name, dtype=torch.float64).play(15)
-    tiles.set_budget(0.0005)
+    set_budget(0.0005)
     try:
         found = simulation("legendre", name, dtype=torch.float64).play(15)
     finally:
-        tiles.set_budget(None)
+        set_budget(None)
     torch.testing.assert_close(found, expected)
 
 

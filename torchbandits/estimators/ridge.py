@@ -141,12 +141,12 @@ class CalibratedRidge(Ridge):
         self, x: Tensor, reward: Tensor, arm: Tensor | None, active: Tensor | None
     ) -> Forecast:
         at = () if arm is None else self.belief.locate(arm)  # type: ignore[operator]
-        weights = self.weights[at]
-        given = torch.ones_like(weights[..., 0]) * (1 if active is None else active)
-        forecast = super()._advance(x, reward, arm, weights[..., 0] * given)
-        other = self.rival._advance(x, reward, arm, weights[..., 1] * given)
-        parts = forecast.error.square(), other.error.square(), torch.ones_like(given)
-        self.sums[at] += torch.stack(parts, -1) * given.unsqueeze(-1)
+        weights = self.weights[at] if active is None else self.weights[at] * active.unsqueeze(-1)
+        own, rivals = weights.unbind(-1)
+        forecast = super()._advance(x, reward, arm, own)
+        error = self.rival._advance(x, reward, arm, rivals).error
+        squares = torch.stack([forecast.error, error, torch.ones_like(error)], -1).square_()
+        self.sums[at] += squares if active is None else squares * active.unsqueeze(-1)
         return forecast
 
     def _by_arm(self, values: Tensor) -> Tensor:

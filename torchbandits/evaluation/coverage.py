@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from numpy import ndarray
 from torch import Tensor
 
 from torchbandits import kernels
@@ -35,24 +35,22 @@ class CoverageProbe(Stateful):
     def __init__(self, estimator: ECOLog, environment: Environment) -> None:
         super().__init__()
         self._watched = estimator, environment  # in a tuple, they stay out of the `state_dict`
-        self._views = kernels.KeptViews(_arrays)
         runs, device = environment.problem.runs, estimator.theta.device
         self.register_buffer("held", torch.ones(runs, dtype=torch.bool, device=device))
 
     def observe(self) -> None:
         """Call after every round, or after `Simulation.advance` was given `held`."""
-        estimator, environment = self._watched
+        estimator = self._watched[0]
         if not estimator.certified:
             return
-        # A module's attributes are slow to look up, and this runs beside every round.
-        parts: Any = estimator._modules
-        belief, rule = parts["belief"]._buffers, parts["rule"]._buffers
-        truth: Any = environment.true_theta()
-        tensors = belief["mean"], belief["factor"], rule["squared_radius"], truth
-        if kernels.applies(*tensors) and (views := self._views(*tensors, self.held)):
-            kernels.coverage.clear_misses(*views)
+        truth, belief = self._truth(), estimator.belief
+        if truth.shape == belief.mean.shape and belief.fuses(truth, self.held):
+            views, squares = belief.views, estimator.squared_radius()
+            radii = np.asarray(squares, np.float64).reshape(len(truth))
+            arrays = views.mean[:, 0], views.factor[:, 0], radii, kernels.array(truth)[:, 0]
+            kernels.coverage.clear_misses(*arrays, self.held.numpy())
         else:
-            self.held.logical_and_(estimator.covers(self._truth())[:, 0])
+            self.held.logical_and_(estimator.covers(truth)[:, 0])
 
     @property
     def covered(self) -> float | None:
@@ -87,16 +85,6 @@ class CoverageProbe(Stateful):
         truth = self._watched[1].true_theta()
         assert truth is not None
         return truth.unsqueeze(1)
-
-
-def _arrays(
-    mean: Tensor, factor: Tensor, squared_radius: Tensor, truth: Tensor, held: Tensor
-) -> tuple[ndarray, ...] | None:
-    """The kernel's arguments, or None if their shapes do not fit it."""
-    if truth.shape != mean[:, 0].shape:
-        return None
-    of_agent = (each.numpy()[:, 0] for each in (mean, factor, squared_radius))
-    return *of_agent, truth.numpy(), held.numpy()
 
 
 def coverage_probe(simulation: Simulation) -> CoverageProbe | None:

@@ -35,7 +35,7 @@ from torchbandits.harness.records import (
 )
 from torchbandits.kernels import kernels_enabled, use_kernels
 from torchbandits.migrate.jobs import job_checkpoint, old_job
-from torchbandits.policies.tiles import set_budget
+from torchbandits.policies.blocks import set_budget
 from torchbandits.recipe import Recipe
 from torchbandits.state import restore, stored
 

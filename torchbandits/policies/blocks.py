@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from torchbandits import kernels
+from torchbandits.checks import require_positive
 from torchbandits.estimators import Forecast, OnlineEstimator, Ridge
 from torchbandits.estimators.gaussian import MOST_SHARED_DIM, Where
 from torchbandits.policies.base import mark_best
 from torchbandits.policies.defaults import EstimatorFactory, agent_parts
 from torchbandits.policies.exploration import UCB, Exploration, Greedy
-from torchbandits.policies.tiles import agents_per_tile, tiles
 from torchbandits.problem import LastOffer, Offer, Problem
 from torchbandits.randomness import Randomness
 from torchbandits.state import Composite, Tensors, restore_by_name, stored_by_name
@@ -25,6 +25,18 @@ Statistic = Callable[["Block", Offer, Where], Tensor]  # `[*agents, size]`, for 
 SCRATCH_COPIES = 4  # tensors of one number for each arm that scoring an agent holds at once
 PART = 512  # the most maps of a run that one thread mixes at a time
 NO_RUNS = np.zeros((0, 0))
+# A CPU is fastest on tiles that stay in its cache, and a GPU on few large ones.
+TILE_MEGABYTES = {"cpu": 8.0, "accelerator": 2048.0}
+
+_megabytes: float | None = None
+
+
+def set_budget(megabytes: float | None) -> None:
+    """Limit the scratch memory of one tile, for this process. None picks by device."""
+    global _megabytes
+    if megabytes is not None:
+        require_positive("tile_megabytes", megabytes)
+    _megabytes = megabytes
 
 
 @dataclass(frozen=True)
@@ -91,7 +103,11 @@ class Block(Composite):
 
     def tiles(self) -> Iterator[tuple[slice, slice]]:
         """All agents, in groups whose scores fit the memory budget."""
-        return tiles(*self.shape, self._tile_size(copied=0))
+        (runs, models), size = self.shape, self._tile_size(copied=0)
+        height = min(runs, size)  # runs that share a map's features stay together
+        for run in range(0, runs, height):
+            for model in range(0, models, size // height):
+                yield slice(run, run + height), slice(model, model + size // height)
 
     @property
     def fits_one_tile(self) -> bool:
@@ -201,7 +217,8 @@ class Block(Composite):
     def _tile_size(self, copied: int) -> int:
         theta, arms = self.estimator.theta, self.problem.arms
         depth = max(min(theta.shape[-1], 64), getattr(self.exploration, "draws", 1), SCRATCH_COPIES)
-        return agents_per_tile((arms * depth + copied) * theta.element_size(), theta.device)
+        megabytes = _megabytes or TILE_MEGABYTES["cpu" if theta.is_cpu else "accelerator"]
+        return max(1, int(megabytes * 2**20) // ((arms * depth + copied) * theta.element_size()))
 
 
 def bytes_needed(problem: Problem) -> int:

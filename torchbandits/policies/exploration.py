@@ -33,7 +33,11 @@ class Greedy:
 
 @dataclass(frozen=True)
 class UCB:
-    """Plays the largest x·θ + β√(xᵀΣx). `bonus` is β; None leaves it to the estimator."""
+    """Plays the largest x·θ + β√(xᵀΣx). `bonus` is β; None leaves it to the estimator.
+
+    This is LinUCB (Li et al., 2010), and OFUL (Abbasi-Yadkori et al., 2011) when β is a confidence
+    radius.
+    """
 
     bonus: float | None = None
 
@@ -60,6 +64,7 @@ class UCB:
 class Thompson:
     """Plays the best arm of θ′ ~ N(θ, scale²·Σ). Propensities are exact for the pool of `draws`.
 
+    This is linear Thompson sampling (Agrawal and Goyal, 2013).
     With no `scale`, a policy fills in the default for its problem; on its own the rule takes 1.
     """
 
