@@ -19,4 +19,7 @@ refit_growth: null   # refit the lasso when the history has grown by this factor
 optimism: null       # in standard deviations; 0 trusts the lasso's estimates as they are
 optimism_rule: null  # shortfall or joint
 support_ridge: null  # estimate by a fit on the lasso's support, with this ridge penalty
+discount: 1.0        # below 1, the credits and the lasso forget old rewards
+rule: null           # draw an agent from q, or average the agents' scores
+credit: null         # for each agent's next action, or for the round that was played
 agents: null  # a list of AgentKind, for other agents than one on each map

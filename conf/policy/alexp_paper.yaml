@@ -9,3 +9,5 @@ learning_rate: {scale: 10.0, power: 0.5}
 penalty: {scale: 0.036}
 refit_growth: 1.0
 optimism: 0.0
+rule: draw
+credit: next

@@ -57,6 +57,7 @@ OWN_ROWS = 8
 SQUARED_RADIUS, MIDDLE, LENGTH, KEY, LIKELY_SLOT, GROWTH, VALUE_AT_0, GRADIENT_AT_0 = range(
     RULES_OWN, RULES_OWN + OWN_ROWS
 )
+LEVEL, LEVEL_VARIANCE = RULES_OWN, RULES_OWN + 1  # in their place, for `learn_weighted`
 
 
 @kernel
@@ -71,6 +72,47 @@ def learn(
             visit = first, min(stop - first, size), turn
             learn_group(visit, belief, samples, certificate, tally, scratch)
     return fault
+
+
+@kernel
+def learn_weighted(start: int, stop: int, belief: Belief, samples: Samples, level: ndarray) -> int:
+    """`WeightedECOLog.step`. `level` is `[beliefs, arms, 2]`, or has no beliefs."""
+    fault = find_fault(samples, belief[0].shape[1])
+    size, scratch = prepare(belief, 2)
+    lanes, places, _ = scratch
+    for first in range(start, start if fault else stop, size):
+        for turn in range(len(samples[0])):
+            visit = first, min(stop - first, size), turn
+            project_group(visit, belief, samples, scratch)
+            for lane in range(visit[1] if len(level) else 0):
+                lanes[LEVEL, lane] = level[places[1, lane], 0, 0]
+                lanes[LEVEL_VARIANCE, lane] = level[places[1, lane], 0, 1]
+            _weighted_step(lanes)
+            absorb_group(visit, belief, samples, scratch)
+            for lane in range(visit[1] if len(level) else 0):
+                for arm in range(level.shape[1]):
+                    level[places[1, lane], arm, 0] = lanes[LEVEL, lane]
+                    level[places[1, lane], arm, 1] = lanes[LEVEL_VARIANCE, lane]
+    return fault
+
+
+@subroutine
+def _weighted_step(lanes: ndarray) -> None:
+    level, level_variance = load(lanes[LEVEL], 0, LANES), load(lanes[LEVEL_VARIANCE], 0, LANES)
+    reward, weight = load(lanes[REWARD], 0, LANES), load(lanes[WEIGHT], 0, LANES)
+    mean, own_variance = load(lanes[MEAN], 0, LANES) + level, load(lanes[VARIANCE], 0, LANES)
+    variance = (own_variance + level_variance) * weight
+    forecast_loss, miss = loss_and_gradient(forecast_logit(mean, variance), reward)
+    step = implicit_step(mean, variance, reward)
+    lesser = softplus_and_sigmoid(-abs(mean + step * variance))[1]
+    curvature = (lesser - lesser * lesser) * weight
+    information = curvature / (1 + curvature * own_variance)
+    store(lanes[ERROR], 0, LANES, -miss)
+    store(lanes[LOG_LIKELIHOOD], 0, LANES, -forecast_loss)
+    store(lanes[STEP], 0, LANES, step * weight)
+    store(lanes[CURVATURE], 0, LANES, curvature / (1 + curvature * level_variance))
+    store(lanes[LEVEL], 0, LANES, level + step * weight * level_variance)
+    store(lanes[LEVEL_VARIANCE], 0, LANES, level_variance / (1 + information * level_variance))
 
 
 @bare_kernel

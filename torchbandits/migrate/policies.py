@@ -11,6 +11,7 @@ import torch
 from torchbandits.features.bank import SUFFIX
 from torchbandits.features.maps.learned import feeds_a_network
 from torchbandits.migrate.old import Old
+from torchbandits.migrate.papers import paper_state
 from torchbandits.policies.learned import learned_key
 from torchbandits.state import Tensors, prefixed, under
 
@@ -53,7 +54,7 @@ def _policy(old: Old, tensors: Tensors) -> Tensors:
         tensors = _without("history/", tensors) | prefixed(
             "history/", _ring(under("history/", tensors))
         )
-    return _keyed_agents(old, tensors)
+    return paper_state(old, _keyed_agents(old, tensors))
 
 
 # Agents.

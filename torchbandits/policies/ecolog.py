@@ -1,29 +1,49 @@
 """ECOLog as an agent's estimator."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from torchbandits.estimators import ECOLog
+from torchbandits.estimators import ECOLog, OnlineEstimator
+from torchbandits.estimators.ecolog import CalibratedECOLog, LogitCalibration
+from torchbandits.policies.base import defaults_of, saved_defaults
 from torchbandits.problem import Problem
 
-LOGIT_SPREAD = 3.0  # the prior's standard deviation of a logit, for features of unit length
+
+@dataclass(frozen=True)
+class AssumedBound:
+    """For a `radius` that is asked for without a norm bound: S = `per_feature`·√width."""
+
+    per_feature: float = 3.0
 
 
-def ecolog(problem: Problem, norm_bound: float | None = None, **options: Any) -> ECOLog:
-    """One ECOLog for each run and map. `options` are `ECOLog`'s."""
+@saved_defaults
+def ecolog(
+    problem: Problem, norm_bound: float | None = None, radius: str | None = None, **options: Any
+) -> OnlineEstimator:
+    """One ECOLog for each run and map. `options` are `ECOLog`'s.
+
+    With a norm bound, here or in the problem, it keeps the certified set. With neither a bound
+    nor a `radius`, it calibrates its prior, its first logit and its exploration on the rewards.
+    """
     require_clicks(problem)
-    width = problem.layout.width
+    width, recipe = problem.layout.width, problem.recipe
+    norm_bound = problem.norm_bound if norm_bound is None else norm_bound
+    options = defaults_of(ECOLog, recipe) | options
+    options |= {
+        "batch_shape": (problem.runs, problem.layout.models),
+        "arms": problem.arms if problem.per_arm else None,
+        "prior_mean": problem.prior_mean,
+        "dtype": problem.dtype,
+        "device": "cpu",
+    }
+    if norm_bound is None and radius is None:
+        of_sets = "radius", "delta", "memory"
+        options = {name: value for name, value in options.items() if name not in of_sets}
+        constants = recipe.resolve("ecolog/calibration", LogitCalibration())
+        return CalibratedECOLog(width, constants, **options)
     if norm_bound is None:
-        norm_bound = problem.norm_bound or LOGIT_SPREAD * width**0.5
-    return ECOLog(
-        width,
-        norm_bound,
-        batch_shape=(problem.runs, problem.layout.models),
-        arms=problem.arms if problem.per_arm else None,
-        prior_mean=problem.prior_mean,
-        dtype=problem.dtype,
-        device="cpu",
-        **options,
-    )
+        norm_bound = recipe.resolve("ecolog/bound", AssumedBound()).per_feature * width**0.5
+    return ECOLog(width, norm_bound, **options | ({} if radius is None else {"radius": radius}))
 
 
 def require_clicks(problem: Problem) -> None:

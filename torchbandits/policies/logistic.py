@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchbandits.checks import require_between, require_choice
 from torchbandits.estimators.mle import Expansion, LogisticMLE, nearest_in_ball
-from torchbandits.policies.base import Policy, share_best
+from torchbandits.policies.base import Policy, saved_defaults, share_best
 from torchbandits.policies.ecolog import ecolog, require_clicks
 from torchbandits.policies.exploration import UCB, Thompson
 from torchbandits.policies.single import SingleAgent
@@ -27,15 +27,31 @@ NO_PENALTY = 1e-6  # keeps the Hessian invertible before the arms span the space
 
 
 def ofu_ecolog(problem: Problem, map: str | None = None, **options: Any) -> SingleAgent:
-    """Plays the arm whose logit is largest for some θ in the confidence set."""
+    """Plays the arm whose logit is largest for some θ in the confidence set.
+
+    That is the largest a·θ + r·‖a‖_{W⁻¹}. With a norm bound, r is the certified set's radius.
+    Without one, the prior and the bonus are calibrated on the rewards. `options` are `ecolog`'s.
+    """
     return SingleAgent(problem, partial(ecolog, **options), UCB(), map)
 
 
+@saved_defaults
 def ts_ecolog(
-    problem: Problem, map: str | None = None, scale: float = 1.0, draws: int = 1, **options: Any
+    problem: Problem,
+    map: str | None = None,
+    scale: float = 1.0,
+    draws: int = 1,
+    radius: str | None = None,
+    **options: Any,
 ) -> SingleAgent:
-    """Plays the best arm of a draw from N(θ, scale²·W⁻¹)."""
-    estimator = partial(ecolog, **{"radius": "none", **options})
+    """Plays the best arm of a draw from N(θ, scale²·W⁻¹).
+
+    Without a norm bound, the prior and the draws' spread are calibrated on the rewards, and
+    `scale` multiplies that spread. `radius` and `options` are `ecolog`'s.
+    """
+    if radius is None and (options.get("norm_bound") or problem.norm_bound):
+        radius = "none"  # the draws need no set, and the plain step has less regret
+    estimator = partial(ecolog, radius=radius, **options)
     return SingleAgent(problem, estimator, Thompson(scale, draws), map)
 
 

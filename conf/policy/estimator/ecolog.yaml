@@ -2,6 +2,6 @@ _target_: torchbandits.policies.logistic.ecolog
 _partial_: true
 norm_bound: null  # S ≥ ‖θ*‖; null takes the environment's
 delta: 0.05
-radius: certified  # certified, paper or none
+radius: null  # certified, paper or none; null is certified with a norm bound, and else calibrated
 memory: 64  # distinct arms whose samples are kept, to tighten the set with
 discount: 1.0  # below 1 forgets old rewards, and certifies nothing

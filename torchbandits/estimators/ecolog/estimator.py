@@ -1,6 +1,6 @@
 """ECOLog: online logistic regression with no inner optimiser."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,9 +9,9 @@ from torch import Tensor
 
 from torchbandits import kernels
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
-from torchbandits.estimators.ecolog.logit import forecast_logit, log_loss
+from torchbandits.estimators.ecolog.logit import check_clicks, forecast_logit, log_loss
 from torchbandits.estimators.ecolog.rules import CertifiedRule, PaperRule, PlainRule, Sample
-from torchbandits.estimators.gaussian import BeliefViews, Where
+from torchbandits.estimators.gaussian import BeliefViews, Kernel, Where
 from torchbandits.estimators.online import Forecast, OnlineEstimator
 
 MOST_MEMORY = 65_536
@@ -19,6 +19,9 @@ MOST_MEMORY = 65_536
 
 class ECOLog(OnlineEstimator):
     """Estimates θ* from rewards r ~ Bernoulli(μ(x·θ*)), given ‖θ*‖ ≤ `norm_bound`.
+
+    A reward takes the implicit step θ ← argmin ½‖θ′ − θ‖²_W + ℓ(x·θ′), and then W += μ̇(x·θ)·xxᵀ
+    (Faury et al., 2022). The step is along W⁻¹x, so it is one root in one dimension.
 
     With `radius="certified"`, all intervals hold at all rounds with probability 1 − `delta`.
     `"paper"` is ada-OFU-ECOLog's step and radius, and `"none"` the talk's plain step. In the
@@ -79,8 +82,6 @@ class ECOLog(OnlineEstimator):
     def step(
         self, x: Tensor, reward: Tensor, arm: Tensor | None, active: Tensor | None
     ) -> Forecast:
-        if self._has_kernel(x, reward, arm, active):
-            return self._step_fused(x, reward, arm, active)
         along = self.belief.project(x, arm)
         forecast = forecast_logit(along.mean, along.variance)
         loss = log_loss(forecast, reward)
@@ -89,19 +90,16 @@ class ECOLog(OnlineEstimator):
         return Forecast(reward - forecast.sigmoid(), -loss)
 
     def fuses(self, *inputs: Tensor | None) -> bool:
-        return self._has_kernel(*inputs) and self._steps_as(ECOLog)
+        return super().fuses(*inputs) and type(self.rule) in (PlainRule, CertifiedRule)
 
     @contextmanager
     def stepped_by_kernel(self, most: int) -> Iterator[tuple[int, tuple[Any, ...]]]:
         """For a kernel that takes the steps itself: how many it must take, and the state."""
-        views, steps = self.belief.views(), self._stretch(most)
+        views, steps = self.belief.views, self._stretch(most)
         yield steps, (views.state, *self.rule.arrays(views))
         self._count(steps)
 
-    def _has_kernel(self, *inputs: Tensor | None) -> bool:
-        return self.belief.fuses(*inputs) and type(self.rule) in (PlainRule, CertifiedRule)
-
-    def _kernel(self, views: BeliefViews) -> tuple[Callable[..., int], tuple[Any, ...]]:
+    def _kernel(self, views: BeliefViews) -> Kernel:
         return kernels.ecolog.learn, self.rule.arrays(views)
 
     def _stretch(self, rows: int) -> int:
@@ -113,6 +111,4 @@ class ECOLog(OnlineEstimator):
 
     def _check(self, x: Tensor, reward: Tensor, arm: Tensor | None) -> None:
         super()._check(x, reward, arm)
-        wrong = reward[(reward != 0) & (reward != 1)]
-        if len(wrong):
-            raise ValueError(f"reward must be 0 or 1, not {wrong[0]:g}; Ridge takes real rewards")
+        check_clicks(reward)

@@ -14,6 +14,12 @@ NEWTON_STEPS = 3
 LEAST_REACH = 1 / 32  # nearer than this, a secant of softplus cancels in float32
 
 
+def check_clicks(reward: Tensor) -> None:
+    wrong = reward[(reward != 0) & (reward != 1)]
+    if len(wrong):
+        raise ValueError(f"reward must be 0 or 1, not {wrong[0]:g}; Ridge takes real rewards")
+
+
 def log_loss(logit: Tensor, reward: Tensor) -> Tensor:
     """ℓ(z), for rewards of 0 or 1."""
     return softplus(torch.addcmul(logit, logit, reward, value=-2))

@@ -1,7 +1,7 @@
 """How a reward moves ECOLog's belief, and how wide a confidence set that leaves."""
 
 import math
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +21,7 @@ from torchbandits.estimators.ecolog.logit import (
 from torchbandits.estimators.gaussian import BeliefViews, Gaussian, Projection, Where
 from torchbandits.estimators.mle import LogisticLoss, nearest_in_ball
 from torchbandits.estimators.ridge import CREDIBLE_DEVIATIONS
-from torchbandits.kernels import KeptViews
-from torchbandits.state import Stateful
+from torchbandits.state import Stateful, Tensors, restore_by_name
 
 REBUILD_GROWTH = 1.2  # of the number of updates, from one rebuild to the next
 PAPER_NEWTON_STEPS = 12
@@ -80,43 +79,49 @@ class Tally(Stateful):
     One more slot takes whatever is not kept, so that adding never branches on a GPU.
     """
 
-    precise = ("_sums",)
+    precise = ("totals",)
     probe: Tensor
     keys: Tensor  # x·probe, which finds a row without comparing every entry; infinite if free
     used: Tensor
-    _rows: Tensor
-    _sums: Tensor
+    vectors: Tensor
+    totals: Tensor
 
     def __init__(self, like: Tensor, slots: int, sums: int) -> None:
         """`like` is `[..., dim]`."""
         super().__init__()
         *batch, dim = like.shape
         self.slots = slots
-        self._views = KeptViews(_tally_arrays)
         probe = torch.arange(2, dim + 2, device=like.device).to(like).sqrt()
         self.register_buffer("probe", probe.expand_as(like).clone(), persistent=False)
         self.register_buffer("keys", like.new_full((*batch, slots + 1), torch.inf))
         self.register_buffer("used", like.new_zeros(*batch, 1, dtype=torch.long))
-        self.register_buffer("_rows", like.new_zeros(*batch, slots + 1, dim))
-        self.register_buffer("_sums", like.new_zeros(*batch, slots + 1, sums, dtype=torch.float64))
+        self.register_buffer("vectors", like.new_zeros(*batch, slots + 1, dim))
+        self.register_buffer("totals", like.new_zeros(*batch, slots + 1, sums, dtype=torch.float64))
 
     @property
     def rows(self) -> Tensor:
         """`[..., at most slots, dim]`, with zeros in the free slots."""
-        return self._rows[..., : self._in_use(), :]
+        return self.vectors[..., : self._in_use(), :]
 
     @property
     def sums(self) -> Tensor:
         """`[..., as many as rows, sums]`; a view, which may be written to."""
-        return self._sums[..., : self._in_use(), :]
+        return self.totals[..., : self._in_use(), :]
 
-    def arrays(self, beliefs: int, dim: int) -> tuple[ndarray, ...]:
-        """The probe, keys, slots used, rows and sums, each with one first axis of beliefs."""
-        buffers: Any = self._buffers
-        arrays = self._views(*buffers.values())
-        if arrays[0].shape != (beliefs, dim):
+    @cached_property
+    def views(self) -> tuple[ndarray, ...]:
+        """The probe, keys, slots used, vectors and totals, each with one first axis of beliefs."""
+        axes = self.used.ndim - 1
+        arrays = [self.array(name) for name in ("probe", "keys", "used", "vectors", "totals")]
+        probe, keys, used, *rest = (each.reshape(-1, *each.shape[axes:]) for each in arrays)
+        return probe, keys, used.reshape(-1), *rest
+
+    def restore(self, tensors: Tensors) -> None:
+        """The kernel trusts these shapes."""
+        shapes = [buffer.shape for buffer in self.buffers()]
+        restore_by_name(self, tensors)
+        if [buffer.shape for buffer in self.buffers()] != shapes:
             raise ValueError("the tally's shape does not fit its estimator's")
-        return arrays
 
     def _in_use(self) -> int:
         """Slots past this are free. Finding out would make a GPU wait, and a graph recompile."""
@@ -129,7 +134,7 @@ class Tally(Stateful):
         x = x.expand_as(self.probe).unsqueeze(-2)
         key = torch.linalg.vecdot(x, self.probe.unsqueeze(-2))
         distance, nearest = (self.keys[..., : self._in_use()] - key).abs_().min(-1, keepdim=True)
-        known = (self._rows.gather(-2, nearest.unsqueeze(-1).expand_as(x)) == x).all(-1)
+        known = (self.vectors.gather(-2, nearest.unsqueeze(-1).expand_as(x)) == x).all(-1)
         known &= distance.isfinite()
         slot = nearest.where(known, self.used)
         if active is not None:
@@ -137,21 +142,8 @@ class Tally(Stateful):
         self.used.add_(slot == self.used).clamp_max_(self.slots)
         self.keys.scatter_(-1, slot, key)
         slot, values = slot.unsqueeze(-1), values.unsqueeze(-2)
-        self._rows.scatter_(-2, slot.expand_as(x), x)
-        self._sums.scatter_add_(-2, slot.expand_as(values), values)
-
-
-def _tally_arrays(
-    probe: Tensor, keys: Tensor, used: Tensor, rows: Tensor, sums: Tensor
-) -> tuple[ndarray, ...]:
-    beliefs, slots, dim = used.numel(), keys.shape[-1], probe.shape[-1]
-    return (
-        probe.numpy().reshape(beliefs, dim),
-        keys.numpy().reshape(beliefs, slots),
-        used.numpy().reshape(beliefs),
-        rows.numpy().reshape(beliefs, slots, dim),
-        sums.numpy().reshape(beliefs, slots, 5),
-    )
+        self.vectors.scatter_(-2, slot.expand_as(x), x)
+        self.totals.scatter_add_(-2, slot.expand_as(values), values)
 
 
 class CertifiedRule(PlainRule):
@@ -172,7 +164,6 @@ class CertifiedRule(PlainRule):
     def __init__(self, belief: Gaussian, norm_bound: float, delta: float, memory: int) -> None:
         super().__init__()
         self.norm_bound = norm_bound
-        self._views = KeptViews(_as_arrays)
         start = norm_bound**2 / belief.prior_variance - 2 * math.log(delta)
         beta = belief.mean.new_full(belief.mean.shape[:-1], start, dtype=torch.float64)
         self.register_buffer("squared_radius", beta)
@@ -208,16 +199,16 @@ class CertifiedRule(PlainRule):
         return next((taken for taken in range(1, rows) if _rebuilds_at(updates + taken)), rows)
 
     def arrays(self, belief: BeliefViews) -> tuple[Any, Any]:
-        buffers: Any = self._buffers
-        beta, origin = self._views(buffers["squared_radius"], buffers["origin"])
+        beta, origin = self.views
+        tally = super().arrays(belief)[1] if self.tally is None else self.tally.views
+        if len(tally[0]) and tally[0].shape != (len(belief.mean), belief.dim):
+            raise ValueError("the tally's shape does not fit its estimator's")
         shaped = beta.reshape(belief.leading), origin.reshape(belief.mean.shape)
-        tally = self.tally
-        kept = (
-            super().arrays(belief)[1]
-            if tally is None
-            else tally.arrays(len(belief.mean), belief.dim)
-        )
-        return (*shaped, float(self.norm_bound)), kept
+        return (*shaped, float(self.norm_bound)), tally
+
+    @cached_property
+    def views(self) -> tuple[ndarray, ndarray]:
+        return self.array("squared_radius"), self.array("origin")
 
     def _minorant(self, sample: Sample) -> Parabola:
         x, reward, along = sample.x, sample.reward, sample.along
@@ -274,10 +265,6 @@ def _rebuilds_at(updates: int) -> bool:
     return int(math.log(updates, REBUILD_GROWTH)) != int(math.log(updates + 1, REBUILD_GROWTH))
 
 
-def _as_arrays(*tensors: Tensor) -> list[Any]:
-    return [tensor.numpy() for tensor in tensors]
-
-
 def _record(minorant: Parabola, reward: Tensor) -> Tensor:
     """One sample's entry in the tally, `[..., 5]`."""
     exact = Parabola(*(part.double() for part in minorant))
@@ -306,7 +293,7 @@ class PaperRule(PlainRule):
         self.register_buffer("excess", zeros.clone())
         self.register_buffer("samples", zeros.clone())
         self.register_buffer("rejected", zeros.bool())
-        self.stored = Tally(belief.mean, max(memory, 1), sums=2)  # samples and clicks
+        self.rejects = Tally(belief.mean, max(memory, 1), sums=2)  # samples and clicks
 
     def radius(self, where: Where) -> Tensor:
         bound, t = self.norm_bound, self.samples[where]
@@ -330,14 +317,14 @@ class PaperRule(PlainRule):
         belief.absorb(along, accepted * self.weight * step, accepted * slope(logit))
         self.rejected.copy_(active & ~passed)
         entry = torch.stack([labels[1], labels[1] * reward], -1).double()
-        self.stored.add(sample.x, entry, self.rejected)
+        self.rejects.add(sample.x, entry, self.rejected)
 
     def revise(self, belief: Gaussian, updates: int) -> None:
         theta, precision = belief.mean.double(), belief.covariance().double().inverse()
         if self.rejected.any():
-            counts, clicks = self.stored.sums.unbind(-1)
+            counts, clicks = self.rejects.sums.unbind(-1)
             loss = LogisticLoss(
-                self.stored.rows.double(), clicks, counts, precision / self.weight, theta
+                self.rejects.rows.double(), clicks, counts, precision / self.weight, theta
             )
             theta = loss.minimise(theta).point[..., 0, :].where(self.rejected[..., None], theta)
         belief.mean.copy_(nearest_in_ball(theta, precision, self.norm_bound))

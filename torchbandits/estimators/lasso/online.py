@@ -1,6 +1,6 @@
 """A group lasso over a layout of maps, on a history that grows by one row a round."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,9 +19,10 @@ from torchbandits.estimators.lasso.newton import FEW_COLUMNS, GramSystem, second
 from torchbandits.estimators.lasso.task import Goal, Groups, Solution, fixed_eta
 from torchbandits.estimators.mle import LogisticLoss
 from torchbandits.problem import Layout
-from torchbandits.state import Stateful
+from torchbandits.state import Stateful, Tensors, stored_by_name
 
 FIRST_CAPACITY, GROWTH = 32, 1.25
+PAST = "past_columns", "past_rewards", "past_arms"
 
 
 class History(NamedTuple):
@@ -128,6 +129,19 @@ class OnlineGroupLasso(Stateful):
         if self.from_moments:
             self.moments = second_moments(self.past_columns, self.past_rewards)
 
+    def keep_last(self, rounds: int) -> None:
+        """Drop the older rows. Call `refit` next, since the last fit has seen them."""
+        if rounds < self.rounds:
+            kept: Any = (
+                part if part is None else part[:, -rounds:].clone() for part in self.history
+            )
+            self.start_with(History(*kept))
+
+    def stored(self) -> Tensors:
+        """Without the room for later rows."""
+        rows = {name: getattr(self, name)[:, : self.rounds].contiguous() for name in PAST}
+        return stored_by_name(self) | rows
+
     def refit(self, penalty: float | Tensor, weights: Tensor | None = None) -> None:
         """Solve from the last fit. `penalty` is α, or `[runs]`; `weights` is `[runs, models]`."""
         start = Solution(self.coef.double(), self.norms.double(), self.gap.double())
@@ -192,7 +206,7 @@ class OnlineGroupLasso(Stateful):
 
     def _make_room(self) -> None:
         capacity = max(FIRST_CAPACITY, int(self.rounds * GROWTH))
-        for name in ("past_columns", "past_rewards", "past_arms"):
+        for name in PAST:
             past = getattr(self, name)
             larger = past.new_zeros(self.runs, capacity, *past.shape[2:])
             larger[:, : self.rounds] = past

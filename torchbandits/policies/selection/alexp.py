@@ -1,6 +1,8 @@
 """ALEXP (Kassraie et al., 2023): exponential weights on rewards that a group lasso estimates."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -10,30 +12,76 @@ from torchbandits.checks import require_between, require_choice, require_positiv
 from torchbandits.estimators import Forecast
 from torchbandits.estimators.gaussian import Where
 from torchbandits.policies.agents import AgentKind, Agents, Block
+from torchbandits.policies.base import share_best
 from torchbandits.policies.defaults import EstimatorFactory, regime_of
 from torchbandits.policies.exploration import Exploration
-from torchbandits.policies.selection.base import Selector
+from torchbandits.policies.selection.base import Selector, without_negligible
 from torchbandits.policies.selection.lasso_model import Decay, LassoModel, Schedule, filled
 from torchbandits.policies.single import SingleAgent
 from torchbandits.problem import Offer, Problem
 from torchbandits.reindexing import Change
 from torchbandits.state import Stateful
 
-RULES = ("shortfall", "joint")
-MOST_HEARD = 16  # agents of a run whose bounds are found; more cost time and save no regret
-NEGLIGIBLE = 1e-4  # of a run's posterior
-OVERSHOOT = 1.5  # at 1, an arm that only unlikely agents favour is never tried
+
+@dataclass(frozen=True)
+class Defaults:
+    """What `ALEXP` takes for the arguments that are None. A pair is a `Decay`'s scale and power."""
+
+    rule: str = "draw"
+    credit: str = "next"
+    uniform_rate: tuple[float, float] = (0.003, 0.25)
+    learning_rate: tuple[float, float] = (3, 0.5)
+    per_arm_penalty: float | None = None  # α_1 in the per-arm form; None is `LassoModel`'s
+    refit_growth: float = 1.15
+    optimism: float = 0.0
+    optimism_rule: str = "joint"
+    window: float = 2.0  # the lasso keeps the last window/(1 − discount) rewards
+    negligible: float = 1e-4  # agents of less weight than this do not score arms
+    most_heard: int = 16  # agents of a run in `Shortfall`; more cost time and save no regret
+    overshoot: float = 1.5  # of `Shortfall`; at 1, what only unlikely agents favour is never tried
+
+
+# Where the agents' likelihoods can be trusted, their bounds keep a run from sticking. So the
+# weights may move quickly.
+_TRUSTED = Defaults(learning_rate=(30, 0), optimism=2.0, optimism_rule="shortfall")
+DEFAULTS = {
+    "data": Defaults(rule="average", credit="played", per_arm_penalty=0.3),
+    "bounded": Defaults(optimism=2.5),
+    "known noise": Defaults(learning_rate=(10, 0), refit_growth=1.0),
+    "bounded with known noise": Defaults(learning_rate=(10, 0), refit_growth=1.0, optimism=2.5),
+    "linear model": replace(_TRUSTED, refit_growth=1.0),
+    "logistic model": _TRUSTED,
+}
+
+
+def defaults_for(problem: Problem) -> Defaults:
+    regime, bounded = regime_of(problem), problem.norm_bound is not None
+    if bounded and not problem.per_arm and (regime.known_noise or regime.logistic):
+        kind = "logistic model" if regime.logistic else "linear model"
+    elif regime.known_noise:
+        kind = "bounded with known noise" if bounded else "known noise"
+    else:
+        kind = "bounded" if bounded else "data"
+    return problem.recipe.resolve(f"alexp/{kind}", DEFAULTS[kind])
 
 
 class ALEXP(Selector):
     """Weighs the agents by the rewards that a group lasso estimates for them (Kassraie et al.,
     2023).
 
-    Algorithm 1 of the paper, when `optimism` is 0.
+    Every agent learns every reward. A lasso on all maps gives an estimate r̂ of each arm. Agent j,
+    which plays from p_j, is credited with p_j·r̂, and q = softmax(η_t·Σ credits). A share γ_t of
+    the play is uniform. That is Algorithm 1 of the paper, with `rule="draw"`, `credit="next"` and
+    no `optimism`.
 
     The schedules are `uniform_rate` γ_t, `learning_rate` η_t and `penalty` α_t. The lasso is
     fitted again whenever the history has grown by `refit_growth`. None takes the default for
-    the kind of problem.
+    the kind of problem. `discount` below 1 makes the credits and the lasso forget.
+
+    `rule="draw"` follows one agent drawn from q, and `"average"` plays the best arm of the
+    agents' scores, averaged under q. `credit="next"` judges each agent's next action, by r̂ alone.
+    `"played"` judges its action in the round whose reward has come, where that reward takes the
+    place of r̂ for the arm that was played.
 
     `optimism`, in standard deviations, keeps a run from sticking where the lasso underrates the
     best arm. With `optimism_rule="shortfall"`, an estimate is raised where it lies below the upper
@@ -47,7 +95,8 @@ class ALEXP(Selector):
     counters = ("rounds", "scored", "fitted")
     moved_by_choice = ("gains", "scored")
     precise = ("gains",)
-    gains: Tensor  # Σ_s r̂_s, `[runs, agents]`
+    gains: Tensor  # Σ credits, `[runs, agents]`
+    bias: Tensor | None  # the mean of the rewards less their r̂, `[runs]`
 
     def __init__(
         self,
@@ -62,27 +111,39 @@ class ALEXP(Selector):
         agents: Sequence[AgentKind] | None = None,
         optimism_rule: str | None = None,
         support_ridge: float | None = None,
+        discount: float = 1.0,
+        rule: str | None = None,
+        credit: str | None = None,
     ) -> None:
-        regime = regime_of(problem)
-        refit_growth = regime.refit_growth if refit_growth is None else refit_growth
-        optimism = regime.optimism if optimism is None else optimism
-        optimism_rule = regime.optimism_rule if optimism_rule is None else optimism_rule
+        self.defaults = defaults = defaults_for(problem)
+        refit_growth = defaults.refit_growth if refit_growth is None else refit_growth
+        optimism = defaults.optimism if optimism is None else optimism
+        optimism_rule = defaults.optimism_rule if optimism_rule is None else optimism_rule
+        credit = defaults.credit if credit is None else credit
         require_between("refit_growth", refit_growth, 1)
         require_between("optimism", optimism, 0)
-        require_choice("optimism_rule", optimism_rule, RULES)
+        require_between("discount", discount, 0.5, 1)
+        require_choice("optimism_rule", optimism_rule, ("shortfall", "joint"))
+        require_choice("credit", credit, ("next", "played"))
         if support_ridge is not None:
             require_positive("support_ridge", support_ridge)
         super().__init__(problem, estimator, exploration, agents)
-        self.uniform_rate = filled(uniform_rate, Decay(0.003, 0.25))
-        self.learning_rate = filled(learning_rate, Decay(*regime.learning_rate))
-        self.reward_unit = (problem.norm_bound or 1.0) if regime.known_noise else 1.0
+        self.rule, self.credit, self.discount = self._checked_rule(rule), credit, discount
+        self.uniform_rate = filled(uniform_rate, Decay(*defaults.uniform_rate))
+        self.learning_rate = filled(learning_rate, Decay(*defaults.learning_rate))
+        self.reward_unit = 1.0 if problem.noise is None else problem.norm_bound or 1.0
         self.refit_growth, self.optimism = refit_growth, optimism
         self.joint = JointAgent(problem, estimator) if optimism else None
         by_shortfall = optimism and optimism_rule == "shortfall"
-        self.shortfall = Shortfall(*self.agents.shape, optimism) if by_shortfall else None
-        self.model = LassoModel(problem, penalty, support_ridge)
-        self.scored = self.fitted = 0  # the round of the last scoring, and of the last fit
+        self.shortfall = Shortfall(self.agents.shape, optimism, defaults) if by_shortfall else None
+        if problem.per_arm and defaults.per_arm_penalty is not None:
+            penalty = filled(penalty, Decay(defaults.per_arm_penalty, 0.5))
+        memory = None if discount == 1 else math.ceil(defaults.window / (1 - discount))
+        self.model = LassoModel(problem, penalty, support_ridge, memory)
+        self.scored = self.fitted = 0  # the rewards that have been credited, and fitted
         self.register_buffer("gains", self.per_agent(0.0))
+        bias = self.unvisited.new_zeros(problem.runs)
+        self.register_buffer("bias", bias if credit == "played" else None)
 
     def agent_weights(self) -> Tensor:
         return (self._step_size() * self.gains).softmax(-1).to(self.unvisited.dtype)
@@ -90,20 +151,38 @@ class ALEXP(Selector):
     def distribution(self, offer: Offer) -> Tensor:
         if self.rounds == 0:
             return self.uniform(offer)
+        if self.scored < self.rounds:
+            plays = self._credit(offer, self._estimates(offer), self.rounds)
+        elif self.rule == "draw":
+            plays = self.agents.mix_by_gains(offer, self.gains, self._step_size(), None)
+        if self.rule == "average":
+            plays = share_best(self._average_scores(offer), offer).mean(1)
         gamma = min(1.0, self.uniform_rate(self.rounds + 1, self.problem))
-        return self._consult(offer).lerp_(self.uniform(offer), gamma)
+        return plays.lerp_(self.uniform(offer), gamma)
+
+    def preferences(self, offer: Offer) -> Tensor:
+        if self.rule == "draw":
+            return super().preferences(offer)
+        state = self.agents.random.get_extra_state()
+        scores = self._average_scores(offer)
+        self.agents.random.set_extra_state(state)
+        return scores[:, :1]
 
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
-        if self.scored < self.rounds - 1:  # a logged or late reward: nobody asked for a choice
-            self._consult(offer)
-            self.scored -= 1
+        # "next" credits at a choice, and catches up here if none came between two rewards.
+        due = self.rounds if self.credit == "played" else self.rounds - 1
+        has_all_arms = self.problem.per_arm or offer.columns.shape[1] == self.problem.arms
+        if self.scored < due and has_all_arms:
+            self._credit(offer, self._corrected(self._estimates(offer), arm, reward), due)
         forecast = self.agents.learn(offer, arm, reward)
         if self.joint is not None:
             joint_forecast = self.joint.agents.learn(self.joint.view(offer), arm, reward)
             if self.shortfall is not None:
-                self.shortfall.observe(forecast, joint_forecast)
+                self.shortfall.observe(forecast, joint_forecast, self.discount)
         self.model.append(offer, arm, reward)
-        if self.rounds >= self.refit_growth * self.fitted:
+        if self.scored < due:
+            self._credit_one_arm(forecast, reward, due)
+        if self._refit_is_due():
             self.model.refit()
             self.fitted = self.rounds
 
@@ -121,23 +200,83 @@ class ALEXP(Selector):
         if self.shortfall is not None:
             self.shortfall.admit(newcomers, veterans)
 
-    def _consult(self, offer: Offer) -> Tensor:
-        """Score each agent's next action, once for each reward, and return Σ_j q_j·p_j."""
-        estimates = self._estimates(offer) if self.scored < self.rounds else None
-        self.scored = self.rounds
+    def _checked_rule(self, rule: str | None) -> str:
+        """Scores can be averaged only if they are in the same units, and have as many draws."""
+        kinds = {
+            (type(b.estimator).link, type(b.exploration), getattr(b.exploration, "draws", 1))
+            for b in self.agents.blocks
+        }
+        if rule is None:
+            return self.defaults.rule if len(kinds) == 1 else "draw"
+        require_choice("rule", rule, ("draw", "average"))
+        if rule == "average" and len(kinds) > 1:
+            raise ValueError(
+                "rule=average needs agents of one estimator and one exploration rule; use rule=draw"
+            )
+        return rule
+
+    def _average_scores(self, offer: Offer) -> Tensor:
+        """Σ_j q_j·scores_j, `[runs, draws, arms]`."""
+
+        def scores(block: Block, seen: Offer, where: Where) -> Tensor:
+            x = block.features(seen, where)
+            return block.exploration(block.estimator, x, where, self.agents.random).flatten(-2)
+
+        weights = without_negligible(self.agent_weights(), self.defaults.negligible)
+        arms = self.problem.arms if self.problem.per_arm else offer.columns.shape[1]
+        return self.agents.average(scores, offer, weights).unflatten(-1, (-1, arms))
+
+    def _credit(self, offer: Offer, estimates: Tensor, scored: int) -> Tensor:
+        """Add p_j·`estimates` to each agent's gain, and return Σ_j q_j·p_j under the new q."""
+        self._fade(scored)
         return self.agents.mix_by_gains(offer, self.gains, self._step_size(), estimates)
 
+    def _credit_one_arm(self, forecast: Forecast, reward: Tensor, scored: int) -> None:
+        """A catalogue's reward comes without the other items, so agents get a choice of two.
+
+        Each takes this item if it forecast more than the mean reward, and else gets that mean.
+        """
+        excess = (reward - self.model.lasso.history.rewards.mean(-1)).unsqueeze(-1)
+        self._fade(scored)
+        self.gains.add_(excess * (forecast.error < excess))
+
+    def _fade(self, scored: int) -> None:
+        self.scored = scored
+        if self.discount < 1:
+            self.gains.mul_(self.discount)
+
     def _estimates(self, offer: Offer) -> Tensor:
-        """The reward that each arm is taken to pay, `[runs, arms]`."""
+        """r̂ with its optimism, `[runs, arms]`."""
         if self.joint is None:
             return self.model.predict(offer)
         if self.shortfall is None:
             return self.model.predict(offer) + self.joint.bonus(offer, self.optimism)
         return self.shortfall.estimates(self.model, self.agents, self.joint, offer)
 
+    def _corrected(self, estimates: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
+        """For `credit="played"`: the reward at its own arm, and r̂ + `bias` at the others.
+
+        The lasso shrinks r̂. Without `bias`, an agent would gain just by siding with the majority.
+        """
+        if self.bias is None:
+            return estimates
+        arm, reward = arm.unsqueeze(-1), reward.unsqueeze(-1).to(estimates.dtype)
+        error = (reward - estimates.gather(1, arm)).squeeze(-1)
+        self.bias.lerp_(error, 1 / self._remembered(self.rounds))
+        return (estimates + self.bias.unsqueeze(-1)).scatter_(1, arm, reward)
+
+    def _refit_is_due(self) -> bool:
+        forgotten = max(self.fitted - (self.model.memory or self.fitted), 0)
+        return self.rounds - forgotten >= self.refit_growth * (self.fitted - forgotten)
+
+    def _remembered(self, rewards: int) -> float:
+        """Σ discountˢ over so many rewards."""
+        return rewards if self.discount == 1 else (1 - self.discount**rewards) / (1 - self.discount)
+
     def _step_size(self) -> float:
-        """η_t, per unit of reward."""
-        return self.learning_rate(max(self.scored, 1), self.problem) / self.reward_unit
+        """η_t per unit of reward, where t counts the rewards that the gains remember."""
+        t = max(round(self._remembered(self.scored)), 1)
+        return self.learning_rate(t, self.problem) / self.reward_unit
 
 
 class JointAgent(SingleAgent):
@@ -155,26 +294,28 @@ class JointAgent(SingleAgent):
 
 
 class Shortfall(Stateful):
-    """Raises an arm's estimate by how far it lies below the upper bounds of the agents.
+    """Raises an estimate r̂ by overshoot·√(Σ_j w_j·(u_j − r̂)₊²), with u_j agent j's upper bound.
 
-    Each agent counts by its posterior probability, so exploring ends once the rewards have ruled
-    out the maps that disagree. The joint agent counts as one more, and takes over where no single
-    map is true.
+    Algorithm 1 sticks when the lasso underrates the best arm: the agents that would play it lose
+    their weight, so the lasso is never put right. Here w_j is the agent's posterior probability,
+    so exploring ends once the rewards have ruled out the maps that disagree. The joint agent
+    counts as one more, and takes over where no single map is true.
     """
 
     precise = ("log_likelihoods", "joint_log_likelihood")
     log_likelihoods: Tensor  # of the rewards so far, `[runs, agents]`
     joint_log_likelihood: Tensor  # `[runs, 1]`
 
-    def __init__(self, runs: int, agents: int, deviations: float) -> None:
+    def __init__(self, shape: tuple[int, int], deviations: float, defaults: Defaults) -> None:
         super().__init__()
-        self.deviations = deviations
-        for name, size in zip(self.precise, (agents, 1), strict=True):
-            self.register_buffer(name, torch.zeros(runs, size, dtype=torch.float64, device="cpu"))
+        self.deviations, self.defaults = deviations, defaults
+        for name, size in zip(self.precise, (shape, (shape[0], 1)), strict=True):
+            self.register_buffer(name, torch.zeros(size, dtype=torch.float64, device="cpu"))
 
-    def observe(self, forecast: Forecast, joint_forecast: Forecast) -> None:
-        self.log_likelihoods.add_(forecast.log_likelihood)
-        self.joint_log_likelihood.add_(joint_forecast.log_likelihood)
+    def observe(self, forecast: Forecast, joint_forecast: Forecast, discount: float) -> None:
+        pairs = (self.log_likelihoods, forecast), (self.joint_log_likelihood, joint_forecast)
+        for sums, new in pairs:
+            torch.add(new.log_likelihood, sums, alpha=discount, out=sums)
 
     def admit(self, newcomers: list[int], veterans: list[int]) -> None:
         best = self.log_likelihoods[:, veterans].amax(-1, keepdim=True)
@@ -196,12 +337,12 @@ class Shortfall(Stateful):
         squares = agents.average(squared_shortfall, offer, shares)
         of_joint = joint.agents.average(squared_shortfall, joint.view(offer), joint.whole)
         bonus = squares.lerp_(of_joint, joint_share).sqrt_()
-        return model.link(scores.add(bonus, alpha=OVERSHOOT))
+        return model.link(scores.add(bonus, alpha=self.defaults.overshoot))
 
     def _posterior(self) -> tuple[Tensor, Tensor]:
         """Each agent's share if one is true, `[runs, agents]`, and the joint agent's share."""
-        sums = self.log_likelihoods
-        best, places = sums.topk(min(MOST_HEARD, sums.shape[1]))
+        sums, defaults = self.log_likelihoods, self.defaults
+        best, places = sums.topk(min(defaults.most_heard, sums.shape[1]))
         shares = best.softmax(-1)
-        shares = torch.zeros_like(sums).scatter_(1, places, shares * (shares > NEGLIGIBLE))
+        shares = torch.zeros_like(sums).scatter_(1, places, shares * (shares > defaults.negligible))
         return shares, (self.joint_log_likelihood - best.logsumexp(-1, keepdim=True)).sigmoid()

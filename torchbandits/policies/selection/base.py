@@ -52,8 +52,9 @@ class Selector(AgentPolicy):
         self.agents.learn(offer, arm, reward)
 
     def update(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
-        self.unvisited.addcmul_(self.unvisited, Selector.following(self), value=-1)
+        followed = Selector.following(self)
         super().update(offer, arm, reward)
+        self.unvisited.addcmul_(self.unvisited, followed, value=-1)
 
     def diagnostics(self) -> dict[str, Tensor]:
         return {"agents/visited": (1 - self.unvisited).sum(-1)}
@@ -78,6 +79,12 @@ class Selector(AgentPolicy):
     def renew_maps(self, trainees: Self, rounds: Iterable[Round]) -> None:
         self.train_newcomers(trainees, rounds)
         self.agents.take_over(trainees.agents, Reindex.unchanged(self.problem.arms))
+
+
+def without_negligible(weights: Tensor, share: float) -> Tensor:
+    """`[runs, agents]`, with exactly 0 below `share` of the top weight, and a sum of 1 again."""
+    weights = weights * (weights >= share * weights.amax(-1, keepdim=True))
+    return weights.div_(weights.sum(-1, keepdim=True))
 
 
 class EqualWeights(Selector):

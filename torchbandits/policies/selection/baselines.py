@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -23,14 +23,38 @@ from torchbandits.reindexing import Change
 NEWTON_STEPS = 20
 
 
+@dataclass(frozen=True)
+class Defaults:
+    """Whether all agents learn, Corral's rate and ED²RB's confidence. These are the papers'."""
+
+    share: bool = False
+    rate: float = 1.0
+    confidence: float = 1.0
+
+
+# On data, M agents that learn apart need M times the rewards, and bounds that are sized for the
+# worst case never tell them apart.
+ON_DATA = Defaults(share=True, rate=30.0, confidence=0.1)
+
+
+def defaults_for(problem: Problem) -> Defaults:
+    on_data = problem.noise is None and problem.norm_bound is None
+    return problem.recipe.resolve("baselines", ON_DATA if on_data else Defaults())
+
+
 class Corral(Selector):
     """Weighs the agents by mirror descent on the rewards that they earn.
 
     Corral (Agarwal et al., 2017). One of M agents is drawn from p̄ = (1 − 1/T)·p + 1/(TM), and only
     it learns. Its loss, divided by p̄_j, takes a log-barrier step. The step size starts at
     `rate`·√(M/T), and grows each time that the agent's share halves.
+
+    With `share`, every agent learns every reward, and its loss is weighted by its own chance of
+    the arm over the mixture's. None takes the default for the kind of problem. Each reward must
+    come before the next choice, since it is weighted by the present p̄.
     """
 
+    needs_each_reward = True
     precise = ("shares", "rates", "thresholds")
     shares: Tensor  # p, `[runs, agents]`
     rates: Tensor  # η
@@ -41,14 +65,18 @@ class Corral(Selector):
         problem: Problem,
         estimator: EstimatorFactory | None = None,
         exploration: Exploration | None = None,
-        rate: float = 1.0,
+        rate: float | None = None,
         agents: Sequence[AgentKind] | None = None,
+        share: bool | None = None,
     ) -> None:
+        defaults = defaults_for(problem)
+        rate = defaults.rate if rate is None else rate
         require_positive("rate", rate)
         if problem.horizon is None:
             raise ValueError("corral needs to know the horizon; evidence and alexp do not")
         super().__init__(problem, estimator, exploration, agents)
         models, self.horizon = self.agents.shape[1], max(problem.horizon, 2)
+        self.share = defaults.share if share is None else share
         self.random = Randomness(problem.seed, "corral")
         self.register_buffer("shares", self.per_agent(1 / models))
         self.register_buffer("rates", self.per_agent(rate * math.sqrt(models / self.horizon)))
@@ -60,7 +88,10 @@ class Corral(Selector):
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         smoothed = self._smoothed()
         followed = self._followed(offer, arm, smoothed)
-        self.agents.learn(offer, arm, reward, followed)
+        if not self.share:
+            agents = torch.arange(smoothed.shape[-1], device=arm.device)
+            followed = agents == draw(followed, self.random).unsqueeze(-1)
+        self.agents.learn(offer, arm, reward, None if self.share else followed)
         self.shares.copy_(
             barrier_step(self.shares, self.rates, followed * self._loss(reward)[:, None] / smoothed)
         )
@@ -78,17 +109,17 @@ class Corral(Selector):
         return self.shares * (1 - 1 / self.horizon) + 1 / (self.horizon * self.shares.shape[-1])
 
     def _followed(self, offer: Offer, arm: Tensor, smoothed: Tensor) -> Tensor:
-        """Mark one agent of each run, `[runs, agents]`.
+        """The chance that each agent was the one followed, given the arm, `[runs, agents]`.
 
-        Drawing the agent given the arm has the same law as drawing the arm given the agent.
-        Where no agent would have played the arm, the draw is from p̄.
+        Drawing the agent from it has the same law as drawing the arm given the agent. Where no
+        agent would have played the arm, it is p̄.
         """
         chances = torch.empty_like(smoothed)
         for runs, agents, plays in self.agents.all_plays(offer):
             played = plays.take_along_dim(arm[runs, None, None], -1).squeeze(-1)
             chances[runs, agents] = played.to(chances)
-        agent = draw(smoothed * (chances + 1e-12), self.random)
-        return torch.arange(smoothed.shape[-1], device=arm.device) == agent[:, None]
+        joint = smoothed * (chances + 1e-12)
+        return joint / joint.sum(-1, keepdim=True)
 
     def _loss(self, reward: Tensor) -> Tensor:
         """On [0, 1]. Real rewards are taken to lie within ±S."""
@@ -116,10 +147,10 @@ class ED2RB(Selector):
     ED²RB (Dann, Gentile and Pacchiano, 2024) judges agents by the rewards that they earn, so it
     can choose among exploration rules as well as maps.
 
-    An agent's mean reward over n rounds is bounded to within
-    `confidence`·√(ln((n + 1)/δ)/n). Only the agent that was followed learns, as in the paper,
-    unless `share` teaches them all. Each reward must come before the next choice. q_t is each
-    agent's share of the rounds so far.
+    An agent's mean reward over n rounds is bounded to within `confidence`·√(ln((n + 1)/δ)/n).
+    Only the agent that was followed learns, as in the paper, unless `share` teaches them all.
+    None takes the default for the kind of problem. Each reward must come before the next choice.
+    q_t is each agent's share of the rounds so far.
     """
 
     needs_each_reward = True
@@ -133,11 +164,14 @@ class ED2RB(Selector):
         problem: Problem,
         estimator: EstimatorFactory | None = None,
         exploration: Exploration | None = None,
-        confidence: float = 1.0,
+        confidence: float | None = None,
         delta: float = 0.1,
-        share: bool = False,
+        share: bool | None = None,
         agents: Sequence[AgentKind] | None = None,
     ) -> None:
+        defaults = defaults_for(problem)
+        confidence = defaults.confidence if confidence is None else confidence
+        share = defaults.share if share is None else share
         require_positive("confidence", confidence)
         require_between("delta", delta, 1e-12, 1)
         super().__init__(problem, estimator, exploration, agents)

@@ -12,7 +12,7 @@ from torchbandits.policies.agents import AgentKind, Block
 from torchbandits.policies.base import share_best
 from torchbandits.policies.defaults import EstimatorFactory, regime_of
 from torchbandits.policies.exploration import UCB, Exploration
-from torchbandits.policies.selection.base import Selector
+from torchbandits.policies.selection.base import Selector, without_negligible
 from torchbandits.problem import Offer, Problem
 
 LEAST_INFORMATION = 1e-20  # keeps the ratio of an arm that is known exactly finite
@@ -21,7 +21,8 @@ LEAST_INFORMATION = 1e-20  # keeps the ratio of an arm that is known exactly fin
 class Evidence(Selector):
     """Weighs the agents by how well each has predicted the rewards.
 
-    q_t is the posterior over maps. It carries no regret theorem.
+    ln q_j = Σ_s ln p_j(r_s), with each forecast p_j made before r_s was learned. So q_t is the
+    posterior over maps. It carries no regret theorem.
 
     `rule="draw"` follows one agent drawn from q, and `"mixture"` plays UCB on the mean and
     variance of the whole mixture. `"information"` plays the arm with the least squared gap to
@@ -77,9 +78,7 @@ class Evidence(Selector):
 
     def following(self) -> Tensor:
         """q with the negligible agents at exactly 0."""
-        weights = super().following()
-        weights *= weights >= self.negligible * weights.amax(-1, keepdim=True)
-        return weights.div_(weights.sum(-1, keepdim=True))
+        return without_negligible(super().following(), self.negligible)
 
     @property
     def mixes_plays(self) -> bool:

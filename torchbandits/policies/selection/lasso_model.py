@@ -77,22 +77,35 @@ def filled(schedule: Schedule | None, default: Decay) -> Schedule:
     return schedule
 
 
+@dataclass(frozen=True)
+class Penalties:
+    """α_1 of the default schedule α_1/√t."""
+
+    per_arm: float = 0.03
+    share_of_theorem: float = 0.036  # in the shared form
+
+
 class LassoModel(nn.Module):
     """θ̂_t, fitted to every reward so far on all maps side by side.
 
     In the per-arm form, a map's group weight is the root mean square length of its features, so
     that no map enters the support by its scale alone. In the shared form the weights are 1, as
     the paper's theorem assumes. With `support_ridge`, the lasso only selects the maps, and the
-    predictions are those of a fit on them with that ridge penalty.
+    predictions are those of a fit on them with that ridge penalty. With `memory`, a fit sees only
+    so many of the last rewards.
     """
 
     refitted: Tensor | None  # the coefficients of that fit
 
     def __init__(
-        self, problem: Problem, penalty: Schedule | None, support_ridge: float | None = None
+        self,
+        problem: Problem,
+        penalty: Schedule | None,
+        support_ridge: float | None = None,
+        memory: int | None = None,
     ) -> None:
         super().__init__()
-        self.problem, self.support_ridge = problem, support_ridge
+        self.problem, self.support_ridge, self.memory = problem, support_ridge, memory
         self.penalty = filled(penalty, Decay(_penalty_scale(problem), 0.5))
         self.lasso = OnlineGroupLasso(
             problem.layout,
@@ -110,6 +123,8 @@ class LassoModel(nn.Module):
         self.lasso.append(offer.played(arm), reward, arm)
 
     def refit(self) -> None:
+        if self.memory is not None:
+            self.lasso.keep_last(self.memory)
         weights = self.lasso.mean_squares().sqrt() if self.problem.per_arm else None
         self.lasso.refit(self.penalty(self.lasso.rounds, self.problem), weights)
         if self.support_ridge is not None:
@@ -156,7 +171,7 @@ class LassoModel(nn.Module):
 
     def diagnostics(self) -> dict[str, Tensor]:
         figures = {"support": (self.lasso.norms > 0).sum(-1), "gap": self.lasso.gap}
-        if self.problem.noise is not None:
+        if self.problem.noise is not None and self.memory is None:
             figures |= confidence_figures(self.lasso, self.problem.noise)
         return {f"lasso/{name}": values for name, values in figures.items()}
 
@@ -164,9 +179,10 @@ class LassoModel(nn.Module):
 def _penalty_scale(problem: Problem) -> float:
     """α_1. Where logits are large, clicks are nearly certain, and their loss is too flat to hold
     θ̂ against a penalty that was sized for fair coins."""
+    penalties = problem.recipe.resolve("lasso", Penalties())
     if problem.per_arm:
-        return 0.03
-    scale = TheoremPenalty(0.036)(1, problem)
+        return penalties.per_arm
+    scale = TheoremPenalty(penalties.share_of_theorem)(1, problem)
     if regime_of(problem).logistic:
         return scale / max(problem.norm_bound or 1.0, 1.0)
     return scale
