@@ -15,7 +15,7 @@ SECTIONS: dict[str, dict[str, Any]] = {
     "ecolog": {"radius": "certified"},
     "ts_ecolog": {"radius": "none"},
     "alexp/data": {"rule": "draw", "credit": "next", "per_arm_penalty": None},
-    "Corral": {"rate": 1.0, "share": False},
+    "baselines": {"share": False, "rate": 1.0, "confidence": 1.0, "least_regret": 1.0},
 }
 FIRST_SECTIONS: dict[str, dict[str, Any]] = {  # and those of version 0.1.0 alone
     "alexp/linear model": {"learning_rate": [10, 0], "optimism": 2.5, "optimism_rule": "joint"},

@@ -25,16 +25,17 @@ NEWTON_STEPS = 20
 
 @dataclass(frozen=True)
 class Defaults:
-    """Whether all agents learn, Corral's rate and ED²RB's confidence. These are the papers'."""
+    """The papers' settings."""
 
-    share: bool = False
-    rate: float = 1.0
-    confidence: float = 1.0
+    share: bool = False  # whether every agent learns every reward
+    rate: float = 1.0  # Corral's
+    confidence: float = 1.0  # ED²RB's
+    least_regret: float = 1.0  # d_min: ED²RB assumes a regret of at least d_min·√n in n rounds
 
 
 # On data, M agents that learn apart need M times the rewards, and bounds that are sized for the
 # worst case never tell them apart.
-ON_DATA = Defaults(share=True, rate=30.0, confidence=0.1)
+ON_DATA = Defaults(share=True, rate=10.0, confidence=0.03, least_regret=0.1)
 
 
 def defaults_for(problem: Problem) -> Defaults:
@@ -176,8 +177,9 @@ class ED2RB(Selector):
         require_between("delta", delta, 1e-12, 1)
         super().__init__(problem, estimator, exploration, agents)
         self.confidence, self.delta, self.share = confidence, delta, share
+        self.least_regret = defaults.least_regret
         self.reward_unit = (problem.norm_bound or 1.0) if problem.noise is not None else 1.0
-        for name, first in zip(self.precise, (0.0, 0.0, 1.0), strict=True):
+        for name, first in zip(self.precise, (0.0, 0.0, self.least_regret), strict=True):
             self.register_buffer(name, self.per_agent(first))
 
     def following(self) -> Tensor:
@@ -198,7 +200,7 @@ class ED2RB(Selector):
         widths = self.confidence * (((counts + 1) / self.delta).log() / counts).sqrt()
         assured = (means - widths).where(self.counts > 0, -torch.inf).amax(-1, keepdim=True)
         regrets = torch.minimum(counts * (assured - means - widths), 2 * self.potentials)
-        raised = self.potentials.maximum(counts.sqrt()).maximum(regrets)
+        raised = self.potentials.maximum(self.least_regret * counts.sqrt()).maximum(regrets)
         self.potentials.copy_(raised.where(followed, self.potentials))
 
     def diagnostics(self) -> dict[str, Tensor]:
