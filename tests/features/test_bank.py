@@ -83,7 +83,8 @@ def test_a_map_that_misbehaves_is_named(work):
 def test_an_identifier_adds_no_columns_and_a_gap_sets_a_flag():
     frame = pd.DataFrame({"id": [f"u{n}" for n in range(500)], "colour": ["red", "blue"] * 250})
     frame["size"] = [None, *range(499)]
-    columns = FeatureBank({"all": nn.Identity()}, unit_length=False).fit(frame)(frame)
+    with pytest.warns(UserWarning, match="left out 'id'"):
+        columns = FeatureBank({"all": nn.Identity()}, unit_length=False).fit(frame)(frame)
     assert columns.shape == (500, 4)
     assert columns[0].tolist() == [0, 1, 0, 1]
 

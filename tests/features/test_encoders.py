@@ -167,7 +167,9 @@ def test_the_layers_of_an_image_encoder_may_differ_in_width(tmp_path):
 
 
 def test_a_service_neither_hashes_its_encoder_nor_fills_the_cache(tmp_path, monkeypatch):
-    bandit = Bandit(["a", "b"], {"text": TextEmbedding(text_model(tmp_path))}, sample=TEXTS)
+    bandit = Bandit(
+        ["a", "b"], {"text": TextEmbedding(text_model(tmp_path))}, sample=TEXTS, policy="ucb"
+    )
     files = set(cache_folder().rglob("*.safetensors"))
     assert files
     bandit.save(tmp_path / "saved")

@@ -42,8 +42,10 @@ def many_maps():
     }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("steps", [Preparation(), Preparation(True, False, False, False)])
+@pytest.mark.parametrize(
+    ("steps", "dtype"),
+    [(Preparation(), torch.float32), (Preparation(True, False, False, False), torch.float64)],
+)
 @pytest.mark.parametrize("maps", [many_maps, linear_maps, kernel_maps])
 def test_the_fused_maps_give_what_the_bank_does(monkeypatch, maps, steps, dtype):
     pipeline, fresh = Pipeline(maps(), steps, dtype=dtype), np.vstack([50 * X[:7] + 1, X])

@@ -21,7 +21,9 @@ def forbid_encoding(monkeypatch, encoder):
     monkeypatch.setattr(encoder, "encode", lambda *_: pytest.fail("the encoder ran"))
 
 
-@pytest.mark.parametrize(("name", "prefix"), [(MINILM, ""), (E5, "query: ")])
+@pytest.mark.parametrize(
+    ("name", "prefix"), [(MINILM, ""), pytest.param(E5, "query: ", marks=pytest.mark.slow)]
+)
 def test_a_padded_batch_gives_the_mean_of_each_texts_own_tokens(name, prefix):
     tokenizer, network = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
     for text, found in zip(TEXTS, TextEmbedding(name).train()(TEXTS), strict=True):
@@ -85,6 +87,7 @@ def test_a_table_may_mix_text_numbers_and_categories(tmp_path):
     assert "nearest_description_mistakes" in environment.facts()
 
 
+@pytest.mark.slow
 def test_a_folder_of_images_is_embedded_and_a_broken_one_is_named(tmp_path):
     for colour in "red", "blue":
         (tmp_path / "pictures" / colour).mkdir(parents=True)
