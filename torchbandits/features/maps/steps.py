@@ -470,6 +470,7 @@ class Ranks(Following):
             near, far = abs(start - centre), 2 * abs(np.median(values) - centre)
             unit = unit or far / 4
             rise = (far - near) / unit if bounded else np.log((far + unit) / (near + unit))
+            rise = min(rise, 2)  # as much as all the knots span
             self._add_ramp(column, start, centre + sign * far, sign * rise * self._highest)
         return bool(left)
 
