@@ -108,10 +108,8 @@ def main() -> None:
     for name in arguments.kinds:
         found = np.array([compared(name, seed) for seed in arguments.seeds])
         (given, other), errors = found.mean(0), found.std(0, ddof=1) / len(found) ** 0.5
-        cells = (
-            f"{given:.0f} ± {errors[0]:.0f} | {other:.0f} ± {errors[1]:.0f} | {given / other:.2f}"
-        )
-        print(f"| {name} | {cells} |", flush=True)
+        cells = f"{given:.0f} ± {errors[0]:.0f} | {other:.0f} ± {errors[1]:.0f}"
+        print(f"| {name} | {cells} | {given / other:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Rows as services hold them, to flat columns of numbers, categories and tags.
 
 A part of a cell gets a column of its own: `user.age` for a nested field, `vector.0` for an entry
-of a list of floats, and `time:hour` for what a time tells.
+of a list of floats, and `time::hour` for what a time tells.
 """
 
 import datetime as dt
@@ -28,10 +28,9 @@ MAX_ROW_CHARACTERS = 2 * MAX_TEXT_CHARACTERS
 LARGEST_INTEGER = 10**300
 
 NUMBER_TYPES = frozenset({float, int, bool, type(None)})
-FLAT_TYPES = NUMBER_TYPES | {str}
 ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d(?:$|[T ]\d\d:\d\d)|\d\d:\d\d(?:$|:\d\d)")
 WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
-WORDS = ":words"  # follows the name of a column of texts, in that of their words
+WORDS = "::words"  # follows the name of a column of texts, in that of their words
 GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -161,9 +160,12 @@ def flat_cells(row: dict[str, Any], constants: CellConstants) -> dict[str, Any]:
 
 
 def _is_flat(cells: Sequence[Any]) -> bool:
-    if _is_typed(cells) or (types := set(map(type, cells))) <= NUMBER_TYPES:
+    if _is_typed(cells):
         return True
-    return types <= FLAT_TYPES and not any(type(c) is str and ISO_TIME.match(c) for c in cells)
+    for cell in cells:
+        if ISO_TIME.match(cell) if type(cell) is str else type(cell) not in NUMBER_TYPES:
+            return False
+    return True
 
 
 @lru_cache(maxsize=MAX_COLUMNS)
@@ -200,7 +202,9 @@ def _parts(
         yield name, cell
     elif constants.time_parts and (time := _as_time(cell)) is not None:
         told = _told_by(time)
-        yield from ((f"{name}:{part}", told[part]) for part in constants.time_parts if part in told)
+        yield from (
+            (f"{name}::{part}", told[part]) for part in constants.time_parts if part in told
+        )
     elif isinstance(cell, int | float) and cell % 1 == 0 and _is_id(constants.id_names, name):
         yield name, str(int(cell))
     elif cell is not None:
@@ -262,13 +266,13 @@ def with_whole_cycles(columns: Columns) -> Columns:
     A stream's first rows may all be from one hour, but the range of an hour is known.
     """
     cycles = {"hour", "cos", "sin", "weekday", "month"}
-    names = [name for name in columns if ":" in name and name.rpartition(":")[2] in cycles]
+    names = [name for name in columns if "::" in name and name.rpartition("::")[2] in cycles]
     if not names:
         return columns
     turns, start = range(len(columns[names[0]])), dt.datetime(2001, 1, 1)
     days = (7 * (turn * 19 % 52) + turn % 7 + turn * GOLDEN % 1 for turn in turns)
     told = [_told_by(start + dt.timedelta(day)) for day in days]
-    spread = {name: [each[name.rpartition(":")[2]] for each in told] for name in names}
+    spread = {name: [each[name.rpartition("::")[2]] for each in told] for name in names}
     for name, values in spread.items():
         pairs = zip(columns[name], values, strict=True)
         spread[name] = [value if cell is not None else None for cell, value in pairs]
@@ -353,10 +357,6 @@ def holds_numbers(cells: Sequence[Any], constants: CellConstants) -> bool:
         decimals = len({cell for cell in numbers if "." in cell})
         return decimals >= constants.fewest_decimals and decimals > least
     return len(numbers) >= least
-
-
-def mostly_numbers(cells: Sequence[Any]) -> bool:
-    return holds_numbers(cells, CellConstants())
 
 
 def _is_typed(cells: Sequence[Any]) -> bool:

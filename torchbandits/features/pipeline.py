@@ -69,10 +69,6 @@ class Preparation:
         given = {step: value for step, value in switches.items() if value is not None}
         return cls(**defaults | given)
 
-    @classmethod
-    def for_data_set(cls, switches: Any, _: object = None) -> Self:
-        return cls.of(switches)
-
 
 @dataclass(frozen=True)
 class PipelineConstants:
@@ -209,13 +205,6 @@ class Pipeline:
             changed = (other or self).with_modules(_copied(self.modules))
             changed.bank.widths, changed.revision = self.bank.widths, self.revision + 1
             return changed if changed.bank.review(contexts, bounded) else other
-
-    def review(self, batch: Any) -> bool:
-        revision, width, other = self.revision, self.late_width, self.reviewed(batch)
-        vars(self).update(vars(other or self))
-        if self.rows.late is not None:
-            self.rows.late.width = width
-        return self.revision > revision
 
     @property
     def _is_bounded(self) -> bool:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -24,7 +25,6 @@ from torchbandits.features.maps.steps import Standardise, use_recipe
 from torchbandits.recipe import Recipe
 from torchbandits.state import Tensors, prefixed, restore, stored, under
 
-IDENTIFIER_SHARE, OPEN_SLOTS = 0.9, 32
 FEWEST_HASHED, MOST_HASHED = 16, 128
 MARKS = 3  # hashed slots that stand for one value, so that two seldom share them all
 
@@ -80,7 +80,6 @@ class LateColumns:
     width: int = 0
     counts: dict[str, int] = field(default_factory=dict)  # of values with no place, oldest first
     variety: dict[str, int] = field(default_factory=dict)  # how many values each column has had
-    width_needed: int = 0
 
 
 def value_key(column: str, value: str) -> str:
@@ -111,7 +110,6 @@ class RowEncoder(nn.Module):
         self.layout, self.late = ColumnLayout(), LateColumns() if late else None
         self.scale, self.late_scale = Standardise().double(), Standardise().double()
         use_recipe(self, recipe)
-        self.late_scale.fit(torch.from_numpy(self._late_numbers({}, 1)))
 
     @property
     def width(self) -> int:
@@ -126,7 +124,7 @@ class RowEncoder(nn.Module):
 
     @property
     def has_times(self) -> bool:
-        return any(name.endswith((":hour", ":month")) for name in self.layout.numeric)
+        return any(name.endswith(("::hour", "::month")) for name in self.layout.numeric)
 
     def fit(self, rows: Any) -> Self:
         """Take the columns and their statistics from a data set, with no slot to spare."""
@@ -310,10 +308,12 @@ class RowEncoder(nn.Module):
             changed |= self.late_scale.review(torch.from_numpy(self._late_numbers(columns, count)))
         if late.used > late.width:  # by leaps, so that agents seldom have to grow
             step, power = self.constants.late_step, 1 << (late.used - 1).bit_length()
-            late.width = late.width_needed = max(4, min(power, -(-late.used // step) * step))
+            late.width = max(4, min(power, -(-late.used // step) * step))
         return changed or late.used > before
 
     def _place_number(self, late: LateColumns, name: str) -> None:
+        if not late.numbers:  # every place starts quiet
+            self.late_scale.fit(torch.from_numpy(self._late_numbers({}, 1)))
         free = self.constants.most_late_numbers - len(late.numbers)
         held = sum(_source(other) == _source(name) for other in late.numbers)
         if held < self.constants.most_of_free * free and late.used < self.constants.most_late:
@@ -359,19 +359,14 @@ class RowEncoder(nn.Module):
         layout, gaps = self.layout, np.isnan(numbers)
         encoded, numeric = np.zeros((len(numbers), self.width), np.float32), len(layout.numeric)
         start = numeric + len(layout.flagged)
-        if numeric:
-            scaled = (
-                self.scale.forward(torch.from_numpy(numbers)).numpy() if self.scaled else numbers
-            )
-            with np.errstate(over="ignore"):  # the caller refuses what is not finite
-                encoded[:, :numeric] = np.where(gaps, 0, scaled)
+        scaled = self.scale.of_array(numbers) if self.scaled and numeric else numbers
+        with np.errstate(over="ignore"):  # the caller refuses what is not finite
+            np.copyto(encoded[:, :numeric], scaled, where=~gaps)
         if layout.flagged and gaps.any():
             flagged = set(layout.flagged)
             encoded[:, numeric:start] = gaps[:, [name in flagged for name in layout.numeric]]
         for name, slots in layout.slots.items():
-            for row, places in enumerate(_look_up(name, columns, layout.places[name])):
-                for place in places:
-                    encoded[row, start + place] = 1
+            _mark(encoded, name, columns, layout.places[name], start)
             start += slots
         return encoded
 
@@ -379,13 +374,13 @@ class RowEncoder(nn.Module):
         late = self.late or LateColumns()
         encoded = np.zeros((count, max(late.used, late.width)), dtype=np.float32)
         if late.numbers:
-            numbers = torch.from_numpy(self._late_numbers(columns, count))
-            numbers = (self.late_scale.forward(numbers) if self.scaled else numbers).nan_to_num_(0)
-            encoded[:, list(late.numbers.values())] = numbers[:, : len(late.numbers)].numpy()
+            numbers = self._late_numbers(columns, count)
+            numbers = (self.late_scale.of_array(numbers) if self.scaled else numbers)[
+                :, : len(late.numbers)
+            ]
+            encoded[:, list(late.numbers.values())] = np.where(np.isnan(numbers), 0, numbers)
         for name, known in late.places.items():
-            for row, places in enumerate(_look_up(name, columns, known)):
-                for place in places:
-                    encoded[row, place] = 1
+            _mark(encoded, name, columns, known, 0)
         return encoded[:, : late.width]
 
     def _late_numbers(self, columns: Columns, count: int) -> ndarray:
@@ -395,13 +390,15 @@ class RowEncoder(nn.Module):
         return numbers
 
 
-def _look_up(name: str, columns: Columns, places: dict[str, int]) -> list[list[int]]:
-    """The places of each row's values. A value that many rows hold is hashed once."""
-    column = columns.get(name, ()) if places else ()
-    values = list(map(values_of, column))
-    keys = {each: (value_key(name, value) for value in each) for each in set(values)}
-    found = {each: [places[key] for key in keys[each] if key in places] for each in keys}
-    return [found[each] for each in values]
+def _mark(slots: ndarray, name: str, columns: Columns, places: dict[str, int], start: int) -> None:
+    """Set each row's places, from `start` on. A value that many rows hold is hashed once."""
+    found: dict[str, int | None] = {}
+    for row, cell in enumerate(columns.get(name, ()) if places else ()):
+        for value in values_of(cell):
+            if value not in found:
+                found[value] = places.get(value_key(name, value))
+            if (place := found[value]) is not None:
+                slots[row, start + place] = 1
 
 
 def _shallow(module: Any) -> Any:
@@ -421,7 +418,9 @@ def _source(name: str) -> str:
 
 
 def _recurs(name: str, column: Sequence[Any]) -> bool:
-    return "." not in name or len(column) < 8 or sum(c is not None for c in column) > 1
+    """Whether this is anything but a nested field that only one of many rows has."""
+    present = (cell for cell in column if cell is not None)
+    return "." not in name or len(column) < 8 or len(list(islice(present, 2))) > 1
 
 
 class HashedRows(NamedTuple):

@@ -260,6 +260,14 @@ class Scale(Following):
         scaled = (bent - self.shift).mul_(self.gain).clamp_(-self.limit, self.limit)
         return scaled.add_(x, alpha=0)  # infinity is a fault, which clipping must not hide
 
+    def of_array(self, x: ndarray) -> ndarray:
+        """`forward` on the host, for numbers that are not infinite. It needs no kernel."""
+        if self.ramps.shape[0]:
+            return self.forward(torch.from_numpy(x)).numpy()
+        with np.errstate(over="ignore"):
+            scaled, most = (x - self.shift.numpy()) * self.gain.numpy(), self.limit.numpy()
+        return np.minimum(np.maximum(scaled, -most), most)
+
     @property
     def scaling(self) -> Tensor:
         """The shifts, gains and limits, `[3, inputs]`."""
