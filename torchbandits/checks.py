@@ -54,7 +54,9 @@ def require_values(values: Tensor, test: Test, message: str) -> None:
     """Off the CPU this waits for the device, unless it is called within `DeferredChecks`."""
     if not values.is_cpu and (deferred := _deferred.get()) is not None:
         deferred.add(values, test, message)
-    elif not test(values.numpy(force=values.requires_grad or not values.is_cpu)):
+        return
+    plain = values if values.is_cpu and not values.requires_grad else values.detach().cpu()
+    if not test(plain.numpy()):
         raise ValueError(message)
 
 
