@@ -92,7 +92,6 @@ def test_columns_of_one_value_and_no_context_work(table, row, most):
         (ROUTED + "5,1,x,inf\n", {}, "row 6 .* finite number"),
         (ROUTED + "5,1,x,1\n15,3.5,Total,4.25\n", {}, "row 7 holds the totals"),
         (ROUTED, {"arms": ["small", "kind"]}, "row 2 has 'x' in the column 'kind'"),
-        (ROUTED.replace(",", ";").replace(".", ","), {}, "decimal commas"),
         (ROUTED, {"arms": "small"}, "two columns"),
         (ROUTED, {"arms": ["small", 1]}, "'small' twice"),
         (ROUTED, {"arms": ["small", "huge"]}, "huge` is not a column"),

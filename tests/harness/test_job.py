@@ -102,7 +102,7 @@ def test_values_reach_the_environment_as_typed(shell):
         ("+dealy=10", "nothing reads dealy; did you mean delay?"),
         ("delay=-1", "delay must be"),
         ("batch=0", "batch must be"),
-        ("delay=3 policy=corral", "Corral needs each reward"),
+        ("delay=3 policy=ed2rb", "ED2RB needs each reward"),
         ("env=table env.path=rows.csv env.label=side env.shuffle=no", "env.shuffle must be"),
         ("policy=alex", "policy/alex"),
         ("policy=alexp,naive", "multirun"),

@@ -56,7 +56,11 @@ def assert_nothing_collides(figure):
     for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
         low, high = sorted(axis.get_view_interval())
         shown = (tick for tick in axis.get_major_ticks() if low <= tick.get_loc() <= high)
-        boxes += [text.get_window_extent() for text in (axis.label, *(t.label1 for t in shown))]
+        boxes += [
+            text.get_window_extent()
+            for text in (axis.label, *(t.label1 for t in shown))
+            if text.get_text()
+        ]
     assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
     assert all(figure.bbox.padded(1).contains(*point) for box in boxes for point in box.corners())
 
@@ -200,7 +204,7 @@ def test_latex_gets_no_sign_that_it_would_act_on():
 
 def test_users_names_are_drawn_as_written(tmp_path):
     store(tmp_path, ["policy=_$a$"], 1)
-    legend = drawn(tmp_path, "q").axes[0].get_legend()
+    (legend,) = drawn(tmp_path, "q").legends
     assert [text.get_text().replace(r"\$", "$").strip() for text in legend.texts] == AWKWARD
     assert list(lines(drawn(tmp_path, "regret").axes[0])) == [r" _\$a\$"]
 

@@ -7,11 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from torchbandits.harness import config_path
 from torchbandits.recipe import Recipe
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
 
 TABLE = ["env=table", "env.path=rows.csv", "env.label=side", "features=mine"]
+LOGISTIC = ("glm_ucb", "gloc", "log_ucb", "ofulog_r", "ol2m", "oracle")
+FIXED_LENGTHS = {"etc": ["explore=6"], "ets": ["explore=6"]}  # by default they follow the horizon
 
 
 def stopped_job(shell, name="SIGINT"):
@@ -47,6 +50,23 @@ def test_a_stopped_job_resumes_to_the_same_figures(shell, name):
 )
 def test_a_longer_horizon_equals_a_job_that_was_long_from_the_start(shell, arguments):
     arguments = [*arguments, "runs=2", "chart_points=4"]
+    shell.play("long", *arguments, "horizon=30")
+    shell.play("job", *arguments, "horizon=11")
+    shell.play("job", "resume=job", "horizon=30")
+    shell.assert_same_figures("job", "long")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "policy", [path.stem for path in Path(config_path()).glob("policy/*.yaml")]
+)
+def test_every_policy_takes_late_rewards_and_resumes_exactly_or_is_refused(shell, policy):
+    environment = ["env=logistic"] if policy in LOGISTIC else [*TABLE[:3], "features=linear"]
+    arguments = [*environment, f"policy={policy}", "runs=2", "delay=3", "batch=2"]
+    if policy in ("corral", "ed2rb"):
+        assert "needs each reward" in shell.refusal(*arguments)
+        return
+    arguments += [f"policy.{each}" for each in FIXED_LENGTHS.get(policy, ())]
     shell.play("long", *arguments, "horizon=30")
     shell.play("job", *arguments, "horizon=11")
     shell.play("job", "resume=job", "horizon=30")

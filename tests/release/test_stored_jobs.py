@@ -53,3 +53,9 @@ def test_a_job_resumes_by_the_command_that_began_it_and_again_after_that(shell, 
         ".", "/"
     )
     assert "first_refresh=8" in shell.refusal(*command, "features.learned.first_refresh=9")
+
+
+def test_an_old_job_is_paired_with_a_new_one_of_the_same_command(shell, unpack):
+    unpack("0.2.0/job_table_alexp")
+    shell.play("new", *cases.TABLE, "policy=uniform", "runs=2", "horizon=14", "device=cpu")
+    assert "to alexp" in shell.report(".", "--baseline", "alexp").out

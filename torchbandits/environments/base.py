@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
     regret: Tensor
 
 
-class Terms(NamedTuple):
+class SlateRules(NamedTuple):
     """How many arms a round plays, what each costs, and the highest mean cost of a decision."""
 
     slate: int = 1
@@ -60,7 +60,7 @@ class Environment(Stateful, ABC):
     """
 
     problem: Problem  # with the horizon filled in
-    terms = Terms()
+    rules = SlateRules()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -81,7 +81,7 @@ class Environment(Stateful, ABC):
 
     @abstractmethod
     def pay(self, arm: Tensor) -> Outcome:
-        """Play `arm`, `[runs]` or on other than the usual `terms` `[runs, slate]`, and move on."""
+        """Play `arm` and move on. It is `[runs]`, or with a slate or a budget `[runs, slate]`."""
 
     def in_slot(self, offer: Offer, slot: int) -> Offer:
         """`offer` as the reward of that slot is to be learned from it."""

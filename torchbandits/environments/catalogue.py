@@ -1,6 +1,7 @@
 """A simulated shop: slates of items that come and go, in slots that are seen less and less."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ from torch import Tensor
 
 from torchbandits.checks import require_between, require_count
 from torchbandits.devices import require_memory
-from torchbandits.environments.base import Environment, Outcome, Terms
+from torchbandits.environments.base import Environment, Outcome, SlateRules
 from torchbandits.features import linear_maps
-from torchbandits.features.maps.families import AUTO, AUTO_KERNELS, pair_maps
+from torchbandits.features.maps.families import AUTO, AUTO_KERNELS, DefaultMaps, pair_maps
 from torchbandits.features.maps.matching import POSITIONS, position_values
 from torchbandits.features.pipeline import FIT_ROWS, Pipeline, Preparation, Switches
 from torchbandits.limits import MAX_ARMS, MAX_COLUMNS
@@ -19,6 +20,12 @@ from torchbandits.randomness import Randomness
 from torchbandits.recipe import Recipe
 
 DEFAULT_HORIZON = 1_000
+
+
+@dataclass(frozen=True)
+class PairSizes:
+    side: int = DefaultMaps.pair_side
+    joined: int = DefaultMaps.pair_joined
 
 
 class Catalogue(Environment):
@@ -64,13 +71,13 @@ class Catalogue(Environment):
         require_between("strength", strength, 0)
         require_between("decay", decay, 0)
         require_between("turnover", turnover, 0, 1)
-        self.terms = Terms.of(items, slate)
+        self.rules = SlateRules.of(items, slate)
         self.base, self.turnover, self.random = base, turnover, Randomness(seed, "catalogue")
         like = torch.empty(0, dtype=dtype, device="cpu")
         steps = Preparation.of(preparation, unit_length=False)
         recipe = recipe or Recipe()
         pipeline = Pipeline(
-            _with_defaults(features, seed), steps, dtype=dtype, actions=dim, recipe=recipe
+            _with_defaults(features, seed, recipe), steps, dtype=dtype, actions=dim, recipe=recipe
         )
         pipeline.fit(self.random.normal((FIT_ROWS, 2 * dim), like), seed)
         self.bank, self.own = pipeline.bank, int(pipeline.bank.widths.sum())
@@ -117,10 +124,11 @@ class Catalogue(Environment):
         return Outcome(clicks.view(arm.shape), (best - shown).sum(-1))
 
 
-def _with_defaults(features: Mapping[str, Any] | None, seed: int) -> dict[str, Any]:
+def _with_defaults(features: Mapping[str, Any] | None, seed: int, recipe: Recipe) -> dict[str, Any]:
     """No kernels or wide random maps, since every item is scored for every slot."""
     features = {AUTO: AUTO} if features is None else features
     own = {name: entry for name, entry in features.items() if entry not in (AUTO, AUTO_KERNELS)}
-    return (
-        own if len(own) == len(features) else {"pairs": pair_maps(seed=seed)} | linear_maps() | own
-    )
+    if len(own) == len(features):
+        return own
+    sizes = recipe.resolve("catalogue_maps", PairSizes())
+    return {"pairs": pair_maps(sizes.side, sizes.joined, seed)} | linear_maps() | own

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchbandits.checks import require_count
-from torchbandits.environments.base import Environment, Outcome, Terms
+from torchbandits.environments.base import Environment, Outcome, SlateRules
 from torchbandits.features import linear_maps
 from torchbandits.features.bank import SUFFIX, Descriptions
 from torchbandits.features.contexts import Contexts, as_contexts, holds_rows
@@ -261,7 +261,7 @@ class KnownRewards(Rows):
     ) -> None:
         rewards = torch.as_tensor(rewards, dtype=torch.float64, device="cpu")
         names = _arm_names(rewards, arms)
-        terms = Terms.of(len(names), slate, _in_order(costs, names), budget)
+        rules = SlateRules.of(len(names), slate, _in_order(costs, names), budget)
         if contexts is None:  # an intercept is all that there is to learn
             contexts = torch.zeros(len(rewards), 1, device="cpu")
             features = linear_maps() if features in (None, {AUTO: AUTO}) else features
@@ -270,7 +270,7 @@ class KnownRewards(Rows):
         clicks = ((rewards == 0) | (rewards == 1)).all()
         options |= {"reward": "binary" if clicks else "real", "features": features}
         super().__init__(contexts, rewards, names, **options)
-        self.terms = terms
+        self.rules = rules
         self.register_buffer("rewards", rewards, persistent=False)
 
     def pay(self, arm: Tensor) -> Outcome:
@@ -283,14 +283,14 @@ class KnownRewards(Rows):
 
     def facts(self) -> dict[str, float]:
         """The best fixed arms are picked in hindsight, in each run for the rows that it shows."""
-        if self.terms.budget is not None:  # which they might break
-            return super().facts() | {"budget": self.terms.budget}
+        if self.rules.budget is not None:  # which they might break
+            return super().facts() | {"budget": self.rules.budget}
         shown = (self.rewards[rows] for rows in self.order)
         regrets = [float(self._best(each).sum() - self._best(each.sum(0))) for each in shown]
         return super().facts() | {"best_fixed_arm_regret": sum(regrets) / len(regrets)}
 
     def _best(self, rewards: Tensor) -> Tensor:
-        return rewards.topk(self.terms.slate).values.sum(-1)
+        return rewards.topk(self.rules.slate).values.sum(-1)
 
 
 def _in_order(costs: Any, names: Sequence[str]) -> Any:

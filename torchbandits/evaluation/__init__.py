@@ -1,10 +1,9 @@
 """Policies against environments and logs, with no framework."""
 
 from torchbandits.evaluation.hindsight import Hindsight
-from torchbandits.evaluation.loop import Simulation
+from torchbandits.evaluation.loop import Simulation, build_policy
 from torchbandits.evaluation.off_policy import Estimate, LogWarning, doubly_robust, ips, lift, snips
 from torchbandits.evaluation.ranking import Ranking, rank_maps
-from torchbandits.evaluation.setup import build_policy
 
 __all__ = [
     "Estimate",

@@ -1,5 +1,6 @@
 """The bare loop of a policy against an environment, whose rewards may come late."""
 
+import inspect
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torchbandits import kernels
 from torchbandits.checks import DeferredChecks, require_count, require_values
 from torchbandits.devices import require_memory
-from torchbandits.environments.base import Environment, Outcome, Terms
+from torchbandits.environments.base import Environment, Outcome, SlateRules
 from torchbandits.evaluation.slates import Slates
 from torchbandits.policies.base import Policy, draw
 from torchbandits.problem import Offer, Problem
@@ -22,6 +23,22 @@ Play = tuple[Offer, Tensor, Tensor]  # an offer, the arms played and their rewar
 
 NOT_FINITE = "the environment's {} holds NaN or infinity"
 NO_ARM = "the environment's offer leaves a run with no available arm"
+
+
+def build_policy(make: Callable[..., Policy], environment: Environment) -> Policy:
+    """Call `make` on the environment's problem, and on its true maps if it is an oracle.
+
+    This is the only place where the truth is handed to a policy.
+    """
+    if "true_model" not in inspect.signature(make).parameters:
+        return make(environment.problem)
+    true_model = environment.true_model()
+    if true_model is None:
+        raise ValueError(
+            "`Oracle` needs a true feature map, and this environment has none; "
+            'use `policy="evidence"`, or `policy="ucb"` with `map=NAME` for one map'
+        )
+    return make(environment.problem, true_model=true_model.cpu())
 
 
 class Simulation(Stateful):
@@ -43,8 +60,8 @@ class Simulation(Stateful):
         self.policy, self.environment = policy, environment
         problem = environment.problem
         self.random = Randomness(problem.seed, "arms")
-        terms = environment.terms
-        self.slates = None if terms == Terms() else Slates(terms, problem.runs, problem.arms)
+        rules = environment.rules
+        self.slates = None if rules == SlateRules() else Slates(rules, problem.runs, problem.arms)
         self.late = None
         if delay or batch > 1:
             _require_patient(policy)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchbandits.environments.base import Terms
+from torchbandits.environments.base import SlateRules
 from torchbandits.policies.base import Policy, draw
 from torchbandits.policies.budget import Pacer, values_of
 from torchbandits.problem import Offer
@@ -17,11 +17,11 @@ class Slates(Stateful):
     precise = ("costs",)
     costs: Tensor  # `[1, arms]`
 
-    def __init__(self, terms: Terms, runs: int, arms: int) -> None:
+    def __init__(self, rules: SlateRules, runs: int, arms: int) -> None:
         super().__init__()
-        self.size, self.shape = terms.slate, (runs, arms)
-        self.pacer = None if terms.budget is None else Pacer(terms.budget, runs)
-        costs = torch.tensor([terms.costs or [0] * arms], dtype=torch.float64, device="cpu")
+        self.size, self.shape = rules.slate, (runs, arms)
+        self.pacer = None if rules.budget is None else Pacer(rules.budget, runs)
+        costs = torch.tensor([rules.costs or [0] * arms], dtype=torch.float64, device="cpu")
         self.register_buffer("costs", costs, persistent=False)
 
     def choose(

@@ -62,9 +62,9 @@ def draw_leaders(
     """A line for each map that `styles` has the position of, and one for all others together."""
     for position, style in styles.items():
         axes.plot(rounds, weights[:, position], **style)
-    if others := weights.shape[1] - len(styles):
+    if weights.shape[1] > len(styles):
         rest = (1 - weights[:, list(styles)].sum(1)).clip(min=0)
-        axes.plot(rounds, rest, label=f"the other {others:,}", **GUIDE)
+        axes.plot(rounds, rest, label="all other maps", **GUIDE)
     axes.set(xlabel="round", ylabel=f"weight, {whose}", ylim=(-0.02, 1.02))
 
 
@@ -75,8 +75,8 @@ def leaders_picture(
     shown = leading_maps(weights, true_map)
     looks = map_styles(names, [names[j] for j in shown])
     styles = {j: looks[names[j]] | {"label": map_label(names, j, true_map)} for j in shown}
-    figure = Figure(figsize=(4.2, 4.6), dpi=100)
-    axes = figure.add_axes((0.16, 0.45, 0.79, 0.52))
+    figure = Figure(figsize=(4.2, 4.4), dpi=100)
+    axes = figure.add_axes((0.16, 0.42, 0.79, 0.55))
     draw_leaders(axes, rounds, weights, styles, whose_weights(true_map))
     figure.legend(loc="lower center", frameon=False, labelspacing=0.25)
     return _pixels(figure)

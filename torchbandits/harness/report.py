@@ -12,9 +12,9 @@ from torchbandits.harness.errors import one_line_errors
 from torchbandits.harness.escape import for_markdown
 from torchbandits.harness.records import FORMAT
 from torchbandits.harness.reports.results import (
+    Captions,
     Problems,
     Result,
-    Words,
     picked,
     read_jobs,
     with_map_names,
@@ -126,9 +126,13 @@ def write_report(
     if weights_round is not None and weights_round < 1:
         raise ValueError(f"--round must be at least 1, not {weights_round}")
     problems = picked(with_map_names(problems, names or {}), only)
-    rows, ranked, words = _rows(problems, baseline), standings(problems), Words(problems, names)
-    files = _tables(rows, ranked, others, words)
-    rows, ranked = _renamed(rows, words), _renamed(ranked, words)
+    rows, ranked, captions = (
+        _rows(problems, baseline),
+        standings(problems),
+        Captions(problems, names),
+    )
+    files = _tables(rows, ranked, others, captions)
+    rows, ranked = _renamed(rows, captions), _renamed(ranked, captions)
     output = output or folder
     output.mkdir(parents=True, exist_ok=True)
 
@@ -170,9 +174,9 @@ def _paired_difference(result: Result, baseline: Result) -> Row:
     return {"difference_mean": gaps.mean(), "difference_stderr": standard_error(gaps)}
 
 
-def _renamed(rows: list[Row], words: Words) -> list[Row]:
+def _renamed(rows: list[Row], captions: Captions) -> list[Row]:
     labels = ("problem", "policy", "baseline")
-    return [row | {key: words.label(row[key]) for key in labels if key in row} for row in rows]
+    return [row | {key: captions.label(row[key]) for key in labels if key in row} for row in rows]
 
 
 def _text(
@@ -199,20 +203,20 @@ def _seeds_column(rows: list[Row]) -> dict[str, str]:
 
 
 def _tables(
-    rows: list[Row], ranked: list[Row], others: dict[str, str], words: Words
+    rows: list[Row], ranked: list[Row], others: dict[str, str], captions: Captions
 ) -> dict[str, str]:
     """The content of each CSV and LaTeX file, by its name."""
 
     def in_words(row: Row) -> Row:
-        problem = words.problems.get(row.get("problem", ""), "")
-        return row | {"problem": problem, "policy": words.policies[row["policy"]]}
+        problem = captions.problems.get(row.get("problem", ""), "")
+        return row | {"problem": problem, "policy": captions.policies[row["policy"]]}
 
     unfinished = [{"policy": title, "status": state} for title, state in others.items()]
-    files = {"report.csv": csv_table(CSV_NAMES, _renamed(rows, words) + unfinished)}
+    files = {"report.csv": csv_table(CSV_NAMES, _renamed(rows, captions) + unfinished)}
     files["report.tex"] = latex_table(
         LATEX_COLUMNS | _seeds_column(rows), list(map(in_words, rows))
     )
     if ranked:
-        files["ranks.csv"] = csv_table(RANK_CSV_NAMES, _renamed(ranked, words))
+        files["ranks.csv"] = csv_table(RANK_CSV_NAMES, _renamed(ranked, captions))
         files["ranks.tex"] = latex_table(RANK_COLUMNS, list(map(in_words, ranked)))
     return files

@@ -173,7 +173,7 @@ def quiet_lightning() -> Iterator[None]:
         yield
 
 
-class Refresh(LightningModule):
+class NetworkTraining(LightningModule):
     """One training of a learned map's networks, in the middle of a job's rounds."""
 
     def __init__(self, loss: nn.Module, steps: int, learning_rate: float) -> None:
@@ -193,7 +193,7 @@ def train(
 ) -> None:
     """Minimise `loss(*batch)` over the `steps` batches."""
     device = next(loss.parameters()).device
-    refresh = Refresh(loss, steps, learning_rate)
+    refresh = NetworkTraining(loss, steps, learning_rate)
     # Off the main thread, gradients are on, and Lightning leaves the job's signal handlers alone.
     with quiet_lightning(), ThreadPoolExecutor(1) as thread:
         thread.submit(plain_trainer(device, []).fit, refresh, batches).result()

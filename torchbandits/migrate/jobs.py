@@ -1,6 +1,5 @@
 """A job's record of format 1, and its checkpoint of format 1 or 2, as today's."""
 
-import copy
 from typing import Any
 
 from torchbandits.migrate.old import Old
@@ -9,17 +8,11 @@ from torchbandits.migrate.policies import policy_state
 from torchbandits.problem import Problem
 from torchbandits.state import prefixed, under
 
-SHUFFLED = [
-    f"torchbandits.environments.{name}" for name in ("Digits", "Images", "Rewards", "Table")
-]
-
 
 def job_record(record: dict[str, Any]) -> dict[str, Any]:
     """The content of `job.json`. Keys that came later get the values that it ran with."""
-    config = {"delay": 0, "batch": 1, "chart_spacing": 1} | copy.deepcopy(record["config"])
+    config = {"delay": 0, "batch": 1, "chart_spacing": 1} | record["config"]
     edition = config.pop("edition", 1)
-    if config.get("env", {}).get("_target_") in SHUFFLED:
-        config["env"]["shuffle"] = True
     return record | {"config": config, "converted_from": edition}
 
 

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from torchbandits.harness.escape import for_folder
 from torchbandits.harness.pictures import GUIDE, Style
 from torchbandits.harness.reports.panels import is_wide
-from torchbandits.harness.reports.results import Result, Words, is_of_problem, natural_order
+from torchbandits.harness.reports.results import Captions, Result, is_of_problem, natural_order
 from torchbandits.harness.reports.sheets import Panel, Sheet, line_styles, ticks_at
 
 UNORDERED = ("runs", "threads", "env", "env.path")  # regret against these says nothing
@@ -39,23 +39,23 @@ Lines = dict[str, list[Result]]  # by label
 Panels = dict[str, Lines]  # by title
 
 
-def regret_against_numbers(words: Words) -> Iterator[Sheet]:
-    keys = [key for key in words.swept if key not in UNORDERED]
+def regret_against_numbers(captions: Captions) -> Iterator[Sheet]:
+    keys = [key for key in captions.swept if key not in UNORDERED]
     of_problem = list(filter(is_of_problem, keys))
     for number in (MAPS, KAPPA):
         choices = (
-            _panels(words, causes) for causes in (*([key] for key in of_problem), of_problem)
+            _panels(captions, causes) for causes in (*([key] for key in of_problem), of_problem)
         )
         if panels := next((each for each in choices if _is_function_of(number, each)), None):
             yield _sheet(number, panels)
-    numeric = [key for key in keys if len(_values(partial(_typed, key), words.results)) > 1]
+    numeric = [key for key in keys if len(_values(partial(_typed, key), captions.results)) > 1]
     for key in numeric:
-        name = words.key(key)
+        name = captions.key(key)
         number = Number(f"regret_by_{for_folder(key)}", name, partial(_typed, key))
-        panels = _panels(words, [key])
+        panels = _panels(captions, [key])
         # A search changes all its numbers at once, so its jobs are points, and form no lines.
         joined = any(len(jobs) > 1 for lines in panels.values() for jobs in lines.values())
-        yield _sheet(number, panels if joined else _panels(words, numeric), joined)
+        yield _sheet(number, panels if joined else _panels(captions, numeric), joined)
 
 
 def _typed(key: str, job: Result) -> float | None:
@@ -68,11 +68,11 @@ def _values(of: Callable[[Result], float | None], jobs: list[Result]) -> set[flo
     return {value for job in jobs if (value := of(job)) is not None}
 
 
-def _panels(words: Words, keys: Collection[str]) -> Panels:
+def _panels(captions: Captions, keys: Collection[str]) -> Panels:
     """Jobs that differ only in `keys` lie on one line."""
     panels: Panels = defaultdict(lambda: defaultdict(list))
-    for job in words.results:
-        panels[words.problem(job, keys)][words.policy(job, keys)].append(job)
+    for job in captions.results:
+        panels[captions.problem(job, keys)][captions.policy(job, keys)].append(job)
     return {title: panels[title] for title in sorted(panels, key=natural_order)}
 
 

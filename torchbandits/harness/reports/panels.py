@@ -30,6 +30,7 @@ Lines = list[tuple[Result, Style]]
 NAMED_BARS = 14
 MOST_BARS = 500  # the lower ones would not show
 REST_COLOUR = "0.7"
+BANDED_WEIGHT = 0.2  # bands around lighter maps would only cover the lines
 
 SET_COLOUR = "#3f90da"
 HEADROOM = 100  # above the largest error; the first finite radii are far larger, and say nothing
@@ -109,7 +110,9 @@ def weights_at(job: Result, wanted: int | None, looks: dict[str, Style], axes: A
     bars = [(map_label(names, j, true_map), weights[j], looks.get(names[j])) for j in shown]
     if others := len(names) - len(shown):
         bars.append((f"the other {others:,}", max(0, 1 - weights[shown].sum()), None))
-    _bars(axes, bars, label.replace(", ", ",\n"))
+    _bars(axes, bars, label.replace(", ", ",\n"), "{:.2f}")
+    axes.set_xlim(0, 1.2)
+    axes.set_xticks([0, 0.5, 1], ["0", "0.5", "1"])
 
 
 def maps_alone(job: Result, looks: dict[str, Style], axes: Axes) -> None:
@@ -118,11 +121,12 @@ def maps_alone(job: Result, looks: dict[str, Style], axes: Axes) -> None:
     best = sorted(alone, key=alone.get)[:NAMED_BARS]
     bars = [(short_label(name), alone[name], looks.get(name)) for name in alone if name in best]
     which = f"the best {len(best)} of {len(alone):,} maps" if len(best) < len(alone) else "each map"
-    _bars(axes, bars, f"final regret of {which} alone")
+    _bars(axes, bars, f"final regret of {which} alone", "{:.4g}")
+    axes.margins(x=0.15)
 
 
 def weights_over_rounds(job: Result, looks: dict[str, Style], axes: Axes) -> None:
-    """A line for each leading map. Around a mean lies the middle 80% of the separate runs."""
+    """A line for each leading map. Around a heavy one lies the middle 80% of the separate runs."""
     rounds, names = job.curves["sample_rounds"], job.summary["models"]
     weights, true_map = _weights(job)
     shown = sorted(leading_maps(weights, true_map))
@@ -130,7 +134,7 @@ def weights_over_rounds(job: Result, looks: dict[str, Style], axes: Axes) -> Non
     draw_leaders(axes, rounds, weights, styles, whose_weights(true_map))
     by_run = job.curves.get("q_by_run")
     if true_map is None and by_run is not None and by_run.shape[-1] == len(names):
-        for j in shown:
+        for j in (j for j in shown if weights[-1, j] >= BANDED_WEIGHT):
             add_band(axes, rounds, *np.quantile(by_run[..., j], [0.1, 0.9], axis=0), styles[j])
     axes.set_xscale("log")
 
@@ -145,11 +149,11 @@ def map_looks(jobs: list[Result]) -> dict[str, Style]:
     return map_styles(names, [name for name, _ in standing.most_common()])
 
 
-def _bars(axes: Axes, bars: list[tuple[str, float, Style | None]], label: str) -> None:
+def _bars(axes: Axes, bars: list[tuple[str, float, Style | None]], label: str, form: str) -> None:
     """A map with no line, or with a dashed one, has no colour of its own."""
     names, values, looks = zip(*bars, strict=True)
     colours = [s["color"] if s and s["linestyle"] == "-" else REST_COLOUR for s in looks]
-    axes.barh(range(len(bars)), values, color=colours)
+    axes.bar_label(axes.barh(range(len(bars)), values, color=colours), fmt=form, padding=2)
     axes.set_yticks(range(len(bars)), names)
     axes.set(xlabel=label, ylim=(len(bars) - 0.4, -0.6))
 

@@ -96,18 +96,21 @@ class Result:
     by_seed: dict[int, list[float]]  # each run's regret
     versions: dict[str, str] = field(default_factory=dict)  # of inputs that changed between jobs
 
-    @property
-    def problem(self) -> str:
-        """Equal for jobs that meet the same problems and noise under one seed."""
+    def problem(self, by_config: bool) -> str:
+        """Equal for jobs that meet the same problems and noise under one seed.
+
+        It goes by the command and, if `by_config`, by the environment's config too. That of the
+        features is left aside: a policy that brings maps still plays the problem that was named.
+        """
         config, seed = self.job.config, self.summary["seed"]
-        facts = dict(flatten({key: config.get(key) for key in PROBLEM_KEYS if key != "features"}))
-        facts = {k: v for k, v in facts.items() if not (k.endswith(".seed") and v == seed)}
-        # A policy that brings maps of its own still plays the problem that the command named.
-        facts |= {key: value for key, value in self.typed.items() if key.startswith("features")}
-        facts |= {key: value for key, value in self.versions.items() if is_of_problem(key)}
+        facts = {key: config.get(key) for key in ("dtype", "delay", "batch")}
         facts |= {key: self.summary[key] for key in ("horizon", "runs_a_seed")}
-        facts["runs"] = None
-        return json.dumps({k: v for k, v in facts.items() if v is not None}, sort_keys=True)
+        typed = ("features",) if by_config else ("features", "env")
+        facts |= {key: value for key, value in self.typed.items() if key.startswith(typed)}
+        facts |= {key: value for key, value in self.versions.items() if is_of_problem(key)}
+        for key, value in flatten({"env": config.get("env")} if by_config else {}):
+            facts[key] = "the job's" if key.endswith(".seed") and value == seed else value
+        return json.dumps(facts, sort_keys=True)
 
     @property
     def policy(self) -> str:
@@ -305,8 +308,10 @@ def _label(results: list[Result]) -> Problems:
     of_problem = list(filter(is_of_problem, varying))
     of_policy = [key for key in varying if key not in (*of_problem, "policy")]
     groups: dict[str, list[Result]] = defaultdict(list)
+    # The configs of an earlier version have other keys, also for the same problem.
+    by_config = len({result.job.converted_from for result in results}) == 1
     for result in results:
-        groups[result.problem].append(result)
+        groups[result.problem(by_config)].append(result)
     problems: Problems = {}
     for group in sorted(groups.values(), key=lambda g: natural_order(_words(g[0], of_problem))):
         policies = problems[_unused(_words(group[0], of_problem), problems)] = {}
@@ -325,7 +330,7 @@ def _unused(label: str, taken: dict[str, Any]) -> str:
     return next(option for option in (label, *numbered) if option not in taken)
 
 
-class Words:
+class Captions:
     """Names only what differs: among the problems, or among the jobs of one policy.
 
     `names` holds the user's own for a policy, or for the label of a job or a problem.

@@ -17,10 +17,11 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import AutoLocator, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from torchbandits.files import replacing
-from torchbandits.harness.pictures import Style, pick_fonts, plain_text
+from torchbandits.harness.pictures import GUIDE, Style, pick_fonts, plain_text
 from torchbandits.harness.reports.results import natural_order
 
 MOST_PANELS = 24
@@ -163,7 +164,14 @@ def _add_own_legends(figure: Figure, width: float, rows: int) -> None:
 
 def _entries(panels: list[Axes]) -> dict[str, Any]:
     pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in panels)
-    return {_wrapped(label): handle for each in pairs for handle, label in each}
+    entries = {_wrapped(label): handle for each in pairs for handle, label in each}
+    is_guide = {label: _is_guide(handle) for label, handle in entries.items()}
+    ordered = sorted(entries, key=natural_order) if len(panels) > 1 else list(entries)
+    return {label: entries[label] for label in sorted(ordered, key=is_guide.__getitem__)}
+
+
+def _is_guide(handle: Any) -> bool:
+    return isinstance(handle, Line2D) and handle.get_linewidth() == GUIDE["linewidth"]
 
 
 def _legend_shape(labels: list[str], width: float) -> tuple[int, float]:
