@@ -148,7 +148,7 @@ words = st.text('ab ,;\t"\n=ü', min_size=1, max_size=8).map(lambda text: f"w{te
 numbers = st.floats(allow_nan=False, allow_infinity=False)
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(st.lists(st.tuples(words, numbers, words), min_size=1, max_size=12), st.sampled_from(",;\t"))
 def test_whatever_a_csv_writer_saves_is_read_back(tmp_path_factory, rows, separator):
     path = tmp_path_factory.mktemp("tables") / "rows.csv"

@@ -119,13 +119,17 @@ def test_a_thin_log_and_wrong_propensities_are_warned_of():
         ips(read_log(logged(2000).assign(propensity=0.2)), ["0"] * 2000)
 
 
-def test_replay_undoes_the_logging_policys_preferences():
-    def mean_reward(make):
-        environment = Replay(logged(8000), features=linear_maps(), runs=8, horizon=500)
-        return 1 - Simulation(make(environment.problem), environment).play(500).mean().item() / 500
-
-    assert mean_reward(Uniform) == pytest.approx((0.7 + 0.2 + 0.2) / 3, abs=0.03)
-    assert mean_reward(Evidence) > 0.55
+@pytest.mark.parametrize(
+    ("make", "least", "most"),
+    [
+        (Uniform, 1.1 / 3 - 0.03, 1.1 / 3 + 0.03),
+        pytest.param(Evidence, 0.55, BEST_VALUE, marks=pytest.mark.slow),
+    ],
+)
+def test_replay_undoes_the_logging_policys_preferences(make, least, most):
+    environment = Replay(logged(8000), features=linear_maps(), runs=16, horizon=250)
+    regret = Simulation(make(environment.problem), environment).play(250)
+    assert least < 1 - regret.mean().item() / 250 < most
 
 
 def of_arms(names):

@@ -60,6 +60,7 @@ def test_a_wide_map_of_noise_cannot_forecast_the_rewards_that_it_could_fit():
     assert blind - 0.005 < wide < blind + 0.03
 
 
+@pytest.mark.slow
 def test_a_log_too_long_to_hold_is_ranked_alike_without_holding_its_features(monkeypatch):
     log, maps = read_log(logged(20_000)), random_maps(width=256, scales=[1], depths=[])
     held = rank_maps(log, maps)

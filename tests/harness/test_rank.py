@@ -36,7 +36,7 @@ def test_a_log_with_no_context_still_shows_its_lift(shell):
 
 def test_a_thin_log_is_called_thin(shell):
     save(30)
-    assert "too thin" in shell.call(rank.main, *COLUMNS, "features=linear").out
+    assert "too thin" in shell.call(rank.main, *COLUMNS, "features=linear", "baseline=null").out
 
 
 @pytest.mark.parametrize(
@@ -51,6 +51,6 @@ def test_a_mistake_gives_one_line(shell, arguments, cause):
 def test_a_policy_is_replayed_against_a_log(shell):
     save(1500)
     options = [column.replace("log.", "env.") for column in COLUMNS]
-    finished = shell.run("env=replay", *options, "features=linear", "horizon=20", "policy=ucb")
+    finished = shell.run("env=replay", *options, "features=linear", "horizon=20", "policy=uniform")
     assert finished.code == 0, finished.err
     assert "shortfall" in finished.out

@@ -26,7 +26,7 @@ import numpy as np
 
 Context = Any  # None, a string, a NumPy array, a dict of cells, or an RGB image
 
-DTYPES = ("bool", "float16", "float32", "float64")
+DTYPES: tuple[str, ...] = ("bool", "float16", "float32", "float64")
 DTYPES += tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _READERS: dict[str, Callable[[list[Any]], Any]] = {

@@ -24,6 +24,7 @@ from torchbandits import limits
 from torchbandits.limits import require_within
 
 HEAD_ROWS, SAMPLE_CHARACTERS = 200, 20_000  # from which the layout is told
+MOST_LEVELS = 32  # of fields that get columns; what lies deeper is for the pipeline to refuse
 SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " ", r"\s+": " ", "comma": ",", "semicolon": ";"}
 
 
@@ -126,7 +127,7 @@ def read_delimited(file: TextFile, separator: str, has_header: bool) -> pd.DataF
         except pd.errors.ParserError as error:
             raise _ragged(file, str(error).strip().rpartition("error: ")[2]) from None
     cells = _trimmed(cells, file.skip_rows + start + 1)
-    if len(spilled := cells.index[cells.pop(width) != ""]):
+    if len(spilled := cells.index[cells[width] != ""]):
         raise _ragged(file, f"row {spilled[0]} has more than {width} cells")
     if separator == " " and len(short := cells.index[cells[width - 1] == ""]):
         raise _ragged(file, f"row {short[0]} has fewer than {width} cells")  # the rest have shifted
@@ -295,7 +296,7 @@ def _spelled(cell: Any, decimal: str) -> str:
 
 def _fields(record: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in record.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and prefix.count(".") < MOST_LEVELS:
             yield from _fields(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

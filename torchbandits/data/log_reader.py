@@ -83,8 +83,8 @@ def open_source(
     items = dict(pair for new in table.get(vowpal.ITEMS, pd.Series()).dropna() for pair in new)
     known: dict[str, Any] = {"arm_features": items} if any(items.values()) else {}
     if vowpal.DROPPED in table:  # an event that was kept with the chance 1 − pdrop
-        dropped = cells.frame[vowpal.DROPPED].fillna(0)
-        dropped = numbers.require(dropped, "pdrop", 0, 1 - 1e-12, "at least 0 and below 1")
+        column = cells.frame[vowpal.DROPPED].fillna(0)
+        dropped = numbers.require(column, "pdrop", 0, 1 - 1e-12, "at least 0 and below 1")
         known["weight"] = torch.tensor(1 / (1 - dropped), device="cpu") if dropped.any() else None
     return Source(cells, True, roles, vowpal.CONTEXT, known)
 

@@ -130,7 +130,8 @@ def encode_labels(column: pd.Series, key: str, exact: bool = False) -> tuple[Ten
                 "to keep them apart"
             )
     names = in_order(set(name_of.values()))
-    return torch.tensor(pd.Index(names).get_indexer(words.map(name_of)), device="cpu"), names
+    labels = pd.Index(names).get_indexer(pd.Index(words.map(name_of)))
+    return torch.tensor(labels, device="cpu"), names
 
 
 def encode_rewards(columns: pd.DataFrame) -> Tensor:

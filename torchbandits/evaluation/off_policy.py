@@ -127,7 +127,7 @@ class _Weights(NamedTuple):
     own: Tensor  # w
     above: Tensor  # the w of the slot above, or 1
     depth: Tensor  # how many slots lie in `above`
-    count: Tensor  # how many decisions the row stands for, over the mean of that
+    mass: Tensor  # how many decisions the row stands for, over the mean of that
 
     @classmethod
     def of(cls, log: Log, choices: Choices) -> Self:
@@ -140,13 +140,13 @@ class _Weights(NamedTuple):
                 above[rows] = so_far[slates]
                 so_far[slates] *= own[rows]
         choices.require_on_offer(log, above > 0)  # below a mismatch, the offer is another slate's
-        count = torch.ones_like(own) if log.weight is None else log.weight / log.weight.mean()
-        return cls(above * own, above, depth, count)
+        mass = torch.ones_like(own) if log.weight is None else log.weight / log.weight.mean()
+        return cls(above * own, above, depth, mass)
 
     def mean_by_depth(self, values: Tensor) -> Tensor:
         """For each row, the mean of `values` over the rows that have as many factors in w."""
-        depth, count = self.depth, self.count
-        return (depth.bincount(count * values) / depth.bincount(count))[depth]
+        depth, mass = self.depth, self.mass
+        return (depth.bincount(mass * values) / depth.bincount(mass))[depth]
 
 
 def _self_normalised(log: Log, target: Target, confidence: float, of_lift: bool) -> Estimate:
@@ -170,28 +170,28 @@ def _estimate(
     """The mean of g + scale·w·(reward − ĝ), or for a lift of the reward less that."""
     require_between("confidence", confidence, 0.5, 0.9999)
     _require_misses(log)
-    w, count, (least, most) = weights.own, weights.count, log.reward_range
-    guess, heaviest = float(of_target.mean()), float((scale * w * count).max())
+    w, mass, (least, most) = weights.own, weights.mass, log.reward_range
+    guess, heaviest = float(of_target.mean()), float((scale * w * mass).max())
     terms = of_target + scale * w * (log.reward - of_logged)
     require_finite("the sum of rewards over propensities", terms.sum())
     # A row yet unseen has any reward, and any weight up to the heaviest so far.
     unseen = [(r, guess + each * (r - guess)) for r in (least, most) for each in (0, heaviest)]
     if of_lift:
         terms, unseen = terms - log.reward, [(r, term - r) for r, term in unseen]
-    terms, extremes = _independent(log, terms, count), [term for _, term in unseen]
+    terms, extremes = _independent(log, terms, mass), [term for _, term in unseen]
     low, high = mean_bounds(terms.numpy(), min(extremes), max(extremes), confidence)
-    if untried := _untried_share(log, w, count, confidence):
+    if untried := _untried_share(log, w, mass, confidence):
         worst, best = _range_of_means(log)
         low, high = low + untried * (worst - guess), high + untried * (best - guess)
-    earned = float((count * log.reward).mean()) if of_lift else 0.0
+    earned = float((mass * log.reward).mean()) if of_lift else 0.0
     least, most = least - earned, most - earned
     value, low, high = (min(max(each, least), most) for each in (float(terms.mean()), low, high))
-    effective = float((count * w).sum() ** 2 / (count * w).square().sum()) if w.any() else 0.0
+    effective = float((mass * w).sum() ** 2 / (mass * w).square().sum()) if w.any() else 0.0
     ends = [value, low, high] if effective else [least, most]
     figures = (
         (0 - value, 0 - max(ends), 0 - min(ends)) if of_lift else (value, min(ends), max(ends))
     )
-    estimate = Estimate(*figures, effective, float((count * w).mean()))
+    estimate = Estimate(*figures, effective, float((mass * w).mean()))
     if doubt := estimate.doubt(len(log)):
         warnings.warn(f"for this policy, {doubt}", LogWarning, stacklevel=3)
     if log.estimated:
@@ -199,9 +199,9 @@ def _estimate(
     return estimate
 
 
-def _untried_share(log: Log, w: Tensor, count: Tensor, confidence: float) -> float:
+def _untried_share(log: Log, w: Tensor, mass: Tensor, confidence: float) -> float:
     """Weights average 1, so a shortfall beyond chance is of choices that the log never made."""
-    terms = _independent(log, w, count).numpy()
+    terms = _independent(log, w, mass).numpy()
     if (shortfall := 1 - float(terms.mean())) <= MISFIT_FLOOR:
         return 0.0
     most = mean_bounds(terms, 0, float(terms.max()), confidence)[1]
@@ -216,10 +216,10 @@ def _range_of_means(log: Log) -> tuple[float, float]:
     return float(ordered[:tail].mean()), float(ordered[-tail:].mean())
 
 
-def _independent(log: Log, terms: Tensor, count: Tensor) -> Tensor:
+def _independent(log: Log, terms: Tensor, mass: Tensor) -> Tensor:
     """Terms of the same mean, one for each decision: the rows of a slate share their luck."""
-    mean = (count * terms).mean()
-    deviations = count * (terms - mean)
+    mean = (mass * terms).mean()
+    deviations = mass * (terms - mean)
     if log.slate is None:
         return mean + deviations
     sums = log.slate.bincount(deviations)[log.slate.bincount() > 0]
