@@ -477,8 +477,8 @@ class Ranks(Following):
                 continue
             near, far = abs(start - centre), 2 * abs(np.median(values) - centre)
             unit = unit or far / 4
-            rise = (far - near) / unit if bounded else np.log((far + unit) / (near + unit))
-            rise = min(rise, 2)  # as much as all the knots span
+            logarithm = min(np.log((far + unit) / (near + unit)), 2)  # all the knots span 2
+            rise = (far - near) / unit if bounded else logarithm
             self._add_ramp(column, start, centre + sign * far, sign * rise * self._highest)
         return bool(left)
 
