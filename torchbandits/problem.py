@@ -8,7 +8,6 @@ from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
-from torchbandits.editions import CURRENT_EDITION
 from torchbandits.randomness import Randomness
 from torchbandits.recipe import Recipe
 
@@ -92,7 +91,6 @@ class Problem:
     exclusive: bool = False  # exactly one arm pays 1 in each round
     seed: int = 0
     dtype: torch.dtype = torch.float32
-    edition: int = CURRENT_EDITION  # of the defaults
     recipe: Recipe = field(default_factory=Recipe)  # the defaults, once they have been read
 
 

@@ -340,9 +340,6 @@ class BeliefViews:
         self._pairs: dict[tuple[int, ...], tuple[ndarray, tuple[int, ...]]] = {}
         self._samples: dict[bool, Samples] = {}
 
-    def __call__(self) -> "BeliefViews":
-        return self
-
     def score(self, x: ndarray, where: Where, spreads: bool) -> ndarray:
         """Means and spreads, `[2, ..., arms]`, or `[1, ..., arms]` for the means alone."""
         pairs, batch = self._pair(x.shape[:-2], where)

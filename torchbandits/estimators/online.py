@@ -212,9 +212,6 @@ class OnlineEstimator(Stateful, ABC):
         if self.discount < 1 and self.updates % self.dim == 0:
             self.belief.forget(max(self.discount**self.dim, 1e-6))
 
-    def _steps_as(self, kind: type["OnlineEstimator"]) -> bool:
-        return self._steps_by_kernel
-
     @abstractmethod
     def step(
         self, x: Tensor, reward: Tensor, arm: Tensor | None, active: Tensor | None
@@ -228,7 +225,7 @@ class OnlineEstimator(Stateful, ABC):
         for part in self.children():
             if isinstance(part, OnlineEstimator):
                 part.compile_step()
-        self.step = Compiled(self.step)  # type: ignore[method-assign]
+        self.step = Compiled(self.step)  # type: ignore[method-assign, assignment]
         self._steps_by_kernel = False
 
     def _check(self, x: Tensor, reward: Tensor, arm: Tensor | None) -> None:

@@ -21,9 +21,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from torchbandits.kernels.views import KeptViews
-
-__all__ = ["KeptViews", "applies", "array", "in_threads", "kernels_enabled", "use_kernels"]
+__all__ = ["applies", "array", "in_threads", "kernels_enabled", "use_kernels"]
 
 Result = TypeVar("Result")
 

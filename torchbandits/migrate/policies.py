@@ -120,7 +120,7 @@ def _maps_of(kind: dict[str, Any], old: Old) -> list[str]:
 
 def _prior_variance(old: Old, estimator: Any, width: int) -> float:
     """Of a first-edition agent whose estimator had these options."""
-    options = estimator if isinstance(estimator, dict) else {"name": estimator or "auto"}
+    options: Any = estimator if isinstance(estimator, dict) else {"name": estimator or "auto"}
     name = options.get("name") or options.get("_target_", "").rpartition(".")[2]
     noise, bound = old.settings.get("noise"), old.settings.get("norm_bound")
     is_logistic = noise is None and bound is not None and old.settings.get("reward") == "binary"

@@ -410,7 +410,7 @@ class OneRun:
 
 
 class _Plain(OneRun):
-    def round(self, *arguments: Any) -> Round:  # type: ignore[override]
+    def round(self, *arguments: Any) -> Round:
         return self.policy.round_of(*arguments)
 
 
@@ -495,8 +495,8 @@ def draw(probabilities: Tensor, random: Randomness) -> Tensor:
     cumulative = probabilities.cumsum(-1)
     level = (1 - uniform) * cumulative[:, -1:]
     require_values(level, lambda values: (values > 0).all(), NO_CHANCE)
-    chosen = torch.searchsorted(cumulative, level).squeeze(-1)
-    return chosen.clamp_max_(probabilities.shape[-1] - 1)  # a NaN's error may be deferred
+    reached = torch.searchsorted(cumulative, level).squeeze(-1)
+    return reached.clamp_max_(probabilities.shape[-1] - 1)  # a NaN's error may be deferred
 
 
 def draw_one(probabilities: ndarray, uniform: float) -> int:

@@ -53,19 +53,13 @@ class Regime:
     logistic: bool = False  # agents are ECOLog and not ridge, and the lasso has the log loss
     known_noise: bool = False
     prepares_features: bool = True  # off where a bound on θ* refers to the features as they are
-    refit_growth: float = 1.15  # ALEXP's, as are the next three
-    learning_rate: tuple[float, float] = (3, 0.5)  # the scale and the power of η_t
-    optimism: float = 0.0  # changing contexts explore by themselves
-    optimism_rule: str = "joint"
 
 
 DATA = Regime("data")
-BOUNDED = Regime("bounded", prepares_features=False, optimism=2.5)
+BOUNDED = Regime("bounded", prepares_features=False)
 LOGISTIC = replace(BOUNDED, name="logistic", logistic=True)
-KNOWN_NOISE = Regime("known noise", known_noise=True, refit_growth=1.0, learning_rate=(10, 0))
-LINEAR_GAUSSIAN = replace(
-    KNOWN_NOISE, name="linear Gaussian", prepares_features=False, optimism=2.5
-)
+KNOWN_NOISE = Regime("known noise", known_noise=True)
+LINEAR_GAUSSIAN = replace(KNOWN_NOISE, name="linear Gaussian", prepares_features=False)
 
 
 def regime_for(reward: str, noise: float | None, norm_bound: float | None) -> Regime:
@@ -77,11 +71,7 @@ def regime_for(reward: str, noise: float | None, norm_bound: float | None) -> Re
 
 
 def regime_of(problem: Problem) -> Regime:
-    regime = regime_for(problem.reward, problem.noise, problem.norm_bound)
-    if regime in (LINEAR_GAUSSIAN, LOGISTIC) and not problem.per_arm:
-        # The agents' bounds then keep ALEXP from sticking, so its weights can move quickly.
-        return replace(regime, learning_rate=(30, 0), optimism=2.0, optimism_rule="shortfall")
-    return regime
+    return regime_for(problem.reward, problem.noise, problem.norm_bound)
 
 
 @saved_defaults
