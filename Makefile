@@ -10,7 +10,7 @@ BENCHMARKS ?= $(wildcard experiments/bench_*.py)
 # Python compiles the few modules that are imported sooner than pip compiles them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo reference lint pytest test test-slow test-postgres test-browser test-install bench
+.PHONY: install demo reference lint pytest test test-slow test-postgres test-gpu test-browser test-install bench
 
 install: $(INSTALLED)
 
@@ -41,9 +41,15 @@ pytest: install
 test-slow: install
 	$(BIN)/pytest -m "slow and not postgres"
 
-# Needs PostgreSQL's initdb on the PATH, or Debian's package.
+# Needs PostgreSQL's initdb and PgBouncer, on the PATH or from Debian's packages.
 test-postgres: install
 	$(BIN)/pytest -m postgres
+
+# Holds every policy and Bandit on a GPU to the CPU's results, and prints the speed table.
+test-gpu: install
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'this needs a GPU'"
+	$(BIN)/pytest tests/test_gpu.py
+	$(BIN)/python experiments/bench_rounds.py --only beside_cpu --device cuda
 
 # Needs Chromium on the PATH.
 test-browser: install

@@ -56,7 +56,7 @@ def learn(reward: Reward) -> dict[str, int]:
 @app.get("/status")
 def status() -> dict[str, object]:
     bandit = app.state.bandit
-    return {"pending": bandit.pending, "weights": bandit.weights(), "worker": os.getpid()}
+    return bandit.status() | {"weights": bandit.weights(), "worker": os.getpid()}
 
 
 def refuse(request: Request, error: Exception) -> JSONResponse:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch import nn
 
 from tests.bandit.shop import ITEMS, USERS, serve_slates, shop
 from torchbandits import Bandit
@@ -71,10 +72,13 @@ def test_a_text_is_matched_by_similarity_before_any_reward(encoder):
     assert np.mean([d.arm.startswith(topic) for topic, slate in each for d in slate]) > 0.6
 
 
-def test_a_column_of_free_text_that_was_not_named_is_reported():
+def test_the_words_of_free_text_that_was_not_named_count():
     rows = {name: {"title": title, "pages": 9} for name, title in TITLES.items()}
-    with pytest.warns(UserWarning, match="left out 'title'.*text="):
-        Bandit(rows, arm_features=rows)
+    bandit = Bandit(rows, {"plain": nn.Identity()}, arm_features=rows, shortlist=32)
+    liked = [name for name in rows if name.startswith(TOPICS[0])]
+    bandit.warm_start([(None, name, name in liked) for name in rows if name != liked[0]] * 3)
+    scores = bandit.predict([None]).iloc[0]
+    assert scores[liked[0]] > scores.drop(liked).max()
 
 
 @pytest.mark.slow

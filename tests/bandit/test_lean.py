@@ -84,7 +84,7 @@ def test_a_new_map_learns_in_batches_while_decisions_go_on(meanwhile):
     module = Interrupting(lambda: meanwhile(busy))
     busy.add_map("new", module)
     assert module.finished
-    assert len(module.batches) < 12
+    assert sum(size > 1 for size in module.batches) < 12  # single ones only try the map
     meanwhile(calm)
     calm.add_map("new", nn.Identity())
     for bandit in busy, calm:

@@ -97,10 +97,10 @@ def test_first_weights_and_training_depend_on_the_rewards_and_on_no_other_thread
 
     rows = [(x, ARMS[n % 3], x[n % 3] > 0) for n, x in enumerate(CONTEXTS[:30])]
     at_once, singly = (router(replace(QUICK, network=n))[0] for n in (with_dropout, disturbed))
-    at_once.warm_start(rows[:1])
-    at_once.warm_start(rows[1:])
-    for row in rows:
-        singly.warm_start([row])
+    ids = [at_once.choose(x, [arm]).id for x, arm, _ in rows]
+    at_once.learn_batch(ids, [reward for *_, reward in rows])
+    for x, arm, reward in rows:
+        singly.learn(singly.choose(x, [arm]).id, reward)
     assert trained(singly).learned == 20
     torch.testing.assert_close(*(trained(b).networks.state_dict() for b in (at_once, singly)))
 

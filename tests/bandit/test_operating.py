@@ -25,8 +25,10 @@ KINDS = {
     "alexp": lambda: router("alexp"),
     "budget": lambda: router(costs={"a": 0, "b": 1, "c": 3}, budget=1, floor=0.1),
     "catalogue": lambda: Bandit(range(30), arm_features=ITEMS, shortlist=8, floor=0.1),
-    "learned": lambda: router(features={"plain": nn.Identity(), "net": LearnedMap(first_refresh=8, epochs=1)}),
-}  # fmt: skip
+    "learned": lambda: router(
+        features={"plain": nn.Identity(), "net": LearnedMap(first_refresh=8, epochs=1)}
+    ),
+}
 
 
 def trained(kind):

@@ -55,7 +55,8 @@ def scores_of_plain_alone(bandit):
 def test_a_late_map_learns_the_remembered_rewards(policy, memory):
     arguments = {"standardise": False, "memory": memory}
     late = router(policy, features={"noise": Noise(4)}, **arguments)
-    late.warm_start(ROWS[:30])
+    late.warm_start(ROWS[: 30 - memory])
+    late.warm_start(ROWS[30 - memory : 30])
     late.add_map("plain", nn.Identity())
     early = router(policy, features={"noise": Noise(4), "plain": nn.Identity()}, **arguments)
     early.warm_start(ROWS[30 - memory : 30])

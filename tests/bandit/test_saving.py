@@ -79,8 +79,8 @@ def test_other_maps_are_refused_by_name(saved, features, message):
         (lambda path: path.write_bytes(path.read_bytes()[:-100]), "truncated"),
         (lambda path: torch.save({"code": print}, path), "not a saved bandit"),
         (
-            lambda path: save_file(load_file(FORMAT_1), path, {"torchbandits_bandit": "3"}),
-            "format 3",
+            lambda path: save_file(load_file(FORMAT_1), path, {"torchbandits_bandit": "4"}),
+            "format 4",
         ),
     ],
 )

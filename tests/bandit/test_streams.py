@@ -169,7 +169,6 @@ def test_late_columns_can_be_switched_off():
         ({"preparation": {"centre": False}}, "no step 'centre'"),
         ({"preparation": {"intercept": "no"}}, "preparation.intercept"),
         ({"preparation": True}, "preparation must map"),
-        ({"edition": 3}, "edition"),
     ],
 )
 def test_a_bad_switch_is_named(options, named):

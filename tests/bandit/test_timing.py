@@ -80,9 +80,21 @@ def test_clicks_need_not_wait_for_their_misses_to_expire(monkeypatch, reward, si
     now = [1.7e9]
     monkeypatch.setattr(time, "time", lambda: now[0])
     bandit = witnessed(reward=reward, expire_after=600, expired_reward=0)
-    paid, _ = play(bandit, 1500, lambda paid, _: 0 if paid else None, size=size, tick=lambda: now.__setitem__(0, now[0] + 1))  # fmt: skip
+
+    def tick():
+        now[0] += 1
+
+    paid, _ = play(bandit, 1500, lambda paid, _: 0 if paid else None, size=size, tick=tick)
     assert_fair(bandit.policy.taught[20:], paid, least=1400)
     assert len(bandit.policy.taught) <= 1500
+
+
+def test_a_rare_dislike_changes_nothing_where_silence_is_said_to_be_a_miss():
+    def delay(reward, random):
+        return 0 if reward or random.random() < 0.005 else None
+
+    paid, _ = play(bandit := witnessed(expire_after=600, expired_reward=0), 1000, delay)
+    assert_fair(bandit.policy.taught[20:], paid, least=900)
 
 
 def test_slow_misses_are_neither_refused_nor_counted_twice():

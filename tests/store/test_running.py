@@ -1,4 +1,4 @@
-"""A store in service: late rewards, erasing, other settings, backups, poolers and frozen workers."""
+"""A store in service: late rewards, erasing, new settings, backups, poolers and frozen workers."""
 
 import multiprocessing
 import os

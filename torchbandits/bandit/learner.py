@@ -272,7 +272,9 @@ class Learner:
                 break
             paid = self.logged.get(ticket.id, None if reward is None else float(reward))
             time = next(reversed(waiting.values())).time if now is None else now
-            found.append(Outcome(EXPIRY if is_late else DROP, ticket.id, time, paid))
+            found.append(
+                Outcome(EXPIRY if is_late else DROP, ticket.id, time, paid, None, reward == 0)
+            )
         return found
 
     def checked(self, change: ArmChange) -> ArmChange:

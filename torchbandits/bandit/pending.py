@@ -165,7 +165,7 @@ class Pending:
             age = counts.decisions - 1 - serial
             self.timing.note(reward != 0, age, serial - 1 in self.by_serial, counts.decisions)
             heard = Heard(ticket, reward, time, reported is not None)
-            is_held = self._must_wait(heard)
+            is_held = self._must_wait(heard, outcome.silence_is_a_miss)
         del self.waiting[id], self.by_serial[serial]
         counts.rewards += kind == REWARD
         counts.expired += kind == EXPIRY
@@ -178,7 +178,7 @@ class Pending:
                 self.held[serial] = heard
             elif reward or serial >= self.inference.reached:
                 self.due += (heard,)
-            if reported is not None or self.inference.is_on:
+            if reported is not None or self.inference.is_on or outcome.silence_is_a_miss:
                 self._infer(heard, outcome.silence_is_a_miss)
         if self.held:
             self._release_after(serial)
@@ -221,14 +221,16 @@ class Pending:
     def is_inferred(self, ticket: Ticket) -> bool:
         return ticket.serial < self.inference.reached
 
-    def _must_wait(self, heard: Heard) -> bool:
+    def _must_wait(self, heard: Heard, silence_is_a_miss: bool = False) -> bool:
         before, timing, is_hit = heard.ticket.serial - 1, self.timing, heard.reward != 0
         if before < self.inference.reached or not (before in self.by_serial or before in self.held):
             return False
         if is_hit and self.inference.is_on:
             return True
         # Real rewards need not ever be 0, so a run of hits among them may mean nothing.
-        expects_other = self.is_binary or not is_hit or timing.ages[0].total > 0
+        expects_other = (
+            self.is_binary or silence_is_a_miss or not is_hit or timing.ages[0].total > 0
+        )
         is_quick = timing.comes_sooner(is_hit) or (expects_other and timing.is_one_sided(is_hit))
         return is_quick and not self._is_overdue(heard)
 
@@ -259,11 +261,14 @@ class Pending:
         if self.reported is not None and len(self.reported) > timing.patience.relearned:
             lost = self.reported.popleft().ticket.serial
             inference.relearn_from = max(inference.relearn_from, lost + 1)
-        if timing.ages[0].total:
+        if silence_is_a_miss:  # so there is nothing to judge
+            inference.is_on = inference.is_on or timing.hits_come_first(decisions)
+            self.reported = None
+        elif timing.ages[0].total:
             inference.is_on = inference.is_on and timing.comes_sooner(True)
             self._judge()
-        elif not inference.is_on and (self.is_binary or silence_is_a_miss):
-            inference.is_on = timing.hears_only_hits(decisions)
+        elif self.is_binary and not inference.is_on:
+            inference.is_on = timing.hits_come_first(decisions)
         if not inference.is_on:
             return
         # Silence says nothing past the latest hit: the hits may have stopped coming.

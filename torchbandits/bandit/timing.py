@@ -113,12 +113,13 @@ class Timing:
         spread = self.patience.usual_deviations * math.sqrt(ages.scatter / ages.count)
         return min(ages.mean + spread, ages.longest)
 
-    def hears_only_hits(self, decisions: int) -> bool:
-        """One upload shows nothing of the delays, so decisions must have been made since."""
-        misses, hits = self.ages
+    def hits_come_first(self, decisions: int) -> bool:
+        """Whether enough of them have come, sooner than the misses or without any.
+
+        One upload shows nothing of the delays, so decisions must have been made since the first.
+        """
         return (
-            not misses.total
-            and hits.total >= self.patience.hits_to_infer
-            and self.is_one_sided(True)
+            self.ages[1].total >= self.patience.hits_to_infer
+            and (self.comes_sooner(True) or self.is_one_sided(True))
             and decisions - (self.first_heard or 0) > self.usual_age(True) / 2
         )
