@@ -47,7 +47,7 @@ class Ridge(OnlineEstimator):
         along = self.belief.project(x, arm)
         error, variance = reward - along.mean, along.variance + self.noise**2
         step, curvature = error / variance, torch.full_like(variance, self.noise**-2)
-        log_likelihood = (error * step + (2 * math.pi * variance).log()) / -2
+        log_likelihood = (math.tau * variance).log().addcmul(error, step) / -2
         if active is not None:  # a weight w divides the noise's variance by w
             step = error * active / (along.variance * active + self.noise**2)
             curvature = curvature * active

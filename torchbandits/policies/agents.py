@@ -145,7 +145,7 @@ class Agents(Composite):
                 if total is None:
                     total = values.new_zeros(len(weights), values.shape[-1])
                 if isinstance(where[0], slice):
-                    total[where[0]] += (share.unsqueeze(-2) @ values).squeeze(-2)
+                    total[where[0]].unsqueeze(-2).baddbmm_(share.unsqueeze(-2), values)
                 else:
                     total.index_add_(0, where[0], values.mul_(share.unsqueeze(-1)))
         assert total is not None
