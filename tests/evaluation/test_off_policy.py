@@ -7,6 +7,7 @@ import torch
 from scipy import stats
 
 from tests.evaluation.simulated import BEST_VALUE, CHANCES, logged
+from torchbandits import Bandit
 from torchbandits.data import LogRow, read_log
 from torchbandits.environments import Replay
 from torchbandits.evaluation import LogWarning, Simulation, doubly_robust, ips, lift, snips
@@ -86,6 +87,8 @@ def test_lift_is_what_was_earned_less_the_baselines_value():
         assert found.value == pytest.approx(frame.reward.mean() - snips(log, baseline).value)
         assert found.low < earned - value < found.high
         assert found.low * found.high > 0
+    perfect = lift(read_log(frame.assign(reward=frame.arm == 0)), "0")
+    assert perfect.low < perfect.value - 0.01 < CHANCES[0] - 1 < perfect.high
     itself = lift(log, np.tile(CHANCES, (6_000, 1)))
     assert itself[:3] == pytest.approx((0, 0, 0), abs=0.002)
 
@@ -188,3 +191,16 @@ def test_a_replay_in_order_follows_the_times():
         float(replay.pay(replay.agree(lambda _: torch.tensor([0]))[1]).reward) for _ in range(9)
     ]
     assert paid == sorted(paid, reverse=True)
+
+
+@pytest.mark.filterwarnings("ignore::torchbandits.evaluation.LogWarning")
+def test_a_bandit_is_valued_on_what_was_on_offer():
+    frame = logged(900)
+    frame["offer"] = np.where((frame.arm == 2) & (frame.x > 0), "[1, 2]", "")
+    bandit = Bandit([2, 1, 0], linear_maps(), policy="greedy")
+    bandit.warm_start(logged(600, seed=1))
+    log = read_log(frame, available="offer")
+    offers = [[1, 2] if offer else [0, 1, 2] for offer in frame.offer]
+    chances = bandit.probabilities(frame[["x", "other"]], offers)[[0, 1, 2]].to_numpy()
+    assert snips(log, bandit) == pytest.approx(snips(log, chances))
+    assert snips(log, bandit).value > 0.55

@@ -76,6 +76,7 @@ class LogWriter:
             self.file.write(list(columns), lines)
 
     def rewards_of(self, ids: Collection[str]) -> dict[str, float]:
+        """Those that the log holds already, so that a bandit which is loaded logs none twice."""
         return self.file.rewards_of(ids)
 
     def _cells(self, row: LogRow, columns: dict[str, None]) -> dict[str, str]:

@@ -183,15 +183,13 @@ def _estimate(
     if untried := _untried_share(log, w, mass, confidence):
         worst, best = _range_of_means(log)
         low, high = low + untried * (worst - guess), high + untried * (best - guess)
-    earned = float((mass * log.reward).mean()) if of_lift else 0.0
-    least, most = least - earned, most - earned
-    value, low, high = (min(max(each, least), most) for each in (float(terms.mean()), low, high))
     effective = float((mass * w).sum() ** 2 / (mass * w).square().sum()) if w.any() else 0.0
-    ends = [value, low, high] if effective else [least, most]
-    figures = (
-        (0 - value, 0 - max(ends), 0 - min(ends)) if of_lift else (value, min(ends), max(ends))
-    )
-    estimate = Estimate(*figures, effective, float((mass * w).mean()))
+    figures = [float(terms.mean()), low, high]
+    if of_lift:
+        figures, least, most = [0 - each for each in figures], least - most, most - least
+    value, *ends = (min(max(each, least), most) for each in figures)
+    ends = [value, *ends] if effective else [least, most]
+    estimate = Estimate(value, min(ends), max(ends), effective, float((mass * w).mean()))
     if doubt := estimate.doubt(len(log)):
         warnings.warn(f"for this policy, {doubt}", LogWarning, stacklevel=3)
     if log.estimated:
