@@ -1,4 +1,3 @@
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,8 +11,11 @@ from tests.policies.test_selection import regret, teach
 from torchbandits import Bandit
 from torchbandits.environments import Legendre
 from torchbandits.features import Noise
-from torchbandits.policies import UCB, ridge
-from torchbandits.policies.selection import ALEXP, Decay
+from torchbandits.policies import UCB, AgentKind, ridge
+from torchbandits.policies.logistic import ecolog
+from torchbandits.policies.selection import ALEXP, Decay, Evidence
+from torchbandits.problem import Layout, Offer, Problem
+from torchbandits.state import stored
 
 ARMS = [2, 13, 6, 9, 0, 4, 11]
 NOISE = 0.1
@@ -78,10 +80,81 @@ def test_alexp_is_algorithm_one_written_out_in_numpy(options, estimates):
     np.testing.assert_allclose(found, (1 - gamma) * weights @ plays + gamma / 15, atol=1e-3)
 
 
-def test_on_clicks_it_has_far_less_regret_than_in_the_first_edition():
-    clicks = partial(Legendre, grid=50, reward="bernoulli", scale=8.0, runs=20, horizon=300)
-    first = regret(lambda problem: ALEXP(replace(problem, edition=1)), clicks())
-    assert regret(ALEXP, clicks()).mean() < first.mean() / 2
+def test_on_clicks_its_defaults_halve_the_regret_of_slow_weights_and_joint_optimism():
+    clicks = partial(Legendre, grid=50, reward="bernoulli", scale=8.0, runs=8, horizon=300)
+    slow = {"learning_rate": Decay(3, 0.5), "optimism": 2.5, "optimism_rule": "joint"}
+    assert regret(ALEXP, clicks()).mean() < regret(partial(ALEXP, **slow), clicks()).mean() / 2
+
+
+def test_on_data_it_credits_the_round_played_and_plays_the_average_score():
+    """All the rewards come before any choice, as they do in a batch."""
+    layout = Layout.side_by_side(["a", "b", "c"], [2, 2, 2])
+    problem = Problem(1, 4, layout, reward="binary", dtype=torch.float64)
+    agents = partial(ridge, prior_variance=1.0, noise=NOISE), UCB(2.0)
+    policy = ALEXP(problem, *agents, Decay(0, 0), penalty=Decay(0.1, 0.5), refit_growth=1)
+    policy.model.lasso.tol = 1e-12
+    offers, arms = reference.normal(9, 4, 6).numpy(), [0, 3, 1, 1, 2, 0, 3, 2]
+    played = offers[range(8), arms].reshape(8, 3, 2).transpose(1, 0, 2)
+    y, gains, errors = 1.0 * (played[1, :, 0] > -0.5), np.zeros(3), []
+
+    def bounds(t, deviations=2):
+        features = offers[t].reshape(4, 3, 2).transpose(1, 0, 2)
+        found = [upper_bounds(played[j, :t], y[:t], features[j], deviations) for j in range(3)]
+        return np.array(found)
+
+    for t, arm in enumerate(arms):
+        estimates = np.zeros(4)
+        if t:
+            theta = reference.solve(played[:, :t].transpose(1, 0, 2), y[:t], 0.1 / t**0.5)
+            estimates = offers[t] @ theta.ravel()
+        errors.append(y[t] - estimates[arm])
+        estimates = np.where(np.arange(4) == arm, y[t], estimates + max(np.mean(errors), 0))
+        gains += estimates[bounds(t).argmax(-1)] - (y[t] - bounds(t, 0)[:, arm]) ** 2
+        offer = Offer(torch.tensor(offers[t : t + 1]), layout.index)
+        policy.update(offer, torch.tensor([arm]), torch.tensor(y[t : t + 1]))
+    weights = softmax(3 / 8**0.5 * gains)
+    np.testing.assert_allclose(policy.weights()[0], weights, atol=1e-3)
+    offer = Offer(torch.tensor(offers[8:]), layout.index)
+    np.testing.assert_allclose(policy.preferences(offer)[0, 0], weights @ bounds(8), atol=1e-2)
+    assert policy.distribution(offer)[0, (weights @ bounds(8)).argmax()] == 1
+
+
+@pytest.mark.parametrize("make", [ALEXP, Evidence])
+def test_with_a_discount_the_weight_moves_to_the_map_that_has_become_the_best(make):
+    layout, numbers = Layout.side_by_side(["old", "new"], [4, 4]), reference.normal(700, 1, 8) / 2
+    policy = make(Problem(1, 4, layout, per_arm=True, reward="binary"), discount=0.98)
+    for t, columns in enumerate(numbers.float()):
+        if t == 500:
+            assert policy.weights()[0, 0] > 0.9
+        offer = Offer(columns[None], layout.index)
+        arm, right = policy.distribution(offer).argmax(-1), columns.view(2, 4).argmax(-1)
+        policy.update(offer, arm, (arm == right[int(t >= 500)]).float())
+    assert policy.weights()[0, 1] > 0.9
+    if make is ALEXP:
+        assert stored(policy)["model/lasso/past_rewards"].shape[1] <= 115
+
+
+@pytest.mark.parametrize("options", [{}, {"credit": "next", "rule": "draw"}])
+def test_on_a_catalogue_in_a_store_it_finds_the_map_that_tells_the_items_apart(options, tmp_path):
+    items = {f"item {n}": [n % 2 - 0.5, n / 8] for n in range(8)}
+    maps = {"plain": torch.nn.Identity(), "noise": Noise(3)}
+    settings = {"arm_features": items, "shortlist": 3, "store": tmp_path / "store.db"}
+    with Bandit(
+        list(items), maps, policy="alexp", options=options, floor=0.9, **settings
+    ) as bandit:
+        for context in reference.normal(40, 1).numpy():
+            decision = bandit.choose(context)
+            bandit.learn(decision.id, float(items[decision.arm][0] > 0))
+        assert bandit.weights()["plain"] > 0.8
+
+
+def test_agents_of_unlike_scores_are_drawn_and_cannot_be_averaged():
+    layout = Layout.side_by_side(["a"], [2])
+    problem = Problem(1, 3, layout, per_arm=True, reward="binary")
+    kinds = [AgentKind(ridge), AgentKind(ecolog)]
+    assert (ALEXP(problem).rule, ALEXP(problem, agents=kinds).rule) == ("average", "draw")
+    with pytest.raises(ValueError, match="use rule=draw"):
+        ALEXP(problem, agents=kinds, rule="average")
 
 
 @pytest.mark.parametrize("options", [{}, {"support_ridge": 0.1}])
@@ -109,7 +182,16 @@ def test_a_bandit_with_optimism_takes_and_drops_maps_and_arms(options, tmp_path)
     assert Bandit.load(tmp_path / "bandit", kept).weights() == bandit.weights()
 
 
-@pytest.mark.parametrize("option", [{"optimism_rule": "hope"}, {"support_ridge": 0}])
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"optimism_rule": "hope"},
+        {"support_ridge": 0},
+        {"discount": 2},
+        {"credit": "all"},
+        {"rule": "vote"},
+    ],
+)
 def test_bad_options_are_refused_by_name(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         ALEXP(Legendre(degree=3).problem, **option)

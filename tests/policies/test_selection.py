@@ -15,6 +15,7 @@ from torchbandits.features import linear_maps, noise_maps
 from torchbandits.policies import Oracle, SingleAgent
 from torchbandits.policies.selection import (
     ALEXP,
+    ED2RB,
     Corral,
     EqualWeights,
     Evidence,
@@ -122,6 +123,12 @@ def rows(features):
     return Labelled(x, x.argmax(-1), features=features, runs=2)
 
 
+@pytest.mark.parametrize("make", [Corral, ED2RB])
+def test_on_data_the_baselines_leave_maps_of_noise(make):
+    features = linear_maps() | {"noise": noise_maps(4, 5)}
+    assert regret(make, rows(features)).mean() < 0.3 * 400  # uniform play makes 300 mistakes
+
+
 @pytest.mark.parametrize("make", [ALEXP, Evidence])
 def test_weight_leaves_noise_and_zeros_and_is_shared_by_duplicates(make):
     features = {"one": linear_maps(), "two": linear_maps(), "zeros": Zeros()}
@@ -133,6 +140,7 @@ def test_weight_leaves_noise_and_zeros_and_is_shared_by_duplicates(make):
     torch.testing.assert_close(weights[:, :2], torch.full((2, 2), 0.5), atol=0.02, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [ALEXP, Evidence])
 def test_one_map_does_as_well_as_its_agent(make):
     assert (
@@ -141,6 +149,7 @@ def test_one_map_does_as_well_as_its_agent(make):
     )
 
 
+@pytest.mark.slow
 def test_selection_over_ecolog_agents_beats_one_on_all_maps():
     clicks = partial(Legendre, 20, 2, 50, reward="bernoulli", scale=8.0, runs=20, horizon=300)
     assert regret(Evidence, clicks()).mean() < regret(SingleAgent, clicks()).mean()

@@ -81,7 +81,7 @@ class ALEXP(Selector):
     `rule="draw"` follows one agent drawn from q, and `"average"` plays the best arm of the
     agents' scores, averaged under q. `credit="next"` judges each agent's next action, by r̂ alone.
     `"played"` judges its action in the round whose reward has come, where that reward takes the
-    place of r̂ for the arm that was played.
+    place of r̂ for the arm that was played, and charges it the squared error of its forecast.
 
     `optimism`, in standard deviations, keeps a run from sticking where the lasso underrates the
     best arm. With `optimism_rule="shortfall"`, an estimate is raised where it lies below the upper
@@ -172,16 +172,20 @@ class ALEXP(Selector):
         # "next" credits at a choice, and catches up here if none came between two rewards.
         due = self.rounds if self.credit == "played" else self.rounds - 1
         has_all_arms = self.problem.per_arm or offer.columns.shape[1] == self.problem.arms
-        if self.scored < due and has_all_arms:
+        is_due = self.scored < due
+        if is_due and has_all_arms:
             self._credit(offer, self._corrected(self._estimates(offer), arm, reward), due)
+        elif is_due:
+            self._fade(due)
         forecast = self.agents.learn(offer, arm, reward)
+        # A catalogue's reward comes without the other items, so only the forecasts can be judged.
+        if is_due and (self.credit == "played" or not has_all_arms):
+            self.gains.sub_(forecast.error.square(), alpha=1 / self.reward_unit)
         if self.joint is not None:
             joint_forecast = self.joint.agents.learn(self.joint.view(offer), arm, reward)
             if self.shortfall is not None:
                 self.shortfall.observe(forecast, joint_forecast, self.discount)
         self.model.append(offer, arm, reward)
-        if self.scored < due:
-            self._credit_one_arm(forecast, reward, due)
         if self._refit_is_due():
             self.model.refit()
             self.fitted = self.rounds
@@ -231,19 +235,17 @@ class ALEXP(Selector):
         self._fade(scored)
         return self.agents.mix_by_gains(offer, self.gains, self._step_size(), estimates)
 
-    def _credit_one_arm(self, forecast: Forecast, reward: Tensor, scored: int) -> None:
-        """A catalogue's reward comes without the other items, so agents get a choice of two.
-
-        Each takes this item if it forecast more than the mean reward, and else gets that mean.
-        """
-        excess = (reward - self.model.lasso.history.rewards.mean(-1)).unsqueeze(-1)
-        self._fade(scored)
-        self.gains.add_(excess * (forecast.error < excess))
-
     def _fade(self, scored: int) -> None:
+        """Discount the gains, and keep each weight above (1 − discount)/agents times the top one.
+
+        Like the fixed share of Herbster and Warmuth (1998), that bounds a comeback's length.
+        """
         self.scored = scored
         if self.discount < 1:
-            self.gains.mul_(self.discount)
+            lag = math.log(self.gains.shape[1] / (1 - self.discount)) / max(
+                self._step_size(), 1e-30
+            )
+            self.gains.mul_(self.discount).clamp_min_(self.gains.amax(-1, keepdim=True) - lag)
 
     def _estimates(self, offer: Offer) -> Tensor:
         """r̂ with its optimism, `[runs, arms]`."""
@@ -254,7 +256,7 @@ class ALEXP(Selector):
         return self.shortfall.estimates(self.model, self.agents, self.joint, offer)
 
     def _corrected(self, estimates: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
-        """For `credit="played"`: the reward at its own arm, and r̂ + `bias` at the others.
+        """For `credit="played"`: the reward at its own arm, and r̂ + `bias`₊ at the others.
 
         The lasso shrinks r̂. Without `bias`, an agent would gain just by siding with the majority.
         """
@@ -263,7 +265,7 @@ class ALEXP(Selector):
         arm, reward = arm.unsqueeze(-1), reward.unsqueeze(-1).to(estimates.dtype)
         error = (reward - estimates.gather(1, arm)).squeeze(-1)
         self.bias.lerp_(error, 1 / self._remembered(self.rounds))
-        return (estimates + self.bias.unsqueeze(-1)).scatter_(1, arm, reward)
+        return (estimates + self.bias.clamp_min(0).unsqueeze(-1)).scatter_(1, arm, reward)
 
     def _refit_is_due(self) -> bool:
         forgotten = max(self.fitted - (self.model.memory or self.fitted), 0)
