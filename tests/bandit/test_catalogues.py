@@ -88,7 +88,7 @@ def test_what_is_learned_follows_from_the_rewarded_tickets_alone():
     for turn, user in enumerate(USERS[:12]):
         ads = {at: {"size": ITEMS[at, 0], "kind": KINDS[at % 3]} for at in range(turn, turn + 50)}
         for each in ours.choose_slate({"age": user[0]}, 3, candidates=ads):
-            theirs._current().apply([copy.copy(ours._current().pending.find(each.id))])
+            theirs._current().apply([copy.copy(ours._current().pending.waiting[each.id])])
             ours.learn(each.id, each.arm % 2)
             theirs.learn(each.id, each.arm % 2)
     assert_same_policy(ours, theirs)

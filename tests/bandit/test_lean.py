@@ -12,8 +12,9 @@ from torch import nn
 
 from tests.bandit.routing import CONTEXTS, right, router, serve
 from torchbandits import Bandit, Decision
+from torchbandits.bandit.decisions import UniformNumbers
 from torchbandits.policies.catalogue import POLICIES
-from torchbandits.randomness import Randomness, UniformNumbers
+from torchbandits.randomness import Randomness
 
 SELECTORS = [name for name in ("evidence", "alexp", "stacking") if name in POLICIES]
 

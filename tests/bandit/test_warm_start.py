@@ -47,8 +47,8 @@ def test_a_loaded_bandit_learns_just_what_came_after_it_was_saved(path, tmp_path
 
 def test_another_bandits_row_is_learned_once_however_often_it_comes(path, tmp_path):
     serve(other := bandit_of(log=path), 10)
-    with pytest.warns(UserWarning, match="skipped 10 of the log's 20"):
-        (bandit := bandit_of()).warm_start([path, path])
+    (bandit := bandit_of()).warm_start([path, path])
+    assert bandit.policy.rounds == 10
     bandit.save(tmp_path / "saved")
     serve(other, 3)
     with pytest.warns(UserWarning, match="skipped 10 of the log's 13"):

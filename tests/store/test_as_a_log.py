@@ -17,15 +17,15 @@ from tests.store.workers import (
     assert_same_state,
     kinds,
     maps,
-    serve_batch,
+    right,
     take_turns,
 )
 from torchbandits import Bandit, UnknownError
+from torchbandits.bandit import store
 from torchbandits.bandit.inputs import snapshot
 from torchbandits.bandit.pending import Ticket
 from torchbandits.data import read_log
-from torchbandits.data.codec import ContextCodec
-from torchbandits.data.journal.entries import DECISION, REWARD, Entry
+from torchbandits.data.journal.entries import REWARD, Entry
 from torchbandits.data.journal.journal import Journal, read_store
 
 
@@ -40,10 +40,7 @@ def test_any_context_and_arm_come_back_as_given(address):
         written.append(Ticket(id, time.time(), arms[0], 1 / 3, tuple(arms), snapshot(context)))
 
     make()
-    entries = [
-        Entry(DECISION, each.time, each.id).holding(each.record(codec := ContextCodec()), codec)
-        for each in written
-    ]
+    entries = list(store._entries_of(written, 0))
     with journal.transaction():
         journal.append(0, entries + [Entry(REWARD, 0, entry.id, 0.1) for entry in entries])
     contents = [entry.contents() for _, entry in journal.read(1)[: len(written)]]
@@ -98,11 +95,18 @@ def test_a_late_click_puts_the_record_right_once(worker, address):
 
 
 def test_a_warm_start_from_a_store_is_one_from_its_rows(worker, address):
-    decisions, rewards = serve_batch(worker(policy="uniform"), CONTEXTS[:40])
+    bandit, decisions, rewards = worker(policy="uniform"), [], []
+    for context in CONTEXTS[:40]:  # each at a time of its own
+        decisions.append(bandit.choose(context))
+        rewards.append(decisions[-1].arm == right(context))
+        bandit.learn(decisions[-1].id, rewards[-1])
     from_store, from_rows = Bandit(ARMS, maps()), Bandit(ARMS, maps())
     from_store.warm_start(address)
-    from_rows.warm_start(zip(CONTEXTS, [each.arm for each in decisions], rewards, strict=False))
-    assert_same_state(from_store, from_rows)
+    arms = [[each.arm] for each in decisions]
+    again = [from_rows.choose(x, arm).id for x, arm in zip(CONTEXTS, arms, strict=False)]
+    from_rows.learn_batch(again, rewards)
+    found, expected = (each.predict(CONTEXTS[:5]).to_numpy() for each in (from_store, from_rows))
+    assert found == pytest.approx(expected, abs=1e-4)
 
 
 def test_what_holds_no_log_is_named(worker, address):

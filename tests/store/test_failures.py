@@ -140,7 +140,11 @@ def test_text_reaches_the_database_only_as_parameters(worker):
     bandit.add_arm(text * 2)
     bandit.prune(0)
     statements += database.compiled.values()
-    assert {statement.split()[0] for statement in statements} == {"SELECT", "INSERT", "DELETE"}
+    assert {statement.split()[0] for statement in statements} - {"PRAGMA"} == {
+        "SELECT",
+        "INSERT",
+        "DELETE",
+    }
     assert not any("DROP" in statement or late.id in statement for statement in statements)
 
 

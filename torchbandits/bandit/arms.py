@@ -80,6 +80,9 @@ class Arms:
             raise unknown("arm", name, self.names)
         return position
 
+    def features_at(self, position: int) -> Context:
+        return (self.features or {})[self.names[position]]
+
     def mask_of(self, available: Any) -> np.ndarray | None:
         """`mask` for a caller's `available`, which holds names or flags."""
         names = named_or_flagged(available, self.names)
@@ -87,7 +90,7 @@ class Arms:
 
     def mask(self, offered: Names | int) -> np.ndarray | None:
         """`[arms]`, or None if all are offered, as a mere number says."""
-        if offered is self.names or isinstance(offered, int):
+        if offered == self.names or isinstance(offered, int):
             return None
         names = set(offered)
         mask = np.array([name in names for name in self.names])

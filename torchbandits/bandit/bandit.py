@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import wraps
 from pathlib import Path
@@ -21,7 +21,7 @@ from torchbandits.bandit.assembly import GivenArms, assemble
 from torchbandits.bandit.board import Board
 from torchbandits.bandit.decisions import Decision, Request
 from torchbandits.bandit.inputs import Arm, ArmChange, as_name, snapshot, snapshots
-from torchbandits.bandit.learner import Erasure, Event, Learner, OwnChoices, Plan, Rebuilt, Source
+from torchbandits.bandit.learner import Erasure, Event, Learner, Make, OwnChoices, Rebuilt, Source
 from torchbandits.bandit.logs import DecisionLog, warm_start
 from torchbandits.bandit.model import Model
 from torchbandits.bandit.settings import FREE_SETTINGS, Settings
@@ -36,9 +36,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from torchbandits.bandit.store import Store
-
-# How much longer than a usual call these may hold a store's lock.
-SECONDS_FOR_A_REWARD, SECONDS_FOR_A_CHANGE = 0.1, 3_600
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -68,8 +65,6 @@ def _locked(
 class InMemory:
     """Keeps a learner without a database. `Store` has the same methods."""
 
-    is_correction = None  # only a store remembers the decisions that have expired
-
     def __init__(self, learner: Learner, log: str | Path | None) -> None:
         self.learner, self.log = learner, None if log is None else DecisionLog(log, learner)
         self.listener: Callable[[Sequence[Event], Learner], None] | None = None
@@ -82,35 +77,34 @@ class InMemory:
         return time.time()
 
     def decide(self, requests: Sequence[Request]) -> list[Decision]:
-        decisions: list[Decision] = []
-
-        def drawn(learner: Learner, now: float) -> list[Event]:
-            decisions[:], events = learner.decide(requests, now, learner.random)
-            return events
-
-        self.change(lambda learner, now: learner.around(drawn, now))
-        return decisions
-
-    def change(self, plan: Plan, seconds: float = 0.0) -> None:
-        learner, log, now = self.learner, self.log, time.time()
+        """A choice learns from what has expired before it, and may leave too many waiting."""
+        learner, now = self.learner, time.time()
         if learner.unfinished is not None:
             learner.finish()
-        for events in plan(learner, now):
-            if log is not None:
-                log.write(events, learner)
-            learner.apply(events)
-            if learner.inferred:
-                inferred, learner.inferred = learner.inferred, []
-                if log is not None:
-                    log.write_inferred(inferred, learner, now)
-            if self.listener is not None:
-                self.listener(events, learner)
+        if learner.settings.expire_after is not None:
+            self._apply(learner.overdue(now), now)
+        decisions, events = learner.decide(requests, now, learner.random)
+        learner.apply(events)
+        if learner.is_crowded():
+            self._apply(learner.overdue(None), now)
+        return decisions
+
+    def learn(self, calls: Sequence[tuple[str, Any, Any]], skips_unknown: bool) -> int:
+        learner, now = self.learner, time.time()
+        if learner.unfinished is not None:
+            learner.finish()
+        self._apply(outcomes := learner.outcomes(calls, now, skips_unknown), now)
+        return len(outcomes)
+
+    def change(self, make: Make) -> Sequence[Event]:
+        self._apply(events := make(self.current(), now := time.time()), now)
+        return events
 
     def has_added(self, name: str, module: Any) -> bool:
         return False
 
-    def prune(self, erasure: Erasure, plan: Plan) -> set[str]:
-        self.change(plan)
+    def prune(self, erasure: Erasure) -> set[str]:
+        self.change(lambda learner, now: learner.erasing(erasure))
         return self.learner.erased
 
     def renew_randomness(self) -> None:
@@ -118,6 +112,18 @@ class InMemory:
 
     def disconnect(self) -> None:
         """The log is opened for each write."""
+
+    def _apply(self, events: Sequence[Event], now: float) -> None:
+        learner, log = self.learner, self.log
+        if log is not None:
+            log.write(events, learner)
+        learner.apply(events)
+        if learner.inferred:
+            inferred, learner.inferred = learner.inferred, []
+            if log is not None:
+                log.write_inferred(inferred, learner, now)
+        if self.listener is not None:
+            self.listener(events, learner)
 
 
 class Bandit:
@@ -285,7 +291,7 @@ class Bandit:
 
         `cost` is what the decision has turned out to cost, for a bandit with a budget.
         """
-        self._learn([(id, reward, cost)], False)
+        self._keeper.learn([(id, reward, cost)], False)
 
     @_locked
     def learn_batch(
@@ -305,7 +311,7 @@ class Bandit:
         for name, count in {"rewards": len(rewards), "costs": len(costs)}.items():
             if count != len(ids):
                 raise ValueError(f"there are {len(ids)} ids and {count} {name}")
-        return self._learn(list(zip(ids, rewards, costs, strict=True)), unknown == "skip")
+        return self._keeper.learn(list(zip(ids, rewards, costs, strict=True)), unknown == "skip")
 
     @_locked
     def warm_start(self, log: Any, **columns: Any) -> None:
@@ -314,12 +320,12 @@ class Bandit:
         `log` is a file or a DataFrame, for which `columns` are the arguments of `read_log`; or
         rows `(context, arm, reward)`, each of which may end in a propensity.
         """
-        self._change(lambda learner, now: warm_start(log, columns, learner, now))
+        self._keeper.change(lambda learner, now: warm_start(log, columns, learner, now))
 
     @_locked
     def expire(self) -> int:
         """Expire the decisions that are overdue, as `choose` does, and return their number."""
-        return len(self._change(Learner.overdue))
+        return len(self._keeper.change(Learner.overdue))
 
     @_locked
     def weights(self) -> dict[str, float]:
@@ -367,7 +373,7 @@ class Bandit:
                 raise ValueError(f"two arms are named {str(arm)!r}")
             return [learner.checked(change)]
 
-        self._change(adding)
+        self._keeper.change(adding)
 
     @_locked
     def remove_arm(self, arm: Arm) -> None:
@@ -390,7 +396,7 @@ class Bandit:
         """
         described = self._keeper.learner.source.model.features.arms.descriptions is not None
         change = ArmChange.of(add, remove, costs, described)
-        self._change(lambda learner, now: [learner.checked(change)])
+        self._keeper.change(lambda learner, now: [learner.checked(change)])
 
     def add_map(self, name: str, module: Any) -> None:
         """Let one more feature map compete.
@@ -435,13 +441,7 @@ class Bandit:
             raise ValueError("ids must hold the ids of decisions, which are strings")
         self._keeper.current()
         before = -math.inf if older_than is None else self._keeper.now() - older_than
-        erasure = Erasure(frozenset(named), before)
-
-        def plan(learner: Learner, now: float) -> Iterator[list[Event]]:
-            learner.source.erased(lambda each: erasure.covers(each.id, each.time))  # it may fail
-            yield [erasure]
-
-        return len(self._keeper.prune(erasure, plan))
+        return len(self._keeper.prune(Erasure(frozenset(named), before)))
 
     @classmethod
     def load(
@@ -527,33 +527,11 @@ class Bandit:
         self._board.count_decisions(decisions, seconds, len(waiting))
         return decisions
 
-    def _learn(self, calls: list[tuple[str, Any, Any]], skips_unknown: bool) -> int:
-        outcomes, is_correction = list[Any](), self._keeper.is_correction
-
-        def plan(learner: Learner, now: float) -> Iterator[Sequence[Event]]:
-            if is_correction is not None:  # a reward that is too late then corrects the record
-                yield learner.overdue(now)
-            outcomes[:] = learner.outcomes(calls, now, skips_unknown, is_correction)
-            yield outcomes
-
-        self._keeper.change(plan, SECONDS_FOR_A_REWARD * len(calls))
-        return len(outcomes)
-
-    def _change(self, make: Callable[[Learner, float], Sequence[Event]]) -> list[Event]:
-        events: list[Event] = []
-
-        def plan(learner: Learner, now: float) -> Iterator[Sequence[Event]]:
-            events[:] = make(learner, now)
-            yield events
-
-        self._keeper.change(plan, SECONDS_FOR_A_CHANGE)
-        return events
-
     def _rebuild(self, change: Callable[[Model], Model]) -> None:
         def rebuilt(learner: Learner, now: float) -> list[Event]:
             return [Rebuilt(replace(learner.source, model=change(learner.source.model)))]
 
-        self._change(rebuilt)
+        self._keeper.change(rebuilt)
 
     def _table(
         self, contexts: Any, compute: Callable[[Source, list[Any], slice], Any]

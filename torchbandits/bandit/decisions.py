@@ -6,17 +6,20 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torchbandits.bandit.inputs import Arm, Names
 from torchbandits.bandit.pending import MOST_LISTED, Ids, Ticket
 from torchbandits.data.codec import Context
 from torchbandits.limits import MAX_ARMS
-from torchbandits.policies.base import HostAnswer, draw_one
+from torchbandits.policies.base import HostAnswer
 from torchbandits.policies.budget import Pacer, values_of
-from torchbandits.randomness import UniformNumbers
+from torchbandits.randomness import seeded_generator
 
 FINER = 2**-24  # a second uniform number fills the gaps between those of float32
 UNBOUNDED = np.array([[0.0], [-np.inf], [np.inf]])  # around a retriever's estimate
+
+_accumulate = np.add.accumulate
 
 Mask = np.ndarray | None  # over the arms of an offer; None stands for all
 
@@ -97,12 +100,13 @@ class Offer:
     positions `scored`, both are about those, and `rough` is a quick estimate for every arm.
     """
 
+    request: Request
     names: Sequence[Arm]
     available: Mask
     answer: Callable[[Any], HostAnswer]
+    kept: Any = None  # for the tickets
     features_of: Callable[[int], Context] | None = None
     costs: np.ndarray | None = None
-    kept: Any = None  # for the tickets
     scored: np.ndarray | None = None
     rough: np.ndarray | None = None
 
@@ -145,55 +149,89 @@ class Offer:
         even = 1 / len(self.names) if allowed is None else allowed[listed] / allowed.sum()
         return answer._replace(probabilities=(1 - floor) * answer.probabilities + floor * even)
 
-
-class Draws(NamedTuple):
-    """What the decisions of one call share. `pacer` is a copy, which they charge."""
-
-    time: float
-    floor: float
-    ids: Ids
-    random: UniformNumbers
-    pacer: Pacer | None
-
-    def fill(self, request: Request, offer: Offer) -> list[tuple[Decision, Ticket]]:
-        """Draw each slot from the arms that are left.
+    def draw(
+        self,
+        time: float,
+        floor: float,
+        ids: Ids,
+        random: "UniformNumbers",
+        pacer: Pacer | None,
+        decisions: list[Decision],
+        tickets: list[Any],
+    ) -> None:
+        """Fill each slot from the arms that are left, charge `pacer`, and add to the two lists.
 
         A share `floor` of the draws is uniform over all that can be afforded, scored or not.
         """
-        time, floor, ids, random, pacer = self
-        left, names, scored = offer.available, offer.names, offer.scored
-        slots: list[tuple[Decision, Ticket]] = []
-        for slot in range(request.size or 1):
-            allowed, answer = offer.among(left, pacer)
+        left, names, scored, size = self.available, self.names, self.scored, self.request.size
+        slate = None
+        for slot in range(size or 1):
+            allowed, answer = self.among(left, pacer)
             if floor and random.next() < floor:
                 among = range(len(names)) if allowed is None else np.flatnonzero(allowed)
                 place = int(among[int((random.next() + FINER * random.next()) * len(among))])
-            else:
-                place = draw_one(answer.probabilities, random.next())
+            else:  # as `policies.base.draw` does
+                cumulative = _accumulate(answer.probabilities, dtype=np.float64)
+                place = int(cumulative.searchsorted((1 - random.next()) * cumulative.item(-1)))
                 place = place if scored is None else scored.item(place)
             if scored is None or len(names) <= MAX_ARMS:
                 places, listed, at = None, tuple(names), place
             else:
                 places = np.union1d(scored, [place])
                 listed, at = _picked(names, places), int(places.searchsorted(place))
-            answer = offer.completed(answer, allowed, floor, places)
+            if floor or scored is not None:
+                answer = self.completed(answer, allowed, floor, places)
             propensity = min(answer.probabilities.item(at), 1.0)
             offered = listed if len(listed) <= MOST_LISTED else len(listed)
-            ticket = Ticket(ids.new(), time, names[place], propensity, offered, request.context)
-            ticket.kept = offer.kept
+            ticket = Ticket(
+                ids.new(), time, names[place], propensity, offered, self.request.context
+            )
+            ticket.kept = self.kept
             if allowed is not None:
-                _note_offer(ticket, offer, allowed, place)
-            if offer.features_of is not None:
-                ticket.features = offer.features_of(place)
-            if pacer is not None and offer.costs is not None:
-                ticket.cost = offer.costs.item(place)
-                pacer.charge(torch.from_numpy(offer.costs[place : place + 1]))
-            if request.size is not None:
-                ticket.slate, ticket.slot = slots[0][1].id if slots else ticket.id, slot
+                _note_offer(ticket, self, allowed, place)
+            if self.features_of is not None:
+                ticket.features = self.features_of(place)
+            if pacer is not None and self.costs is not None:
+                ticket.cost = self.costs.item(place)
+                pacer.charge(torch.from_numpy(self.costs[place : place + 1]))
+            if size is not None:
+                ticket.slate, ticket.slot = (slate := slate or ticket.id), slot
                 left = np.ones(len(names), bool) if left is None else left.copy()
                 left[place] = False
-            slots.append((Decision.of(ticket, answer, listed), ticket))
-        return slots
+            decisions.append(Decision.of(ticket, answer, listed))
+            tickets.append(ticket)
+
+
+class UniformNumbers:
+    """The numbers that `Randomness.uniform` would give one by one, drawn many at a time."""
+
+    AHEAD = 256
+
+    def __init__(self, seed: int, stream: str) -> None:
+        self.generator, self.ahead = seeded_generator(seed, stream), list[float]()
+        self.start = self.generator.get_state()
+
+    def next(self) -> float:
+        if not self.ahead:
+            self.start = self.generator.get_state()
+            self.ahead = _uniform(self.AHEAD, self.generator).tolist()[::-1]
+        return self.ahead.pop()
+
+    def get_state(self) -> Tensor:
+        """That of a generator that has drawn only the numbers given out."""
+        if not self.ahead:
+            return self.generator.get_state()
+        generator = torch.Generator("cpu").set_state(self.start)
+        _uniform(self.AHEAD - len(self.ahead), generator)
+        return generator.get_state()
+
+    def set_state(self, state: Tensor) -> None:
+        self.generator.set_state(state.cpu().clone())
+        self.ahead = []
+
+
+def _uniform(count: int, generator: torch.Generator) -> Tensor:
+    return torch.rand(count, generator=generator, device="cpu", dtype=torch.float32)
 
 
 def _note_offer(ticket: Ticket, offer: Offer, allowed: np.ndarray, place: int) -> None:

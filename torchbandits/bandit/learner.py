@@ -2,31 +2,27 @@
 
 import copy
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from torchbandits.bandit.arms import Arms
 from torchbandits.bandit.catalogue.catalogue import Catalogue
-from torchbandits.bandit.decisions import Decision, Draws, Offer, Request
+from torchbandits.bandit.decisions import Decision, Offer, Request, UniformNumbers
 from torchbandits.bandit.inputs import ArmChange, UnknownError, as_cost
 from torchbandits.bandit.model import Example, Logged, Model
-from torchbandits.bandit.pending import MOST_PENDING, Heard, Outcome, Pending, Ticket
+from torchbandits.bandit.pending import MOST_PENDING, Heard, Outcome, Patience, Pending, Ticket
 from torchbandits.bandit.settings import Settings
 from torchbandits.bandit.spending import Spending
-from torchbandits.bandit.timing import Patience
 from torchbandits.data.codec import Context
 from torchbandits.data.journal.entries import CORRECTION, DROP, EXPIRY, REWARD
 from torchbandits.policies.budget import Pacer
-from torchbandits.randomness import Randomness, UniformNumbers, seeded_generator
+from torchbandits.randomness import Randomness, seeded_generator
 
-KEPT, KEPT_BYTES = 4_096, 2**25  # limits on the latest decisions whose features are kept
 NO_BUDGET = "a cost needs a budget: make the bandit with budget=…, the mean cost of a decision"
 
 
@@ -59,22 +55,28 @@ class EveryArm:
         return replace(self, model=self.model.erased(is_erased))
 
     def offers(self, requests: Sequence[Request], spending: Spending | None) -> Iterable[Offer]:
-        model, features = self.model, self.model.features
-        names, shown = features.arms.names, features.arms.features
-        features_of = None if shown is None else lambda place: shown[names[place]]
-        costs = None if spending is None else spending.expected(names)
-        rows, offers = features.columns([request.context for request in requests]), []
-        for request, row in zip(requests, rows, strict=True):
+        model = self.model
+        features = model.features
+        arms, offers = features.arms, []
+        rows = features.columns([request.context for request in requests])
+        for at, request in enumerate(requests):
             if request.candidates is not None:
                 raise ValueError(
                     "candidates=… needs a catalogue: make the bandit with no arms, or with "
                     "arm_features=… and shortlist=32"
                 )
-            mask = None if request.available is None else features.arms.mask_of(request.available)
+            mask = None if request.available is None else arms.mask_of(request.available)
             if request.size is not None:
-                request.require_room(len(names) if mask is None else int(mask.sum()))
-            kept = features.stamp, row.copy() if len(rows) > 1 else row
-            offers.append(Offer(names, mask, partial(model.answer, row), features_of, costs, kept))
+                request.require_room(len(arms.names) if mask is None else int(mask.sum()))
+            row = rows[at] if len(requests) == 1 else rows[at].copy()
+            offer = Offer(
+                request, arms.names, mask, partial(model.answer, row), (features.stamp, row)
+            )
+            if arms.features is not None:
+                offer.features_of = arms.features_at
+            if spending is not None:
+                offer.costs = spending.expected(arms.names)
+            offers.append(offer)
         return offers
 
     def scores(self, contexts: Sequence[Context]) -> np.ndarray | None:
@@ -99,7 +101,8 @@ class EveryArm:
                 then = arms.features | {ticket.arm: ticket.features}
                 shown = replace(features, arms=replace(arms, features=then))
             ticket.kept = features.stamp, shown.columns([ticket.context])[0]
-        return ticket.context, ticket.kept[1], arms.mask(ticket.offered)
+        mask = None if ticket.offered is arms.names else arms.mask(ticket.offered)
+        return ticket.context, ticket.kept[1], mask
 
     def note(self, example: Example) -> Example:
         return example
@@ -138,8 +141,7 @@ class Resumed(NamedTuple):
 
 
 Event = Ticket | Outcome | ArmChange | Pacer | Rebuilt | Erasure | Resumed
-# A call, given the learner and the time. Each list of events is applied before the next is made.
-Plan = Callable[["Learner", float], Iterable[Sequence[Event]]]
+Make = Callable[["Learner", float], Sequence[Event]]  # a call, given the learner and the time
 
 
 class OwnChoices:
@@ -186,8 +188,7 @@ class Learner:
         patience = features.recipe.resolve("patience", Patience())
         self.pending = Pending(patience, self.settings.reward == "binary")
         self.random = UniformNumbers(self.settings.seed, "arms")
-        self.recent: deque[Ticket] = deque()  # whose features are kept
-        self.unfinished: deque[Event] | None = None
+        self.unfinished: Sequence[Event] | None = None
         self.inferred: list[Ticket] = []  # by the last `apply`, for the log
         self.erased: set[str] = set()  # by the last erasure
         self.logged: dict[str, float] = {}  # rewards that a crash has left only in the log
@@ -199,39 +200,31 @@ class Learner:
         """Changes with what other workers could not work out alike: new weights, or a failure."""
         return self.failures, *(each.learned for each in self.source.model.trained_maps)
 
-    def around(
-        self, decide: "Callable[[Learner, float], Sequence[Event]]", now: float
-    ) -> Iterator[Sequence[Event]]:
-        """A choice learns from what has expired before it, and may leave too many waiting."""
-        if self.settings.expire_after is not None:
-            yield self.overdue(now)
-        yield decide(self, now)
-        if ends := self.overdue(None):
-            yield ends
-
     def decide(
         self, requests: Sequence[Request], now: float, random: UniformNumbers
     ) -> tuple[list[Decision], list[Event]]:
-        source, spending, decisions, events = self.source, self.spending, [], list[Event]()
+        source, spending = self.source, self.spending
+        decisions: list[Decision] = []
+        events: list[Event] = []
         if source.model.policy is None:
             events.append(Rebuilt(source := source.started(requests[0])))
         pacer = None if spending is None else spending.trial_pacer()
-        draws = Draws(now, self.settings.floor, self.pending.ids, random, pacer)
-        for request, offer in zip(requests, source.offers(requests, spending), strict=True):
-            for decision, ticket in draws.fill(request, offer):
-                decisions.append(decision)
-                events.append(ticket)
-        return decisions, events if pacer is None else [*events, pacer]
+        floor, ids = self.settings.floor, self.pending.ids
+        for offer in source.offers(requests, spending):
+            offer.draw(now, floor, ids, random, pacer, decisions, events)
+        if pacer is not None:
+            events.append(pacer)
+        return decisions, events
 
     def outcomes(
         self,
         calls: Sequence[tuple[str, Any, Any]],
         now: float,
         skips_unknown: bool,
-        is_correction: Callable[[str], bool] | None,
+        is_correction: Callable[[str], bool] | None = None,
     ) -> list[Outcome]:
         """For ids, rewards and costs, in the order of the decisions: the caller's may be sorted."""
-        found: dict[str, tuple[int, Outcome]] = {}
+        found: dict[str, Outcome] = {}
         settings, source = self.settings, self.source
         for id, reward, cost in calls:
             try:
@@ -242,33 +235,47 @@ class Learner:
                 if skips_unknown:
                     continue
                 raise
-            if cost is not None and self.spending is None:
-                raise ValueError(NO_BUDGET)
-            cost = None if cost is None else as_cost(cost, "a cost")
-            paid = settings.checked_reward(reward), cost, settings.expired_reward == 0
-            if ticket is None:
-                found[id] = -1, Outcome(CORRECTION, id, now, *paid)
-            else:
+            reward = settings.checked_reward(reward)
+            if cost is not None:
+                if self.spending is None:
+                    raise ValueError(NO_BUDGET)
+                cost = as_cost(cost, "a cost")
+            if ticket is not None and (
+                not ticket.kept or ticket.kept[0] is not source.model.features.stamp
+            ):
                 (source := source.settled(ticket)).read(ticket)  # a map must fail now, if at all
-                found[id] = ticket.serial, Outcome(REWARD, id, now, *paid)
-        return [outcome for _, outcome in sorted(found.values())]
+            kind = CORRECTION if ticket is None else REWARD
+            found[id] = Outcome(kind, id, now, reward, cost, settings.expired_reward == 0)
+        if len(found) == 1:
+            return [*found.values()]
+        waiting = self.pending.waiting
+        return sorted(found.values(), key=lambda o: waiting[o.id].serial if o.id in waiting else -1)
 
     def _waiting(self, id: str, now: float) -> Ticket:
-        ticket, window = self.pending.find(id), self.settings.expire_after
+        if not isinstance(id, str) or (ticket := self.pending.waiting.get(id)) is None:
+            raise UnknownError(
+                f"no decision {id!r:.80} is pending: it was rewarded already, it expired, or "
+                "this bandit never made it"
+            )
+        window = self.settings.expire_after
         if window is not None and now - ticket.time > window:
             raise UnknownError(f"the decision {id!r} expired after {window:g} s (expire_after)")
         return ticket
 
+    def is_crowded(self, ended: int = 0) -> bool:
+        """Whether too many decisions wait, once that many have ended."""
+        settings, waiting = self.settings, len(self.pending.waiting) - ended
+        if settings.max_pending is None:
+            return settings.expire_after is None and waiting > MOST_PENDING
+        return waiting > settings.max_pending
+
     def overdue(self, now: float | None) -> list[Outcome]:
         """Ends for the decisions that are too many, or too old `now`."""
-        settings, waiting, found = self.settings, self.pending.waiting, []
-        window, reward = settings.expire_after, settings.expired_reward
-        limit = settings.max_pending or (MOST_PENDING if window is None else len(waiting))
-        if len(waiting) <= limit and window is None:
-            return []
-        for count, ticket in enumerate(waiting.values()):
+        waiting, found = self.pending.waiting, list[Outcome]()
+        window, reward = self.settings.expire_after, self.settings.expired_reward
+        for ticket in waiting.values():
             is_late = window is not None and now is not None and now - ticket.time > window
-            if not is_late and len(waiting) - count <= limit:
+            if not (is_late or self.is_crowded(len(found))):
                 break
             paid = self.logged.get(ticket.id, None if reward is None else float(reward))
             time = next(reversed(waiting.values())).time if now is None else now
@@ -284,19 +291,17 @@ class Learner:
             raise ValueError(NO_BUDGET)
         return change
 
-    def apply(self, events: Sequence[Event]) -> None:
-        self.unfinished = deque(events)
-        self.finish()
+    def erasing(self, erasure: Erasure) -> list[Event]:
+        self.source.erased(lambda each: erasure.covers(each.id, each.time))  # it may fail
+        return [erasure]
 
-    def finish(self) -> None:
-        """Each step can be taken twice, so it leaves the queue only once it is done."""
-        if (events := self.unfinished) is None:
-            return
-        pending = self.pending
-        while events:
-            event = events[0]
+    def apply(self, events: Sequence[Event]) -> None:
+        """A ticket, an outcome or a pacer can be applied twice. Any other is not tried again."""
+        self.unfinished, pending = events, self.pending
+        for done, event in enumerate(events, 1):
             if type(event) is Ticket:
-                self._open(event)
+                if event.id not in pending.waiting:
+                    pending.add(event)
             elif type(event) is Outcome:
                 if event.id in pending.waiting and event.kind != CORRECTION:
                     self._close(event)
@@ -304,30 +309,20 @@ class Learner:
                 self.spending.pacer = event  # type: ignore[union-attr]
             else:
                 self._teach()
-                try:
-                    self._change(events.popleft())
-                except ValueError:  # the arms were refused, and so are as they were
-                    self.unfinished = None
-                    raise
-                continue
-            events.popleft()
-        if pending.due or self.source.model.until_review <= 0:
+                self.unfinished = None  # arms that are refused leave nothing to finish
+                self._change(event)
+                self.unfinished = events[done:]
+        if pending.due:
             self._teach()
         self.unfinished = None
 
-    def _open(self, ticket: Ticket) -> None:
-        if ticket.id not in self.pending.waiting:
-            self.pending.add(ticket)
-        if ticket.kept is not None:
-            recent = self.recent
-            recent.append(ticket)
-            room = min(KEPT, KEPT_BYTES // ticket.kept[1].nbytes)
-            while len(recent) > room:
-                recent.popleft().kept = None
+    def finish(self) -> None:
+        if self.unfinished is not None:
+            self._teach()
+            self.apply(self.unfinished)
 
     def _close(self, outcome: Outcome) -> None:
-        ticket, spending = self.pending.waiting[outcome.id], self.spending
-        self.pending.close(outcome)
+        ticket, spending = self.pending.close(outcome), self.spending
         if outcome.cost is not None and spending is not None:
             spending.correct(outcome.cost - (ticket.cost or 0))
             spending.report(ticket.arm, outcome.cost)
@@ -359,62 +354,52 @@ class Learner:
         self._teach()
         self.erased |= {e.id for e in self.source.model.history.memory if e.id and is_erased(e)}
         self.source = self.source.erased(is_erased)
-        self.recent.clear()
 
     def _teach(self) -> None:
-        """Learn all that is due, in blocks, which gives what learning one by one does."""
         due = self.pending.due
-        while due or self.source.model.until_review <= 0:
-            source = self.source
-            if source.model.until_review <= 0:
-                source.model = source.model.reviewed(self._fail)
-            elif due[0] is None:
-                source.model = source.model.without_tentative()
+        while True:
+            model = self.source.model
+            if len(model.history.unreviewed) >= model.history.due_at:
+                self.source.model = model.reviewed(self._fail)
+            elif not due:
+                return
+            elif (heard := due[0]) is None:
+                self.source.model = model.without_tentative()
                 due.popleft()
             else:
-                self._teach_block(due)
+                self._teach_next(heard)
 
-    def _teach_block(self, due: "deque[Any]") -> None:
-        examples, rows, mask, model = list[Example](), [], None, self.source.model
-        # Until the agents have columns for slots and records, any example may widen them.
-        may_widen = model.features.appended_at is None and isinstance(self.source, Catalogue)
-        for heard in islice(due, 1 if may_widen else min(model.until_review, model.block)):
-            found = None if heard is None else self._read(heard, is_first=not examples)
-            if found is None or (examples and found[2] is not None):
-                break
-            if examples and heard.ticket.slot and model.features.appended_at is None:
-                break
-            (context, columns, mask), ticket = found, heard.ticket
-            known = ticket.slot or 0, 0.0, ticket.id, heard.time, heard.tentative
-            examples.append(self.source.note(Example(context, ticket.arm, heard.reward, *known)))
-            rows.append(columns)
-            if mask is not None:
-                break
-        if not examples:
-            due.popleft()
-            return
-        self.source.model = model = self.source.model.with_room_for(examples)
-        before = model.policy.rounds
+    def _teach_next(self, heard: Heard) -> None:
+        ticket, reward, time, tentative, is_inferred = heard
         try:
-            model.teach(examples, rows, mask)
-            before = model.policy.rounds - len(examples)
-        except Exception:  # a policy that cannot learn these must not be asked for ever
-            before = model.policy.rounds - len(examples)
-            raise
-        finally:  # after an interrupt, those that the policy has counted are not taught again
-            for _ in range(model.policy.rounds - before):
-                if (heard := due.popleft()).inferred:
-                    self.inferred.append(heard.ticket)
-                heard.ticket.kept = None
-
-    def _read(self, heard: Heard, is_first: bool) -> Any:
-        try:
-            self.source = self.source.settled(heard.ticket)
-            return self.source.read(heard.ticket)
+            self.source = source = self.source.settled(ticket)
+            found = source.read(ticket)
         except ValueError as error:  # a newer map cannot read it; it must not block the rest
-            if is_first:
-                self._fail(f"the decision {heard.ticket.id} teaches nothing: {error}")
-            return None
+            self._fail(f"the decision {ticket.id} teaches nothing: {error}")
+            found = None
+        if found is None:
+            self.pending.due.popleft()
+            return
+        context, columns, mask = found
+        example = Example(
+            context, ticket.arm, reward, ticket.slot or 0, 0.0, ticket.id, time, tentative
+        )
+        example = source.note(example)
+        if example.slot or example.record:
+            source.model = source.model.with_room_for([example])
+        policy, is_interrupted = source.model.policy, False
+        rounds = policy.rounds
+        try:
+            source.model.teach(example, columns, mask)
+        except (KeyboardInterrupt, SystemExit):
+            is_interrupted = policy.rounds == rounds  # or it has counted, and is not taught again
+            raise
+        finally:
+            if not is_interrupted:
+                self.pending.due.popleft()
+        ticket.kept = None
+        if is_inferred:
+            self.inferred.append(ticket)
 
     def _fail(self, message: str) -> None:
         if self.is_following:

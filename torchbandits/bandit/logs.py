@@ -97,7 +97,9 @@ def warm_start(log: Any, columns: dict[str, Any], learner: Learner, now: float) 
         )
         log = log.unweighted()
         log = log if log.rows is None else log.where(_are_new(log.rows, pending.is_done))
-        rows, times = _logged(log, arms, settings, shows_alike, now), log.time
+        rows = _logged(log, arms, settings, shows_alike, now)
+        # A bandit's own log is in the order of its decisions, also within one instant.
+        times = log.time if log.rows is None else range(len(log))
         inferred = [row.id for row in log.rows or () if row.reward is None]
         late = [row for row in recent if row.reward is not None]
     elif isinstance(log, Iterable):
@@ -153,12 +155,7 @@ def _describes_alike(log: Log, items: Items) -> bool:
 
 
 def _are_new(rows: Sequence[LogRow], is_done: Callable[[str], bool]) -> torch.Tensor:
-    """A row that stands twice, as in a log and its backup, counts once."""
-    first: dict[tuple[str, float | None], int] = {}
-    new = [
-        first.setdefault((row.id, row.rewarded), number) == number and not is_done(row.id)
-        for number, row in enumerate(rows)
-    ]
+    new = [not is_done(row.id) for row in rows]
     if skipped := new.count(False):
         warnings.warn(
             f"skipped {skipped:,} of the log's {len(rows):,} rows, which were learned already",

@@ -34,7 +34,6 @@ from torchbandits.features.pipeline import Modules
 from torchbandits.policies.learned import source_names
 from torchbandits.recipe import Recipe
 
-CHECK_EVERY = 64  # rewards
 SAMPLE = 1_024  # numbers of each tensor that are compared, at most
 
 
@@ -138,7 +137,6 @@ class Watch:
 
     def __init__(self) -> None:
         self.known: dict[str, tuple[nn.Module, list[bytes]]] = {}
-        self.unchecked = 0
 
     def following(self, maps: Maps) -> Self:
         learned, watch = maps.learned.items(), type(self)()
@@ -146,16 +144,9 @@ class Watch:
         for name, module in (maps.own | starts).items():
             is_known = name in self.known and self.known[name][0] is module
             watch.known[name] = self.known[name] if is_known else (module, _sample(module))
-        watch.unchecked = self.unchecked
         return watch
 
-    def count(self, rewards: int) -> None:
-        self.unchecked += rewards
-        if self.unchecked >= CHECK_EVERY:
-            self.check()
-
     def check(self) -> None:
-        self.unchecked = 0
         for name, (module, before) in self.known.items():
             if (now := _sample(module)) != before:
                 self.known[name] = module, now

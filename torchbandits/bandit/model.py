@@ -1,5 +1,6 @@
 """A policy in service, with the features that it sees and the rewards that it remembers."""
 
+import copy
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -349,11 +350,6 @@ class Model:
         """How many contexts to give the maps at a time."""
         return max(1, BLOCK // len(self.features.arms.features or [None]))
 
-    @property
-    def until_review(self) -> int:
-        """How many examples can be taught before `reviewed` must be called."""
-        return self.history.due_at - len(self.history.unreviewed)
-
     def try_options(self) -> None:
         """Build the policy on a stand-in for the maps, and throw it away."""
         name = self.features.settings.options.get("map") or "any"
@@ -454,25 +450,17 @@ class Model:
                 warnings.warn(f"slots and items' records are not learned: {error}", stacklevel=2)
         return self
 
-    def teach(
-        self, examples: Sequence[Example], columns: Any, available: np.ndarray | None = None
-    ) -> None:
-        """`columns` has a row for each example. Only a single one may have a mask."""
+    def teach(self, example: Example, columns: np.ndarray, available: np.ndarray | None) -> None:
         features = self.features
         if features.appended_at is not None:
-            columns = features.completed(examples, np.asarray(columns))
-        if len(examples) == 1:
-            arm = features.arms.positions[examples[0].arm]
-            self.run.update(columns[0], available, arm, examples[0].reward)
-        else:
-            self.run.update_block(np.asarray(columns), *_outcomes(examples, features.arms))
-        self.history.remember(examples)
-        if self.watch.known:
-            self.watch.count(len(examples))
+            columns = features.completed([example], columns[None])[0]
+        self.run.update(columns, available, features.arms.positions[example.arm], example.reward)
+        self.history.remember((example,))
 
     def reviewed(self, on_failure: Callable[[str], None]) -> Self:
         """With the statistics brought up to date. If a map fails on new ones, the old ones stay."""
         model, history, features = self, self.history, self.features
+        self.watch.check()
         contexts = [example.context for example in history.unreviewed]
         refits = not history.settled and len(contexts).bit_count() == 1
         try:
@@ -483,12 +471,15 @@ class Model:
                 if new.pipeline.late_width > features.pipeline.late_width:
                     model = self.changed(new, widened=True)
                 elif new is not features:
-                    model = replace(self, features=new)
+                    (model := copy.copy(self)).features = new
         except ValueError as error:
             on_failure(f"the features' statistics were not updated: {error}")
-        if history.settled or len(contexts) >= WARM_UP:
-            return replace(model, history=replace(history, unreviewed=[], settled=True))
-        return replace(model, history=replace(history))
+        is_settled = history.settled or len(contexts) >= WARM_UP
+        model = copy.copy(model)  # which keeps its `run`
+        model.history = replace(
+            history, unreviewed=[] if is_settled else history.unreviewed, settled=is_settled
+        )
+        return model
 
     def without_tentative(self) -> Self:
         """A fresh policy, which has learned the other examples that are remembered."""
@@ -525,9 +516,12 @@ class Model:
             model = self.unstarted(self.features.arms).started(contexts[0])
         model, start = model.with_room_for(examples), 0
         while start < len(examples):
-            stop = start + min(model.block, model.until_review)
-            model.teach(examples[start:stop], model.features.columns(contexts[start:stop]))
-            if not model.until_review:
+            history = model.history
+            stop = start + min(model.block, history.due_at - len(history.unreviewed))
+            for block in model.blocks(examples[start:stop]):
+                model.run.update_block(*block)
+            history.remember(examples[start:stop])
+            if len(history.unreviewed) >= history.due_at:
                 model = model.reviewed(warnings.warn)
             start = stop
         return model

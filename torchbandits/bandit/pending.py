@@ -1,19 +1,24 @@
-"""Decisions that wait for their rewards, and the order in which the rewards are learned."""
+"""Decisions that wait for their rewards, and the order in which the rewards are learned.
 
+A *miss* is a reward of 0, and a *hit* is any other. A reward's *age* is counted in decisions, so
+that every worker of a store finds the same.
+"""
+
+import math
 import re
 import secrets
 from bisect import bisect_right
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple
 
-from torchbandits.bandit.inputs import Arm, Names, UnknownError
-from torchbandits.bandit.timing import Ages, Patience, Timing
+from torchbandits.bandit.inputs import Arm, Names
 from torchbandits.data.codec import Context, ContextCodec
 from torchbandits.data.journal.entries import DROP, EXPIRY, REWARD
 
 MOST_PENDING = 1_000_000  # unless the user has set a window or a limit
+KEPT, KEPT_BYTES = 4_096, 2**25  # limits on the latest decisions whose features are kept
 MOST_LISTED = 100  # arms of an offer; more are only counted, so a ticket stays small
 
 Runs = list[tuple[int, int]]  # the starts and stops of sorted ranges that do not touch
@@ -57,7 +62,7 @@ class Ticket:
         return ticket
 
 
-_RECORDED = [field.name for field in fields(Ticket)[2:-2]]
+_RECORDED = [each.name for each in fields(Ticket)[2:-2]]
 _PACKED = ("context", "features")
 
 
@@ -104,6 +109,123 @@ class Inference:
     relearn_from: int = 0  # the serial before which `reported` has lost rewards
 
 
+@dataclass(frozen=True)
+class Patience:
+    """How much evidence each conclusion takes."""
+
+    deviations: float = 4.0  # between the mean ages; high, since it is tested at every reward
+    usual_deviations: float = 3.0  # above the mean age, by which nearly all rewards have come
+    half_life: int = 4_096  # rewards, of the ages
+    unlikely: float = 1e-4  # the chance below which a run of one outcome is no luck
+    fewest_jumps: int = 4  # rewards of such a run that overtook the decision before theirs
+    hits_to_infer: int = 16  # with no miss among them, before silence counts as one
+    hits_to_judge: int = 32  # after the first miss, before the inferred misses are judged
+    fewer_misses: float = 8.0  # times fewer than were inferred for each hit, which refutes them
+    relearned: int = 4_096  # rewards that are kept to be learned again in that case
+
+
+@dataclass(slots=True)
+class Ages:
+    """Those of one outcome. `total` counts its rewards, and the other sums fade."""
+
+    total: int = 0
+    count: float = 0.0
+    sum: float = 0.0
+    squares: float = 0.0
+    longest: int = 0
+
+    @property
+    def mean(self) -> float:
+        return self.sum / self.count
+
+    @property
+    def scatter(self) -> float:
+        """Σ(age − mean)²"""
+        return max(self.squares - self.sum * self.mean, 0.0)
+
+
+@dataclass(slots=True)
+class Timing:
+    """`ages` has the misses' and then the hits'. `known` counts both in what was learned before.
+
+    `run` counts the latest rewards while they are all hits, or all misses. `jumps` counts those of
+    them that came before the reward of the decision just before theirs.
+    """
+
+    patience: Patience
+    ages: tuple[Ages, Ages] = field(default_factory=lambda: (Ages(), Ages()))
+    known: tuple[int, int] = (0, 0)
+    run_is_hits: bool = False
+    run: int = 0
+    jumps: int = 0
+    first_heard: int | None = None  # the number of decisions at the first reward
+
+    def note(self, is_hit: bool, age: int, jumped: bool, decisions: int) -> None:
+        if is_hit is not self.run_is_hits:
+            self.run_is_hits, self.run, self.jumps = is_hit, 0, 0
+        if self.first_heard is None:
+            self.first_heard = decisions
+        self.run += 1
+        self.jumps += jumped
+        ages = self.ages[is_hit]
+        ages.total += 1
+        ages.count += 1
+        ages.sum += age
+        ages.squares += age * age
+        if age > ages.longest:
+            ages.longest = age
+        if (self.ages[0].total + self.ages[1].total) % self.patience.half_life == 0:
+            for each in self.ages:
+                if each.count > 1:
+                    each.count, each.sum, each.squares = (
+                        each.count / 2,
+                        each.sum / 2,
+                        each.squares / 2,
+                    )
+
+    def comes_sooner(self, is_hit: bool) -> bool:
+        """Welch's test of the mean ages. A few ages borrow the variance of all."""
+        ours, theirs = self.ages[is_hit], self.ages[not is_hit]
+        if not (ours.total and theirs.total) or (lead := theirs.mean - ours.mean) < 1:
+            return False
+        pooled = (ours.scatter + theirs.scatter) / (ours.count + theirs.count)
+        variance = sum((each.scatter + pooled) / each.count**2 for each in (ours, theirs))
+        return lead > self.patience.deviations * math.sqrt(variance)
+
+    def is_one_sided(self, is_hit: bool) -> bool:
+        """Whether the present run is of this outcome, too long for luck, and skips decisions.
+
+        A bandit that is always right also has a long run of hits, but few of them jump.
+        """
+        patience = self.patience
+        if is_hit is not self.run_is_hits or self.jumps < patience.fewest_jumps:
+            return False
+        if is_hit and 3 * self.jumps < self.run:
+            return False
+        alike = self.known[is_hit] + self.ages[is_hit].total - self.run
+        others = self.known[not is_hit] + self.ages[not is_hit].total
+        return (alike / (alike + others + 1)) ** self.run < patience.unlikely
+
+    def usual_age(self, is_hit: bool) -> float:
+        """By which nearly all of an outcome's rewards have come; infinite if none has."""
+        ages = self.ages[is_hit]
+        if not ages.total:
+            return math.inf
+        spread = self.patience.usual_deviations * math.sqrt(ages.scatter / ages.count)
+        return min(ages.mean + spread, ages.longest)
+
+    def hits_come_first(self, decisions: int) -> bool:
+        """Whether enough of them have come, sooner than the misses or without any.
+
+        One upload shows nothing of the delays, so decisions must have been made since the first.
+        """
+        return (
+            self.ages[1].total >= self.patience.hits_to_infer
+            and (self.comes_sooner(True) or self.is_one_sided(True))
+            and decisions - (self.first_heard or 0) > self.usual_age(True) / 2
+        )
+
+
 class Pending:
     """Puts rewards into `due` in an order that is a fair sample of the decisions.
 
@@ -123,6 +245,7 @@ class Pending:
         self.held: OrderedDict[int, Heard] = OrderedDict()
         self.due: deque[Heard | None] = deque()
         self.reported: deque[Heard] | None = deque()  # until nothing more will be forgotten
+        self.recent: deque[Ticket] = deque()  # whose features are kept
         self.ids, self.counts, self.is_binary = Ids(), Counts(), is_binary
         self.timing, self.inference = Timing(patience), Inference()
 
@@ -130,14 +253,6 @@ class Pending:
     def heard(self) -> int:
         """The rewards so far, with those that were given to expired decisions."""
         return self.counts.rewards + self.counts.filled_in
-
-    def find(self, id: str) -> Ticket:
-        if not isinstance(id, str) or (ticket := self.waiting.get(id)) is None:
-            raise UnknownError(
-                f"no decision {id!r:.80} is pending: it was rewarded already, it expired, or "
-                "this bandit never made it"
-            )
-        return ticket
 
     def is_done(self, id: str) -> bool:
         """Whether this decision was rewarded, has expired, or was learned from a log."""
@@ -156,32 +271,44 @@ class Pending:
         ticket.serial = self.counts.decisions
         self.waiting[ticket.id] = self.by_serial[ticket.serial] = ticket
         self.counts.decisions += 1
+        if ticket.kept is not None:
+            (recent := self.recent).append(ticket)
+            while len(recent) > KEPT or len(recent) * ticket.kept[1].nbytes > KEPT_BYTES:
+                (oldest := recent.popleft()).kept = None
+                if oldest is ticket:
+                    break
 
-    def close(self, outcome: Outcome) -> None:
-        kind, id, time, reward = outcome[:4]
+    def close(self, outcome: Outcome) -> Ticket:
+        kind, id, time, reward, _, silence_is_a_miss = outcome
         ticket, counts, reported = self.waiting[id], self.counts, self.reported
         serial, heard, is_held = ticket.serial, None, False
         if reward is not None:
-            age = counts.decisions - 1 - serial
-            self.timing.note(reward != 0, age, serial - 1 in self.by_serial, counts.decisions)
+            jumped = serial - 1 in self.by_serial
+            self.timing.note(reward != 0, counts.decisions - 1 - serial, jumped, counts.decisions)
             heard = Heard(ticket, reward, time, reported is not None)
-            is_held = self._must_wait(heard, outcome.silence_is_a_miss)
+            if jumped or self.held:
+                is_held = self._must_wait(heard, silence_is_a_miss)
         del self.waiting[id], self.by_serial[serial]
-        counts.rewards += kind == REWARD
-        counts.expired += kind == EXPIRY
-        counts.dropped += kind == DROP
+        if kind == REWARD:
+            counts.rewards += 1
+        else:
+            counts.expired += kind == EXPIRY
+            counts.dropped += kind == DROP
+            counts.filled_in += heard is not None
         if heard is not None:
-            counts.filled_in += kind != REWARD
             if reported is not None:
                 reported += (heard,)
             if is_held:
                 self.held[serial] = heard
             elif reward or serial >= self.inference.reached:
                 self.due += (heard,)
-            if reported is not None or self.inference.is_on or outcome.silence_is_a_miss:
-                self._infer(heard, outcome.silence_is_a_miss)
+            if reported is not None or self.inference.is_on or silence_is_a_miss:
+                self._infer(heard, silence_is_a_miss)
         if self.held:
             self._release_after(serial)
+        if self.recent and self.recent[-1] is ticket:
+            self.recent.pop()
+        return ticket
 
     def learned_elsewhere(self, examples: Sequence[Any]) -> None:
         """A log has taught these, so a reward for one of their ids is refused from now on."""
@@ -205,6 +332,7 @@ class Pending:
         A held reward becomes due, so that it is not lost.
         """
         gone = set()
+        self.recent.clear()
         for serial, heard in list(self.held.items()):
             if is_erased(heard.ticket.id, heard.time):
                 self._release(serial)

@@ -122,7 +122,7 @@ def unpack(
     by_id = {ticket.id: ticket for ticket in tickets}
     for row, id in enumerate(record["kept"] if not size else ()):
         by_id[id].kept = source.model.features.stamp, tensors["kept"][row].numpy().copy()
-        learner.recent.append(by_id[id])
+        learner.pending.recent.append(by_id[id])
     return learner
 
 

@@ -1,6 +1,7 @@
 """One bandit across processes and crashes: each worker follows a journal in a database."""
 
 import hashlib
+import json
 import math
 import secrets
 import warnings
@@ -13,7 +14,7 @@ from torchbandits.bandit import saving
 from torchbandits.bandit.decisions import Decision, Request
 from torchbandits.bandit.files import from_bytes
 from torchbandits.bandit.inputs import Arm, ArmChange, pack_entries, unpack_entries
-from torchbandits.bandit.learner import Erasure, Event, Learner, OwnChoices, Plan, Resumed
+from torchbandits.bandit.learner import Erasure, Event, Learner, Make, OwnChoices, Resumed
 from torchbandits.bandit.pending import Outcome, Ticket
 from torchbandits.bandit.settings import FREE_SETTINGS
 from torchbandits.bandit.spending import pacer_record
@@ -37,7 +38,11 @@ SNAPSHOT_EVERY = 4_096  # entries, or a multiple while many decisions are pendin
 FOR_AN_ENTRY = 16  # arms or pending decisions, that add as much to a snapshot's cost as one entry
 TIDY_SECONDS = 1.0  # between a worker's tries to expire decisions and to move arrivals
 MOST_ARRIVALS = 1_000  # that a worker leaves, if no reward comes to move them
-SECONDS_TO_TRAIN = 3_600  # for which a reward may hold the lock while a learned map trains
+# How much longer than a usual call these may hold the lock. Training a learned map is a change.
+SECONDS_FOR_A_REWARD, SECONDS_FOR_A_CHANGE = 0.1, 3_600
+
+# A call, given the learner and the time. Each list of events is applied before the next is made.
+Plan = Callable[[Learner, float], Iterable[Sequence[Event]]]
 
 
 class Store:
@@ -94,7 +99,7 @@ class Store:
         while not self._follow():
             pass
         if with_arrivals and self.journal.has_arrivals():
-            self.change(lambda learner, now: [learner.overdue(None)])
+            self._commit(_with_expiry(lambda learner, now: [], by_time=False))
         return self.learner
 
     def now(self) -> float:
@@ -115,7 +120,7 @@ class Store:
             return events
 
         if learner.source.model.policy is None or learner.spending is not None:
-            self._commit(lambda learner, now: learner.around(drawn, now))
+            self._commit(_with_expiry(drawn))
             return decisions
         self._tidy()
         tickets = drawn(self.learner, self.journal.now())
@@ -123,15 +128,33 @@ class Store:
             self.journal.arrive(list(_entries_of(tickets, 0)))
             self.arrivals += len(tickets)
         else:
-            self._commit(lambda learner, now: learner.around(lambda *_: tickets, now))
+            self._commit(_with_expiry(lambda learner, now: tickets))
         return decisions
 
-    def change(self, plan: Plan, seconds: float = 0.0) -> None:
-        """`seconds` is how much longer than a usual call it may hold the lock."""
-        self.current()
-        self._commit(plan, seconds)
+    def learn(self, calls: Sequence[tuple[str, Any, Any]], skips_unknown: bool) -> int:
+        """Decisions expire first, so that a reward that is too late corrects the record."""
+        outcomes = list[Outcome]()
 
-    def is_correction(self, id: str) -> bool:
+        def heard(learner: Learner, now: float) -> list[Outcome]:
+            outcomes[:] = learner.outcomes(calls, now, skips_unknown, self._is_correction)
+            return outcomes
+
+        self.current()
+        self._commit(_with_expiry(heard), SECONDS_FOR_A_REWARD * len(calls))
+        return len(outcomes)
+
+    def change(self, make: Make) -> Sequence[Event]:
+        events = list[Event]()
+
+        def plan(learner: Learner, now: float) -> Iterator[Sequence[Event]]:
+            events[:] = make(learner, now)
+            yield events
+
+        self.current()
+        self._commit(plan, SECONDS_FOR_A_CHANGE)
+        return events
+
+    def _is_correction(self, id: str) -> bool:
         """Whether this decision was given `expired_reward`, and has had no reward since."""
         if not (isinstance(id, str) and self.learner.pending.is_done(id)):
             return False
@@ -150,15 +173,15 @@ class Store:
             raise
         return name not in self.maps and any(name in (n, n.partition(".")[0]) for n in names)
 
-    def prune(self, erasure: Erasure, plan: Plan) -> set[str]:
+    def prune(self, erasure: Erasure) -> set[str]:
         """The named decisions go in the same transaction as the old snapshot."""
         named = set[str]()
 
         def erasing(learner: Learner, now: float) -> Iterator[Sequence[Event]]:
-            yield from plan(learner, now)
+            yield learner.erasing(erasure)
             named.update(self.journal.delete(sorted(erasure.ids)))
 
-        self.change(erasing, SECONDS_TO_TRAIN)
+        self._commit(erasing, SECONDS_FOR_A_CHANGE)
         kept = {ticket.id for ticket in self.learner.pending.tickets()}
         old = self.journal.prune(erasure.before, self.position - 1, kept)
         self.journal.database.scrub()
@@ -236,7 +259,7 @@ class Store:
     def _commit(self, plan: Plan, seconds: float = 0.0, lock: str = "wait") -> None:
         """The steps before one that is refused are committed all the same."""
         journal, refusal, entries, start = self.journal, None, list[Entry](), self.position
-        seconds += SECONDS_TO_TRAIN * bool(self.learner.source.model.trained_maps)
+        seconds += SECONDS_FOR_A_CHANGE * bool(self.learner.source.model.trained_maps)
         with journal.transaction(lock, seconds) as is_locked:
             if not is_locked:
                 return
@@ -282,7 +305,7 @@ class Store:
             return
         self.tidied, window = now, learner.settings.expire_after
         if self.arrivals >= (MOST_ARRIVALS if window is None else 1) or learner.overdue(now):
-            self._commit(lambda learner, now: learner.around(lambda *_: [], now), lock="try")
+            self._commit(_with_expiry(lambda learner, now: []), lock="try")
 
     def _snapshot_if_due(self, start: int) -> None:
         if start // SNAPSHOT_EVERY == self.position // SNAPSHOT_EVERY:
@@ -317,26 +340,48 @@ class Store:
         )
 
 
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _REPLAYED = (Ticket, Outcome, ArmChange, Pacer)  # after any other event, workers load the snapshot
+
+
+def _with_expiry(make: Make, by_time: bool = True) -> Plan:
+    def plan(learner: Learner, now: float) -> Iterator[Sequence[Event]]:
+        yield learner.overdue(now if by_time else None)
+        yield make(learner, now)
+        yield learner.overdue(None)
+
+    return plan
+
+
+def _entry(
+    kind: str,
+    time: float,
+    id: str | None,
+    record: Any,
+    codec: ContextCodec | None = None,
+    reward: float | None = None,
+) -> Entry:
+    arrays = bytes(codec.blob) if codec is not None and codec.blob else None
+    return Entry(kind, time, id, reward, _encode(record) if record else None, arrays)
 
 
 def _entries_of(events: Iterable[Event], now: float) -> Iterator[Entry]:
     for event in events:
-        codec = ContextCodec()
         if isinstance(event, Ticket):
-            yield Entry(DECISION, event.time, event.id).holding(event.record(codec), codec)
+            codec = ContextCodec()
+            yield _entry(DECISION, event.time, event.id, event.record(codec), codec)
         elif isinstance(event, Outcome):
-            entry = Entry(event.kind, event.time, event.id, event.reward)
             record: dict[str, Any] = {} if event.cost is None else {"cost": event.cost}
             record |= {"silence_is_a_miss": True} if event.silence_is_a_miss else {}
-            yield entry.holding(record) if record else entry
+            yield _entry(event.kind, event.time, event.id, record, reward=event.reward)
         elif isinstance(event, ArmChange):
             # JSON keys are strings, and names need not be, so the costs become a list of pairs.
+            codec = ContextCodec()
             costs = None if event.costs is None else list(event.costs.items())
             packed = {"features": pack_entries(event.features, codec), "costs": costs}
-            yield Entry(ARMS, now).holding(event._asdict() | packed, codec)
+            yield _entry(ARMS, now, None, event._asdict() | packed, codec)
         elif isinstance(event, Pacer):
-            yield Entry(BUDGET, now).holding(pacer_record(event))
+            yield _entry(BUDGET, now, None, pacer_record(event))
         elif isinstance(event, Resumed):
             yield from _entries_of(event.tickets, now)
 

@@ -162,7 +162,7 @@ class Catalogue:
         offered = [self._offered(request)[1] for request in requests]
         contexts = self.encoders.contexts([request.context for request in requests])[1]
         for request, context, items in zip(requests, contexts, offered, strict=True):
-            yield self._scored(context, items, request.size or 1, spending)
+            yield self._scored(request, context, items, spending)
 
     def scores(self, contexts: Sequence[Context]) -> np.ndarray | None:
         rows = []
@@ -257,11 +257,11 @@ class Catalogue:
         return encoders, offer
 
     def _scored(
-        self, context: np.ndarray, offer: OfferedItems, size: int, spending: Spending | None
+        self, request: Request, context: np.ndarray, offer: OfferedItems, spending: Spending | None
     ) -> Offer:
         items, book, rows, settings = self.arms, self.records, offer.rows, self.encoders.settings
         records = book.of(offer.names) if rows is None else items[book.table][rows]
-        costs = scored = rough = None
+        size, costs, scored, rough = request.size or 1, None, None, None
         if spending is not None:
             costs = spending.expected(offer.names) if rows is None else items["costs"][rows, 0]
         share, mask = book.defaults.random_share, offer.available
@@ -281,4 +281,4 @@ class Catalogue:
         pairs, records = joined(context[None], offer.vectors[seen]), records[seen]
         answer = self.model.compare(pairs, book.standing(records), book.summary(records))
         features_of = partial(offer.features_of, shape=getattr(self.encoders.item, "shape", None))
-        return Offer(offer.names, mask, answer, features_of, costs, None, scored, rough)
+        return Offer(request, offer.names, mask, answer, None, features_of, costs, scored, rough)

@@ -4,7 +4,7 @@ import json
 import re
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from torchbandits.data.codec import ContextCodec
 
@@ -20,7 +20,6 @@ STATE = "state"  # a change that workers follow by loading the latest snapshot
 SQLITE_START = b"SQLite format 3\0"
 
 _URL = re.compile(r"://|:.*@|password=")  # a mistyped URL must not be taken for a path, and shown
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Entry(NamedTuple):
@@ -30,10 +29,6 @@ class Entry(NamedTuple):
     reward: float | None = None
     record: str | None = None  # JSON, in ASCII since PostgreSQL's text cannot hold every string
     arrays: bytes | None = None
-
-    def holding(self, record: Any, codec: ContextCodec | None = None) -> Self:
-        arrays = bytes(codec.blob) if codec is not None and codec.blob else None
-        return type(self)(*self[:4], _encode(record), arrays)
 
     def contents(self) -> tuple[Any, ContextCodec]:
         return json.loads(self.record or "{}"), ContextCodec(self.arrays or b"")
