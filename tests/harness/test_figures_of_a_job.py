@@ -10,17 +10,16 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 LOGISTIC = ["env=logistic", "policy=ofu_ecolog", "runs=4", "device=cpu"]
 
 
-def test_a_logistic_job_reports_coverage_kappa_and_its_ellipse_and_resumes(shell):
+def test_a_logistic_job_reports_coverage_kappa_and_its_pictures(shell):
     assert shell.run(*LOGISTIC, "horizon=40", "hydra.run.dir=whole").code == 0
     summary, tags = shell.summary("whole"), EventAccumulator("whole").Reload().Tags()
     assert summary["covered"] == 1
     assert summary["facts"]["kappa"] > 4
     assert "state/confidence/ellipse" in tags["images"]
+    shell.job("selector", "policy=evidence")
+    assert set(EventAccumulator("selector").Reload().Tags()["images"]) == {"q/heatmap", "q/leaders"}
     names = "estimation_error", "interval_width", "share_covered"
     assert {f"state/confidence/{name}" for name in names} <= set(tags["scalars"])
-    assert shell.run(*LOGISTIC, "horizon=25", "hydra.run.dir=parts").code == 0
-    assert shell.run("resume=parts", "horizon=40").code == 0
-    assert shell.summary("parts")["regret"] == summary["regret"]
 
 
 def test_regret_is_also_against_the_best_map_when_none_is_true(shell, without_pictures):

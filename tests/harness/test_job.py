@@ -246,7 +246,7 @@ def test_a_study_that_is_run_only_among_the_slow_tests_has_nothing_new(shell, st
     [
         pytest.param(path.stem, marks=[pytest.mark.slow] if path.stem in LIKE else [])
         for path in sorted(Path(config_path()).glob("experiment/*"))
-        if path.stem != "layers"
+        if path.stem not in ("confidence", "layers")  # they have tests of their own
     ],
 )
 def test_each_study_runs_all_its_jobs(shell, study):

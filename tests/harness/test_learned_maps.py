@@ -14,8 +14,8 @@ BESIDE_ONE = ["features.auto=null", "+features.plain._target_=torch.nn.Identity"
 @pytest.mark.parametrize("policy", ["alexp", "stacking"])
 def test_a_job_charts_the_losses_and_resumes_to_the_same_figures(shell, policy):
     command = [*TABLE, *QUICK, *BESIDE_ONE, f"policy={policy}"]
-    assert shell.run(*command, "horizon=30", "hydra.run.dir=whole").code == 0
-    assert shell.run(*command, "horizon=17", "hydra.run.dir=parts").code == 0
+    shell.play("whole", *command, "horizon=30")
+    shell.play("parts", *command, "horizon=17")
     assert shell.run("resume=parts", "horizon=30").code == 0
     whole, parts = shell.summary("whole"), shell.summary("parts")
     assert whole["models"][:2] == ["plain", "learned"]

@@ -1,6 +1,7 @@
 """What TensorBoard and `curves.npz` show of q_t, during a job and after it."""
 
 import io
+import warnings
 
 import numpy as np
 import pytest
@@ -67,6 +68,16 @@ def test_a_long_job_shows_its_leaders_and_heatmap_between_its_samples(tmp_path, 
     heatmap = events.Images("q/heatmap")[-1]
     assert heatmap.step == 23
     assert Image.open(io.BytesIO(heatmap.encoded_image_string)).width > WIDTH
+
+
+def test_names_in_other_scripts_are_drawn_and_still_differ():
+    def picture(name):
+        return weights_heatmap(np.array([1, 2]), np.eye(2), [name, "a"], None)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # Matplotlib warns of a character that its fonts lack
+        assert not np.array_equal(picture("数据"), picture("模型"))
+        assert not np.array_equal(picture("\U000f0001"), picture("\U000f0002"))
 
 
 def test_charts_are_few_but_the_first_map_always_has_one():

@@ -33,6 +33,7 @@ def own_workers():
     get_reusable_executor(reuse=True).shutdown()
 
 
+@pytest.mark.slow
 def test_joblib_gives_the_same_figures_and_outlives_a_failed_job(shell, own_workers):
     assert shell.run(*SWEEP, "policy=alexp", "hydra.sweep.dir=basic").code == 0
     Path("conf/policy").mkdir()
@@ -66,7 +67,8 @@ def test_the_slurm_config_composes_and_requeues(shell):
 
 def test_a_killed_sweep_skips_what_finished_and_resumes_the_rest(shell, monkeypatch):
     grid = [*SWEEP, "checkpoint_seconds=0"]
-    shell.run(*grid, "policy=uniform,evidence,naive", "hydra.sweep.dir=unbroken")
+    for policy in ("uniform", "evidence", "naive"):
+        shell.play(f"unbroken/{policy}", *grid[1:], f"policy={policy}")
     shell.run(*grid, "policy=uniform", "hydra.sweep.dir=sweep")
     first = jobs("sweep")["uniform"] / "summary.json"
     written = first.stat().st_mtime_ns

@@ -35,7 +35,7 @@ def digit_checkpoints(epochs: Sequence[int] = (1, 5, 40)) -> dict[str, nn.Module
     It stands in for a user's own network. Its weights follow from torch's global seed.
     """
     pixels, labels = (part[:TRAINING_DIGITS] for part in _digits())
-    network, checkpoints = nn.Sequential(), {}
+    network, checkpoints = nn.Sequential(), dict[str, nn.Module]()
     for number, sizes in enumerate(pairwise((64, 64, 48, 32)), 1):
         network.add_module(f"linear{number}", nn.Linear(*sizes))
         network.add_module(f"layer{number}", nn.ReLU())

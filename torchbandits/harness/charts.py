@@ -3,6 +3,7 @@
 import math
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,13 @@ from torch.utils.tensorboard import SummaryWriter, summary
 
 from torchbandits.harness.curves import Arrays
 from torchbandits.harness.escape import for_markdown, for_tag
-from torchbandits.harness.pictures import confidence_ellipse, leaders_picture, weights_heatmap
+from torchbandits.harness.pictures import (
+    confidence_ellipse,
+    leaders_picture,
+    leading_maps,
+    map_styles,
+    weights_heatmap,
+)
 from torchbandits.harness.recorder import ARRAYS, Recorder
 from torchbandits.harness.records import EVENTS, Job, flatten
 
@@ -42,7 +49,8 @@ class Charts:
         for old in folder.glob(f"{EVENTS}.*"):
             old.unlink()
         # `purge_step` makes a TensorBoard that is watching forget the events that were there.
-        self.recorder, self.events = recorder, SummaryWriter(folder, purge_step=0, max_queue=1000)
+        self.events: Any = SummaryWriter(folder, purge_step=0, max_queue=1000)
+        self.recorder = recorder
         self.environment = recorder.simulation.environment
         self.names = recorder.simulation.policy.candidates
         true_maps = self.environment.true_model()
@@ -51,6 +59,7 @@ class Charts:
         self.section = "top_maps" if true_maps is None else "top_maps_of_first_run"
         self._written = 0  # how many of the sampled rounds are in the event file
         self._charted: list[int] = []  # the maps that have a chart
+        self._pictured: dict[int, None] = {}  # those that have had a line, and keep its colour
         self._write_hyperparameters(job)
         self.events.add_custom_scalars(LAYOUT)
         self.events.flush()
@@ -103,7 +112,9 @@ class Charts:
             self._write_picture("state/confidence/ellipse", picture)
         rounds, values = self.recorder.sampled.until(self.recorder.played)
         if self.shown in values:
-            picture = leaders_picture(rounds, values[self.shown], self.names, self.true_map)
+            self._pictured |= dict.fromkeys(leading_maps(values[self.shown], self.true_map))
+            looks = map_styles(self.names, [self.names[j] for j in self._pictured])
+            picture = leaders_picture(rounds, values[self.shown], self.names, self.true_map, looks)
             self._write_picture("q/leaders", picture)
         self.events.flush()
 

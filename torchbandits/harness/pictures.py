@@ -69,11 +69,14 @@ def draw_leaders(
 
 
 def leaders_picture(
-    rounds: NDArray, weights: NDArray, names: Sequence[str], true_map: int | None
+    rounds: NDArray,
+    weights: NDArray,
+    names: Sequence[str],
+    true_map: int | None,
+    looks: Mapping[str, Style],
 ) -> NDArray:
     """TensorBoard's own charts give one colour to a job, and so to all of its maps."""
     shown = leading_maps(weights, true_map)
-    looks = map_styles(names, [names[j] for j in shown])
     styles = {j: looks[names[j]] | {"label": map_label(names, j, true_map)} for j in shown}
     figure = Figure(figsize=(4.2, 4.4), dpi=100)
     axes = figure.add_axes((0.16, 0.42, 0.79, 0.55))

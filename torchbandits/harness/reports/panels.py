@@ -135,7 +135,8 @@ def weights_over_rounds(job: Result, looks: dict[str, Style], axes: Axes) -> Non
     by_run = job.curves.get("q_by_run")
     if true_map is None and by_run is not None and by_run.shape[-1] == len(names):
         for j in (j for j in shown if weights[-1, j] >= BANDED_WEIGHT):
-            add_band(axes, rounds, *np.quantile(by_run[..., j], [0.1, 0.9], axis=0), styles[j])
+            low, high = np.quantile(by_run[..., j], [0.1, 0.9], axis=0)
+            add_band(axes, rounds, low, high, styles[j])
     axes.set_xscale("log")
 
 
