@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import CachingConfigRepository, ConfigRepository
 from hydra._internal.hydra import Hydra
 from omegaconf import grammar_parser
 
@@ -111,6 +112,7 @@ def kept_jobs(tmp_path_factory):
 def quicker_hydra(monkeypatch):
     """Hydra takes most of a small job's time: it reads each file anew, and composes twice."""
     get_mode, load_config = Hydra.get_mode, ConfigRepository.load_config
+    load_sweep_config = ConfigLoaderImpl.load_sweep_config
 
     def mode_if_it_can_be_set(self, config_name, overrides):
         can_be_set = any(each.startswith(("experiment=", "hydra.mode=")) for each in overrides)
@@ -124,7 +126,20 @@ def quicker_hydra(monkeypatch):
             loaded_configs[key] = load_config(self, config_path)
         return copy.deepcopy(loaded_configs[key])
 
+    def shallow(self, delegate):
+        self.delegate, self.cache = copy.copy(delegate), {}
+
+    def compose_once(self, master_config, overrides):
+        """A sweep composes each job to plan it, and again to launch it."""
+        composed = vars(self).setdefault("composed", {})
+        if tuple(overrides) in composed:
+            return composed.pop(tuple(overrides))
+        composed[tuple(overrides)] = load_sweep_config(self, master_config, overrides)
+        return composed[tuple(overrides)]
+
     monkeypatch.setattr(ConfigRepository, "load_config", read_once)
+    monkeypatch.setattr(CachingConfigRepository, "__init__", shallow)
+    monkeypatch.setattr(ConfigLoaderImpl, "load_sweep_config", compose_once)
     monkeypatch.setattr(Hydra, "get_mode", mode_if_it_can_be_set)
     monkeypatch.setattr("omegaconf.base.parse", parse_once)
 

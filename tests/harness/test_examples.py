@@ -101,7 +101,9 @@ def test_links_lead_somewhere(page):
         assert target.exists(), link
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], link
+            assert anchor in [
+                re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings
+            ], link
 
 
 def printed_by(script, shell, monkeypatch):
@@ -124,11 +126,13 @@ def test_a_users_own_checkpoint_wins(shell, monkeypatch):
     assert weights["untrained"] < 0.1
 
 
+@pytest.mark.slow
 def test_the_recommender_finds_each_taste_again_after_its_films_change(shell, monkeypatch):
     shares = re.findall(r"(\d+)%", printed_by("recommender.py", shell, monkeypatch))
     assert min(map(int, shares[1:])) >= 75  # a blind choice has about 20
 
 
+@pytest.mark.slow
 def test_the_router_with_a_budget_keeps_to_it_and_beats_blind_routing(shell, monkeypatch):
     printed = printed_by("budget_router.py", shell, monkeypatch)
     share, quality, blind = map(float, re.findall(r"\d+\.\d+", printed))

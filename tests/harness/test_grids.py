@@ -29,10 +29,10 @@ def policy_of(name):
 
 
 def test_a_key_applies_to_the_policies_that_have_it(shell):
-    sweep(shell, "policy=alexp,evidence", "policy.optimism=0,2.5", "policy.rule=mixture")
+    sweep(shell, "policy=alexp,evidence", "policy.optimism=0,2.5", "policy.negligible=0.01")
     assert folders() == ["alexp,optimism=0", "alexp,optimism=2.5", "evidence"]
     assert policy_of("alexp,optimism=2.5")["optimism"] == 2.5
-    assert policy_of("evidence")["rule"] == "mixture"
+    assert policy_of("evidence")["negligible"] == 0.01
 
 
 @pytest.mark.slow

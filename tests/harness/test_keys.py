@@ -30,15 +30,16 @@ def test_names_become_overrides(library, command):
 
 
 def test_one_fault_is_told_in_each_callers_words(shell):
-    Path("rows.csv").write_text("Title\n" + Path("rows.csv").read_text())
-    with pytest.raises(ValueError, match="set `skip_rows=1`"):
-        Table("rows.csv", "side")
-    assert shell.refusal(*TABLE, main=cli.main).endswith("set env.skip_rows=1\n")
-    assert shell.refusal("log.path=rows.csv", main=rank.main).endswith("set log.skip_rows=1\n")
+    with pytest.raises(FileNotFoundError, match="`path`"):
+        Table("missing.csv", "side")
+    assert "env.path" in shell.refusal(*TABLE, "env.path=missing.csv", main=cli.main)
+    assert "log.path" in shell.refusal("log.path=missing.csv", main=rank.main)
 
 
 def test_no_message_below_the_commands_is_in_their_words():
-    override = re.compile(r"\b(env|log)\.(?!arms)[a-z]|\benv=|\b(policy|features)=[a-z_]++(?!\()")
+    override = re.compile(
+        r"\b(env|log)\.(?!arms)[a-z_]++(?!\()|\benv=|\b(policy|features)=[a-z_]++(?!\()"
+    )
     package, found = Path(torchbandits.__file__).parent, []
     for path in set(package.rglob("*.py")) - set(package.glob("harness/**/*.py")):
         nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))

@@ -15,7 +15,7 @@ from typing import Self
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.errors import ConfigCompositionException
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from torchbandits.harness.escape import for_folder
 from torchbandits.harness.records import (
@@ -29,6 +29,8 @@ from torchbandits.harness.records import (
 )
 
 Overrides = tuple[str, ...]
+
+_NESTED_KEY = re.compile(r"\w+(\.\w+)+=")
 
 SELF_EXPLAINING = ("policy", "env", "env.path")  # their values stand first, without the key
 
@@ -67,31 +69,61 @@ def plan_grid(grid: list[list[str]], config: DictConfig, loader: ConfigLoader) -
     return jobs
 
 
-def distinct_jobs(grid: list[list[str]], compose: Callable[[Overrides], object]) -> list[list[str]]:
-    """Each job keeps the keys that its config has. A key that no job has is an error."""
-    refusals: dict[str, ConfigCompositionException] = {}
+def distinct_jobs(
+    grid: list[list[str]], compose: Callable[[Overrides], DictConfig]
+) -> list[list[str]]:
+    """Each job keeps the keys that its config has. A key that no job has is an error.
+
+    Composing is slow, so once a choice of groups has lacked a key, its config is kept to look in.
+    """
+    configs: dict[Overrides, DictConfig] = {}
+    dropped: dict[str, Overrides] = {}  # for each key, a job that would be refused for it
 
     @cache
     def applicable(overrides: Overrides) -> Overrides:
-        try:
-            compose(overrides)
-        except ConfigCompositionException as error:
-            if (refused := _refused(error, overrides)) is None:
-                raise
-            refusals.setdefault(_key(refused), error)
-            return applicable(tuple(item for item in overrides if item != refused))
-        return overrides
+        groups = tuple(item for item in overrides if not _NESTED_KEY.match(item))
+        lacking = [item for item in overrides if _lacks(configs.get(groups), item, overrides)]
+        if not lacking:
+            try:
+                compose(overrides)
+                return overrides
+            except ConfigCompositionException as error:
+                if (refused := _refused(error, overrides)) is None:
+                    raise
+            lacking = [refused]
+            if refused not in groups and groups not in configs:
+                with suppress(ConfigCompositionException):  # a group is lacking too
+                    configs[groups] = compose(groups)
+        kept = tuple(item for item in overrides if item not in lacking)
+        dropped.update({_key(item): (item, *kept) for item in lacking})
+        return applicable(kept)
 
     jobs: list[Overrides] = []
     for overrides in grid:
-        # Composing is slow, and the values of the keys that a job lacks make no other job.
+        # The values of the keys that a job lacks make no other job.
         if not any(set(job) <= set(overrides) for job in jobs):
             jobs.append(applicable(tuple(overrides)))
     used = {_key(override) for job in jobs for override in job}
-    for key, error in refusals.items():
+    for key, (item, *others) in dropped.items():
         if key not in used:
-            raise error
+            compose((*applicable(tuple(others)), item))  # Hydra says what is wrong
     return [list(job) for job in jobs]
+
+
+def _lacks(config: DictConfig | None, override: str, overrides: Overrides) -> bool:
+    """Whether `config` surely has no place for `override`, whatever the others put in it."""
+    key, node = _key(override), config
+    parents = (f"{_key(item)}." for item in overrides if _NESTED_KEY.match(item))
+    if not _NESTED_KEY.match(override) or key.startswith(tuple(parents)):
+        return False
+    for part in key.split("."):
+        if not isinstance(node, DictConfig):
+            return False
+        if part not in node.keys():  # noqa: SIM118, as `in` passes over a value that is missing
+            return True
+        is_plain = not (OmegaConf.is_missing(node, part) or OmegaConf.is_interpolation(node, part))
+        node = node[part] if is_plain else None
+    return False
 
 
 def _refused(error: BaseException, overrides: Sequence[str]) -> str | None:
