@@ -36,38 +36,6 @@ class Randomness(nn.Module):
         self.generator.set_state(state.cpu().clone())
 
 
-class UniformNumbers:
-    """The numbers that `Randomness.uniform` would give one by one, drawn many at a time."""
-
-    AHEAD = 256
-
-    def __init__(self, seed: int, stream: str) -> None:
-        self.generator, self.ahead = seeded_generator(seed, stream), list[float]()
-        self.start = self.generator.get_state()
-
-    def next(self) -> float:
-        if not self.ahead:
-            self.start = self.generator.get_state()
-            self.ahead = _uniform(self.AHEAD, self.generator).tolist()[::-1]
-        return self.ahead.pop()
-
-    def get_state(self) -> Tensor:
-        """That of a generator that has drawn only the numbers given out."""
-        if not self.ahead:
-            return self.generator.get_state()
-        generator = torch.Generator("cpu").set_state(self.start)
-        _uniform(self.AHEAD - len(self.ahead), generator)
-        return generator.get_state()
-
-    def set_state(self, state: Tensor) -> None:
-        self.generator.set_state(state.cpu().clone())
-        self.ahead = []
-
-
-def _uniform(count: int, generator: torch.Generator) -> Tensor:
-    return torch.rand(count, generator=generator, device="cpu", dtype=torch.float32)
-
-
 def continue_streams(new: nn.Module, old: nn.Module) -> None:
     """Let a module that replaces `old` go on with its random numbers, and not repeat them."""
     streams = dict(old.named_modules())

@@ -52,7 +52,7 @@ def dense_plays(agents, offer):
         (1, [1], 1, {}),
         (3, [2, 3, 2, 7, 2, 2], 37, {"exploration": UCB(1.5)}),
         (2, [4, 1, 12], 16, {"exploration": Greedy()}),
-        (2, [2, 6], 21, {"estimator": ecolog, "exploration": UCB()}),
+        (2, [2, 6], 21, {"estimator": partial(ecolog, norm_bound=6.0), "exploration": UCB()}),
     ],
 )
 @pytest.mark.parametrize("masked", [False, True])

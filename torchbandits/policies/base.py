@@ -497,11 +497,3 @@ def draw(probabilities: Tensor, random: Randomness) -> Tensor:
     require_values(level, lambda values: (values > 0).all(), NO_CHANCE)
     reached = torch.searchsorted(cumulative, level).squeeze(-1)
     return reached.clamp_max_(probabilities.shape[-1] - 1)  # a NaN's error may be deferred
-
-
-def draw_one(probabilities: ndarray, uniform: float) -> int:
-    """`draw` for a single row, given its uniform number."""
-    if probabilities[likeliest := int(probabilities.argmax())] == 1:  # the usual case of UCB
-        return likeliest
-    cumulative = np.add.accumulate(probabilities, dtype=np.float64)
-    return int(cumulative.searchsorted((1 - uniform) * cumulative[-1]))
