@@ -4,16 +4,19 @@ import argparse
 import itertools
 import multiprocessing
 import os
+import socket
 import sqlite3
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
 from multiprocessing.queues import Queue
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy
 import timing
@@ -29,6 +32,8 @@ from torchbandits.environments import Digits
 MAPS = {"one linear map": lambda: {"plain": nn.Identity()}, "the default maps": lambda: None}
 WARM_UP = 512  # decisions, after which the features' statistics are settled
 BATCH = 256
+ROUND_TRIP = 0.002  # seconds, to a server that is not on this machine
+CHOICES = 10  # for each reward
 SECONDS = 5.0  # for each number of workers
 
 
@@ -153,8 +158,11 @@ def work(store: str, rows: Rows, together: Barrier, results: Queue) -> None:
         together.wait()
         count, start, end = 0, time.process_time(), time.perf_counter() + SECONDS
         while time.perf_counter() < end:
-            decide(bandit, rows, 1)
-            count += 1
+            for x, label in itertools.islice(rows, CHOICES):
+                decision = bandit.choose(x)
+                is_right = decision.arm == label
+            bandit.learn(decision.id, is_right)
+            count += CHOICES
     results.put((count, time.process_time() - start))
 
 
@@ -168,16 +176,57 @@ def workers_cell(store: str, workers: int, rows: Rows) -> str:
 
 
 def throughput(arguments: argparse.Namespace) -> str:
-    """Rewarded decisions a second, and in brackets the workers' CPU time for each."""
+    """Decisions a second, of which a tenth are rewarded, and in brackets the workers' CPU time for each."""
     table, rows = [], digits()
-    stores = {"SQLite": new_file} | ({"PostgreSQL": new_schema} if arguments.postgres else {})
-    for name, new_store in stores.items():
+    stores: dict[str, Any] = {"SQLite": (new_file, nullcontext)}
+    if arguments.postgres:
+        stores["PostgreSQL, 2 ms away"] = new_schema, far_away
+    for name, (new_store, reach) in stores.items():
         with new_store(arguments) as store, opened(store) as bandit:
             decide_in_batches(bandit, rows, 10 * WARM_UP)
             decide(bandit, rows, 20)  # each fork would load the kernels again
-            cells = [workers_cell(store, workers, rows) for workers in (1, 2, 4)]
+            with reach(store) as address:
+                cells = [workers_cell(address, workers, rows) for workers in (1, 2, 4)]
         table.append([name, *cells, f"{os.getloadavg()[0]:.1f}"])
     return timing.markdown_table(["", "1 worker", "2 workers", "4 workers", "Load"], table)
+
+
+def relay(source: socket.socket, target: socket.socket, delay: float) -> None:
+    with suppress(OSError):
+        while data := source.recv(2**16):
+            if delay:
+                time.sleep(delay)
+            target.sendall(data)
+        target.shutdown(socket.SHUT_RDWR)
+
+
+def serve_as_proxy(listener: socket.socket, url: sqlalchemy.URL) -> None:
+    """Passes each connection on to the server, and delays what the client sends."""
+    host, port = url.host or str(url.query["host"]), url.port or 5432
+    while True:
+        client = listener.accept()[0]
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if host.startswith("/"):
+            (server := socket.socket(socket.AF_UNIX)).connect(f"{host}/.s.PGSQL.{port}")
+        else:
+            server = socket.create_connection((host, port))
+            server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for ends in (client, server, ROUND_TRIP), (server, client, 0):
+            threading.Thread(target=relay, args=ends).start()
+
+
+@contextmanager
+def far_away(store: str) -> Iterator[str]:
+    url, context = sqlalchemy.make_url(store), multiprocessing.get_context("fork")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (proxy := context.Process(target=serve_as_proxy, args=(listener, url))).start()
+        near = url.difference_update_query(["host"]).set(
+            host="127.0.0.1", port=listener.getsockname()[1]
+        )
+        try:
+            yield near.render_as_string(hide_password=False)
+        finally:
+            proxy.kill()
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from tests.store.workers import (
     assert_same_state,
     kinds,
     maps,
+    pass_time,
     right,
     take_turns,
 )
@@ -123,8 +124,7 @@ def test_pruning_keeps_the_state_and_all_that_is_recent_or_pending(worker, addre
     slow, waiting = bandit.choose_batch(CONTEXTS[:2])
     assert asleep.pending == 2
     take_turns([bandit], CONTEXTS[2:8])
-    later = time.time() + 100
-    monkeypatch.setattr(time, "time", lambda: later)
+    pass_time(monkeypatch, 100)
     bandit.learn(slow.id, 1)
     assert twin.pending == 1
     assert (bandit.prune(older_than=200), bandit.prune(older_than=50)) == (0, 6)

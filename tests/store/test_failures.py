@@ -25,6 +25,8 @@ from torchbandits import Bandit, StoreError
 NO_ROOM = """
 CREATE OR REPLACE FUNCTION no_room() RETURNS trigger LANGUAGE plpgsql AS
 $$ BEGIN RAISE disk_full USING MESSAGE = 'No space left on the disk'; END $$;
+CREATE CONSTRAINT TRIGGER no_room AFTER INSERT ON torchbandits_arrivals
+INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION no_room();
 CREATE CONSTRAINT TRIGGER no_room AFTER INSERT ON torchbandits_journal
 INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION no_room()
 """
@@ -36,7 +38,7 @@ def full_disk(address):
     if "://" in address:
         query(address, NO_ROOM)
         yield "disk"
-        query(address, "DROP TRIGGER no_room ON torchbandits_journal")
+        query(address, "DROP FUNCTION no_room CASCADE")
         return
     with disk_full_at(Path(f"{address}-wal").stat().st_size):
         yield "disk"
@@ -59,6 +61,8 @@ def test_each_call_fails_whole_and_succeeds_later(worker, address, trouble):
         lambda: bandit.add_arm("d"),
         lambda: bandit.add_map("new", nn.Tanh()),
     ]
+    if trouble is locked and "://" in address:  # there a choice needs no lock
+        calls.pop(0)()
     for call in calls:
         before = kinds(address)
         with trouble(address) as cause, pytest.raises(StoreError, match=f"the store .*: .*{cause}"):

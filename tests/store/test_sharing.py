@@ -2,12 +2,19 @@
 
 import multiprocessing
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.store.workers import ARMS, CONTEXTS, assert_same_state, kinds, maps, take_turns
+from tests.store.workers import (
+    ARMS,
+    CONTEXTS,
+    assert_same_state,
+    kinds,
+    maps,
+    pass_time,
+    take_turns,
+)
 from torchbandits import Bandit, UnknownError
 from torchbandits.bandit import store
 from torchbandits.data import read_log
@@ -124,8 +131,7 @@ def test_a_reward_that_was_in_time_is_replayed_however_late(worker, monkeypatch)
     first = worker(expire_after=60)
     rewarded, forgotten = first.choose_batch(CONTEXTS[:2])
     first.learn(rewarded.id, 1)
-    later = time.time() + 61
-    monkeypatch.setattr(time, "time", lambda: later)
+    pass_time(monkeypatch, 61)
     second = worker(expire_after=60)
     assert (second.expire(), first.expire(), first.pending, second.policy.rounds) == (1, 0, 0, 1)
     with pytest.raises(UnknownError):

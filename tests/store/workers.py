@@ -1,6 +1,7 @@
 """Comparing the workers of a store, and looking at its database from outside."""
 
 import json
+import time
 from contextlib import closing, contextmanager
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from tests.bandit.routing import ARMS, CONTEXTS, maps, right
 from torchbandits.bandit.saving import pack
 from torchbandits.data.journal.database import Database
+from torchbandits.data.journal.journal import Journal
 
 __all__ = ["ARMS", "CONTEXTS", "maps", "right"]
 
@@ -66,6 +68,12 @@ def kinds(address):
     """How many entries of each kind the journal holds."""
     both = "SELECT kind FROM torchbandits_journal UNION ALL SELECT kind FROM torchbandits_arrivals"
     return dict(query(address, f"SELECT kind, count(*) FROM ({both}) AS entries GROUP BY kind"))
+
+
+def pass_time(monkeypatch, seconds):
+    """On the database's clock, whichever that is."""
+    later = time.time() + seconds
+    monkeypatch.setattr(Journal, "now", lambda journal: later)
 
 
 def impatient(address):
