@@ -35,6 +35,13 @@ def test_a_key_applies_to_the_policies_that_have_it(shell):
     assert policy_of("evidence")["negligible"] == 0.01
 
 
+def test_so_it_does_in_a_sweep_that_a_users_primary_config_names(shell):
+    params = "{mode: MULTIRUN, sweeper: {params: {policy: 'uniform,evidence'}}}"
+    Path("conf/study.yaml").write_text(f"defaults: [config, _self_]\nhydra: {params}\n")
+    sweep(shell, "policy.negligible=0.01", mode=("--config-name", "study"))
+    assert policy_of("evidence")["negligible"] == 0.01
+
+
 @pytest.mark.slow
 def test_so_does_a_group_and_so_it_does_in_a_named_study(shell):
     groups = "policy=uniform,ucb", "policy/exploration=greedy,thompson"

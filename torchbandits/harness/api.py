@@ -1,6 +1,7 @@
 """`torchbandits.run`: a job from Python, with its curves as DataFrames."""
 
 import hashlib
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -46,7 +47,7 @@ class Result:
 
     @cached_property
     def q(self) -> pd.DataFrame:
-        """The weights, as their mean over runs: sampled rounds by maps. None without selection."""
+        """The weights, as their mean over runs: sampled rounds by maps, if there are any."""
         rounds = pd.Index(self.curves["sample_rounds"], name="round")
         maps = pd.Index(self.summary.get("models", []), name="map")
         return pd.DataFrame(self.curves.get("q"), rounds, maps)
@@ -135,8 +136,9 @@ def _name(thing: Any) -> str:
 
 
 def _digest(module: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for weights in module.parameters():
-        if not nn.parameter.is_lazy(weights):
-            digest.update(weights.detach().to("cpu", torch.float32).contiguous().numpy().data)
+    """Of its layers, as they print without any address, and of its weights."""
+    digest = hashlib.sha256(re.sub("0x[0-9a-f]+", "", repr(module)).encode())
+    for weights in module.state_dict().values():
+        if isinstance(weights, torch.Tensor) and not nn.parameter.is_lazy(weights):
+            digest.update(weights.to("cpu", torch.float32).contiguous().numpy().tobytes())
     return digest.hexdigest()

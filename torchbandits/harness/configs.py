@@ -57,11 +57,15 @@ def compose(
     """One job's config with its `hydra` node, as the command would compose it."""
     _refuse_passwords(*overrides)
     register_resolvers()
-    search = [f"hydra.searchpath=[{_quoted(f'file://{users.resolve()}')}]"] * users.is_dir()
+    first, second = config_path(), str(users.resolve())
+    file = f"{config_name.removesuffix('.yaml')}.yaml"
+    if (users / file).exists() and not Path(first, file).exists():
+        first, second = second, first  # Hydra seeks the primary config only in the first
+    search = [f"hydra.searchpath=[{_quoted(f'file://{second}')}]"] * users.is_dir()
     outer = GlobalHydra.instance().hydra  # the caller may be a Hydra program too
     GlobalHydra.instance().clear()
     try:
-        with hydra.initialize_config_dir(config_path(), version_base="1.3"):
+        with hydra.initialize_config_dir(first, version_base="1.3"):
             words = [*search, *map(_quoted_if_needed, overrides)]
             return hydra.compose(config_name, words, return_hydra_config=True)
     finally:
