@@ -28,14 +28,14 @@ def ecolog(
     require_clicks(problem)
     width, recipe = problem.layout.width, problem.recipe
     norm_bound = problem.norm_bound if norm_bound is None else norm_bound
-    options = defaults_of(ECOLog, recipe) | options
-    options |= {
+    shape: dict[str, Any] = {
         "batch_shape": (problem.runs, problem.layout.models),
         "arms": problem.arms if problem.per_arm else None,
         "prior_mean": problem.prior_mean,
         "dtype": problem.dtype,
         "device": "cpu",
     }
+    options = defaults_of(ECOLog, recipe) | options | shape
     if norm_bound is None and radius is None:
         of_sets = "radius", "delta", "memory"
         options = {name: value for name, value in options.items() if name not in of_sets}
@@ -43,7 +43,9 @@ def ecolog(
         return CalibratedECOLog(width, constants, **options)
     if norm_bound is None:
         norm_bound = recipe.resolve("ecolog/bound", AssumedBound()).per_feature * width**0.5
-    return ECOLog(width, norm_bound, **options | ({} if radius is None else {"radius": radius}))
+    if radius is not None:
+        options["radius"] = radius
+    return ECOLog(width, norm_bound, **options)
 
 
 def require_clicks(problem: Problem) -> None:

@@ -188,10 +188,6 @@ class CalibratedECOLog(WeightedECOLog):
             for new, known in zip(self._common_to_arms(), old._common_to_arms(), strict=True):
                 new[:, models.target] = known[:, models.source, :1]
 
-    def compile_step(self) -> None:
-        super().compile_step()
-        self.rival.compile_step()
-
     def _common_to_arms(self) -> list[Tensor]:
         return [self.weights, *(level.moments for level in (self.level, self.rival.level) if level)]
 

@@ -8,10 +8,17 @@ import warnings
 from typing import NamedTuple
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from torchbandits.checks import require_choice, require_count, require_finite, require_positive
+from torchbandits.checks import (
+    require_choice,
+    require_count,
+    require_finite,
+    require_positive,
+    require_values,
+)
 from torchbandits.estimators.ecolog.logit import slope
 from torchbandits.estimators.lasso.newton import FEW_COLUMNS, GramSystem, second_moments
 from torchbandits.estimators.lasso.subspace import Pages, solve_in_subspace
@@ -222,16 +229,21 @@ def solve(design: Design, targets: Tensor, goal: Goal, start: Solution, loss: st
 
 
 def relative_gap(gap: Tensor, unit: Tensor, tol: float) -> Tensor:
-    """`gap` / `unit`, with a warning if any problem is short of `tol`."""
+    """`gap` / `unit`, with a warning if any problem is short of `tol`. A round may defer that."""
+
+    def is_finite(gaps: ndarray) -> bool:
+        if tol < (largest := float(gaps.max())) < math.inf:
+            warnings.warn(
+                f"the group lasso stopped short of tol={tol:g} on {(gaps > tol).sum()} of "
+                f"{len(gaps)} problems, with a gap of up to {largest:.1e}; raise max_steps, tol "
+                "or the penalty",
+                ConvergenceWarning,
+                stacklevel=5,
+            )
+        return math.isfinite(largest)
+
     relative = gap / unit.clamp_min(torch.finfo(unit.dtype).tiny)
-    if not float(relative.max()) <= tol:
-        short = int((~(relative <= tol)).sum())
-        warnings.warn(
-            f"the group lasso stopped short of tol={tol:g} on {short} of {len(gap)} problems, "
-            f"with a gap of up to {float(relative.max()):.1e}; raise max_steps, tol or the penalty",
-            ConvergenceWarning,
-            stacklevel=3,
-        )
+    require_values(relative, is_finite, "the group lasso met NaN, infinity or too large a number")
     return relative
 
 

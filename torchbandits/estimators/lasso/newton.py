@@ -63,25 +63,32 @@ class Iterate(NamedTuple):
         return Point(self.fit, self.lengths, self.dual, self.factor)
 
 
-def minimise(system: System, goal: Goal, eta: Tensor) -> Iterate:
-    """Step from `eta` until every problem meets its tolerance, or the steps run out."""
+def minimise(system: System, goal: Goal, eta: Tensor, usual_support: int | None = None) -> Iterate:
+    """Step from `eta` until every problem meets its tolerance, or the steps run out.
+
+    With `usual_support`, a GPU takes its first steps without asking how many groups are in use.
+    """
     now = _visit(system, goal, eta)
     damping = torch.full_like(now.gap, FIRST_DAMPING)
-    return _descend(system, goal, now, damping)
+    return _descend(system, goal, now, damping, None if eta.is_cpu else usual_support)
 
 
-def _descend(system: System, goal: Goal, now: Iterate, damping: Tensor) -> Iterate:
+def _descend(
+    system: System, goal: Goal, now: Iterate, damping: Tensor, support: int | None = None
+) -> Iterate:
     interval = steps_between_checks(damping)
     for step in range(goal.max_steps):
         unsolved = (now.gap > goal.tolerance) & (damping < MOST_DAMPING)
-        if step % interval == 0:
-            remaining = int(unsolved.sum())
+        if support is None or (step > 0 and step % interval == 0):
+            counts = unsolved.sum(), now.eta.count_nonzero(-1).max()
+            remaining, support = torch.stack(counts).tolist()
             if remaining == 0:
                 break
-            if 2 * remaining <= len(unsolved) and len(unsolved) - remaining > 8:
+            mostly_solved = 2 * remaining <= len(unsolved) and len(unsolved) - remaining > 8
+            if mostly_solved and unsolved.is_cpu:
                 rest = goal._replace(max_steps=goal.max_steps - step)
                 return _descend_on(unsolved.nonzero()[:, 0], system, rest, now, damping)
-            size = _working_size(now.eta)
+        size = min(support + max(NEWCOMERS, support // 2), now.eta.shape[-1])
         trial = _visit(system, goal, _propose(system, now, damping, size))
         taken = unsolved & _improves(trial, now)
         now = trial if taken.is_cpu and taken.all() else _merge(taken, trial, now)
@@ -104,11 +111,6 @@ def _visit(system: System, goal: Goal, eta: Tensor) -> Iterate:
     penalties = spent * ratios
     gap = duality_gap(point.fit, penalties.sum(-1), (penalties * ratios).sum(-1), ratios)
     return Iterate(eta, ratios, point.fit + spent.sum(-1), gap, *point)
-
-
-def _working_size(eta: Tensor) -> int:
-    support = int(eta.count_nonzero(-1).max())
-    return min(support + max(NEWCOMERS, support // 2), eta.shape[-1])
 
 
 def _propose(system: System, now: Iterate, damping: Tensor, size: int) -> Tensor:
@@ -179,7 +181,8 @@ class GramSystem(NamedTuple):
     def solve(self, goal: Goal, norms: Tensor) -> Solution:
         if kernels.applies(self.moments, norms):
             return self._solve_fused(goal, norms)
-        end = minimise(self, goal, goal.per_threshold(norms))
+        # A solution needs no more groups than there are columns.
+        end = minimise(self, goal, goal.per_threshold(norms), self.groups.columns)
         eta = goal.with_fixed(end.eta)
         return Solution((eta @ self.membership) * end.dual, eta * end.lengths, end.gap)
 

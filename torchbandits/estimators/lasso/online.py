@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -153,7 +154,7 @@ class OnlineGroupLasso(Stateful):
             if weights is not None and (thresholds == 0).any():
                 fixed = fixed_eta(thresholds, self._energies())
             end, unit = self._solve(thresholds, fixed, start)
-        if not end.gap.isfinite().all():
+        if end.gap.is_cpu and not np.isfinite(end.gap.numpy()).all():  # name the cause
             require_finite("the history of features", self.history.columns)
             require_finite("the history of rewards", self.history.rewards)
         self.gap.copy_(relative_gap(end.gap, unit, self.tol))
