@@ -111,7 +111,7 @@ def test_state_from_one_path_goes_on_along_the_other(kind, shape):
         fused.load_state_dict(states[1])
     for name, value in plain.state_dict().items():
         other = fused.state_dict()[name]
-        if "tally" in name and "used" not in name:  # the last slot takes what is not kept
+        if "tally" in name:  # the last slot takes what is not kept
             value, other = (part.narrow(len(shape[0]), 0, 4) for part in (value, other))
         assert_near(other, value, torch.float64, slack=10)
 

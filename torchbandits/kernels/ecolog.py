@@ -2,7 +2,7 @@
 
 `kernels.groups` describes the arguments. A certificate is `(squared_radius, origin, bound)`, of
 `[beliefs, arms]` and `[beliefs, arms, dim]`; it has no beliefs under the plain rule. A tally is
-`(probe, keys, used, rows, sums)`, each with a first axis of beliefs, or of none.
+`(probe, keys, used, rows, sums)`: one probe, and the rest with a first axis of beliefs; or none.
 """
 
 import math

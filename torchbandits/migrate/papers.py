@@ -1,5 +1,6 @@
 """The state of the selectors, the lasso and ECOLog in formats 1 and 2, as format 3 keys it."""
 
+import re
 from typing import Any
 
 from torchbandits.migrate.old import Old
@@ -10,6 +11,7 @@ RENAMED = {
     "/_rows": "/vectors",
     "/_sums": "/totals",
 }
+DERIVED = re.compile(r"/rule/\w+/(keys|used)$")  # of a tally
 # The releases' defaults, where today's differ in what is stored or in how it is read.
 SECTIONS: dict[str, dict[str, Any]] = {
     "ecolog": {"radius": "certified"},
@@ -32,4 +34,4 @@ def paper_state(old: Old, tensors: Tensors) -> Tensors:
             key.replace(before, after) if "/rule/" in key else key: tensor
             for key, tensor in tensors.items()
         }
-    return tensors
+    return {key: tensor for key, tensor in tensors.items() if not DERIVED.search(key)}

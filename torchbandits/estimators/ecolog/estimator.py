@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torchbandits.estimators.ecolog.logit import check_clicks, forecast_logit, l
 from torchbandits.estimators.ecolog.rules import CertifiedRule, PaperRule, PlainRule, Sample
 from torchbandits.estimators.gaussian import BeliefViews, Kernel, Where
 from torchbandits.estimators.online import Forecast, OnlineEstimator
+from torchbandits.reindexing import Reindex
 
 MOST_MEMORY = 65_536
 
@@ -98,6 +99,11 @@ class ECOLog(OnlineEstimator):
         views, steps = self.belief.views, self._stretch(most)
         yield steps, (views.state, *self.rule.arrays(views))
         self._count(steps)
+
+    def take_over(self, old: Self, models: Reindex, arms: Reindex) -> None:
+        super().take_over(old, models, arms)
+        if isinstance(self.rule, CertifiedRule) and self.rule.tally is not None:
+            self.rule.tally.drop_views()  # a tally's keys follow from its vectors
 
     def _kernel(self, views: BeliefViews) -> Kernel:
         return kernels.ecolog.learn, self.rule.arrays(views)

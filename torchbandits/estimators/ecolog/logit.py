@@ -42,17 +42,17 @@ def implicit_step(mean: Tensor, variance: Tensor, reward: Tensor) -> Tensor:
     Mirrored to r = 0, t = ln|c| is the root of t + softplus(variance·eᵗ − mean). That is convex
     and increasing, so Newton's method from an upper bound falls to the root and never past it.
     """
-    sign = 1 - 2 * reward
+    one = torch.ones_like(variance)
+    sign = one.sub(reward, alpha=2)
     mean, variance = mean * sign, variance.clamp_min(1e-30)
     size = torch.minimum(mean.sigmoid(), softplus(mean + variance.log()) / variance)
-    size = size.clamp_min(1e-30)
+    log_size = size.clamp_min_(1e-30).log()  # it underflows where the reward was all but certain
     for _ in range(NEWTON_STEPS):
         move = size * variance
         beyond = move - mean
-        excess = softplus(beyond).add_(size.log())
-        size = size / excess.div_(move.mul_(beyond.sigmoid()).add_(1)).exp_()
-        size = size.clamp_min_(1e-30)  # it underflows where the reward was all but certain
-    return -sign * size
+        rise = one.addcmul(move, beyond.sigmoid())
+        size = log_size.addcdiv_(softplus(beyond).add_(log_size), rise, value=-1).exp()
+    return size.mul_(sign).neg_()
 
 
 def secant_curvature(point: Tensor, low: Tensor, high: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import pad, softplus
 
 from torchbandits.estimators.ecolog.logit import (
     Parabola,
@@ -74,29 +74,26 @@ def _empty_arrays(dtype: np.dtype) -> tuple[Any, Any]:
 
 
 class Tally(Stateful):
-    """Keeps the first `slots` distinct vectors of each belief, at O(slots + dim) a sample.
+    """Sums for each of the first `slots` distinct vectors of a belief, at O(slots·dim) a sample.
 
-    One more slot takes whatever is not kept, so that adding never branches on a GPU.
+    The first sum must count the samples, since a slot is free while that is 0. One more slot takes
+    whatever is not kept, so that adding never branches on a GPU.
     """
 
-    precise = ("totals",)
-    probe: Tensor
-    keys: Tensor  # x·probe, which finds a row without comparing every entry; infinite if free
-    used: Tensor
-    vectors: Tensor
-    totals: Tensor
+    precise = ("totals", "free_up_to")
+    vectors: Tensor  # `[..., slots + 1, dim]`
+    totals: Tensor  # `[..., slots + 1, sums]`
+    free_up_to: Tensor  # the count up to which each slot is free
 
     def __init__(self, like: Tensor, slots: int, sums: int) -> None:
         """`like` is `[..., dim]`."""
         super().__init__()
         *batch, dim = like.shape
         self.slots = slots
-        probe = torch.arange(2, dim + 2, device=like.device).to(like).sqrt()
-        self.register_buffer("probe", probe.expand_as(like).clone(), persistent=False)
-        self.register_buffer("keys", like.new_full((*batch, slots + 1), torch.inf))
-        self.register_buffer("used", like.new_zeros(*batch, 1, dtype=torch.long))
         self.register_buffer("vectors", like.new_zeros(*batch, slots + 1, dim))
         self.register_buffer("totals", like.new_zeros(*batch, slots + 1, sums, dtype=torch.float64))
+        counts = pad(self.totals.new_zeros(*batch, slots), (0, 1), value=math.inf)
+        self.register_buffer("free_up_to", counts, persistent=False)
 
     @property
     def rows(self) -> Tensor:
@@ -110,11 +107,15 @@ class Tally(Stateful):
 
     @cached_property
     def views(self) -> tuple[ndarray, ...]:
-        """The probe, keys, slots used, vectors and totals, each with one first axis of beliefs."""
-        axes = self.used.ndim - 1
-        arrays = [self.array(name) for name in ("probe", "keys", "used", "vectors", "totals")]
-        probe, keys, used, *rest = (each.reshape(-1, *each.shape[axes:]) for each in arrays)
-        return probe, keys, used.reshape(-1), *rest
+        """A probe, keys, the slots used, vectors and totals, each with one first axis of beliefs.
+
+        The kernel finds a vector by its key x·probe, and keeps the keys and counts up to date.
+        """
+        arrays = self.array("vectors"), self.array("totals")
+        vectors, totals = (each.reshape(-1, *each.shape[-2:]) for each in arrays)
+        probe = np.sqrt(np.arange(2, vectors.shape[2] + 2, dtype=vectors.dtype))[None]
+        used = (totals[:, :-1, 0] > 0).sum(1)
+        return probe, vectors @ probe[0], used, vectors, totals
 
     def restore(self, tensors: Tensors) -> None:
         """The kernel trusts these shapes."""
@@ -125,23 +126,21 @@ class Tally(Stateful):
 
     def _in_use(self) -> int:
         """Slots past this are free. Finding out would make a GPU wait, and a graph recompile."""
-        if not self.used.is_cpu or torch.compiler.is_compiling():
+        if not self.totals.is_cpu or torch.compiler.is_compiling():
             return self.slots
-        return max(int(self.used.max()), 1)
+        if "views" in vars(self):
+            return max(int(self.views[2].max()), 1)
+        return max(int(self.totals[..., :-1, 0].count_nonzero(-1).max()), 1)
 
     def add(self, x: Tensor, values: Tensor, active: Tensor | None) -> None:
         """`x` is `[..., dim]`, and `values` is `[..., sums]`."""
-        x = x.expand_as(self.probe).unsqueeze(-2)
-        key = torch.linalg.vecdot(x, self.probe.unsqueeze(-2))
-        distance, nearest = (self.keys[..., : self._in_use()] - key).abs_().min(-1, keepdim=True)
-        known = (self.vectors.gather(-2, nearest.unsqueeze(-1).expand_as(x)) == x).all(-1)
-        known &= distance.isfinite()
-        slot = nearest.where(known, self.used)
+        self.drop_views()
+        x, values = x.unsqueeze(-2).expand_as(self.vectors[..., :1, :]), values.unsqueeze(-2)
+        fits = (self.vectors == x).all(-1) | (self.totals[..., 0] <= self.free_up_to)
+        slot = fits.max(-1).indices  # the first, and free slots follow those in use
         if active is not None:
-            slot = slot.where(active.unsqueeze(-1), self.slots)
-        self.used.add_(slot == self.used).clamp_max_(self.slots)
-        self.keys.scatter_(-1, slot, key)
-        slot, values = slot.unsqueeze(-1), values.unsqueeze(-2)
+            slot = slot.where(active, self.slots)
+        slot = slot[..., None, None]
         self.vectors.scatter_(-2, slot.expand_as(x), x)
         self.totals.scatter_add_(-2, slot.expand_as(values), values)
 
@@ -201,7 +200,7 @@ class CertifiedRule(PlainRule):
     def arrays(self, belief: BeliefViews) -> tuple[Any, Any]:
         beta, origin = self.views
         tally = super().arrays(belief)[1] if self.tally is None else self.tally.views
-        if len(tally[0]) and tally[0].shape != (len(belief.mean), belief.dim):
+        if len(tally[0]) and tally[3].shape[::2] != (len(belief.mean), belief.dim):
             raise ValueError("the tally's shape does not fit its estimator's")
         shaped = beta.reshape(belief.leading), origin.reshape(belief.mean.shape)
         return (*shaped, float(self.norm_bound)), tally
@@ -224,9 +223,9 @@ class CertifiedRule(PlainRule):
         self, x: Tensor, mean: Tensor, squared_width: Tensor, origin: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The interval I that holds x·θ*."""
-        width, reach = squared_width.sqrt(), self.norm_bound * torch.linalg.vector_norm(x, dim=-1)
-        middle = torch.linalg.vecdot(origin, x)
-        least, most = middle - reach, middle + reach
+        width, length = squared_width.sqrt(), torch.linalg.vector_norm(x, dim=-1)
+        middle, bound = torch.linalg.vecdot(origin, x), self.norm_bound
+        least, most = middle.sub(length, alpha=bound), middle.add(length, alpha=bound)
         return (mean - width).clamp(least, most), (mean + width).clamp(least, most)
 
     def _rebuild(self, belief: Gaussian, tally: Tally) -> None:
@@ -267,9 +266,12 @@ def _rebuilds_at(updates: int) -> bool:
 
 def _record(minorant: Parabola, reward: Tensor) -> Tensor:
     """One sample's entry in the tally, `[..., 5]`."""
-    exact = Parabola(*(part.double() for part in minorant))
-    zero = torch.zeros_like(exact.point)
-    return torch.stack([zero + 1, zero + reward, *exact.about(zero)[1:]], -1)
+    parts = torch.ones_like(minorant.point), reward.expand_as(minorant.point), *minorant[1:]
+    entry = torch.stack([*parts, minorant.point], -1).double()
+    value, gradient, curvature, point = entry[..., 2:].unbind(-1)
+    value.addcmul_(gradient, point, value=-0.5)  # in place, as `Parabola.about` would give at 0
+    value.addcmul_(gradient.addcmul_(curvature, point, value=-1), point, value=-0.5)
+    return entry[..., :5]
 
 
 class PaperRule(PlainRule):
