@@ -335,16 +335,18 @@ class Shortfall(Stateful):
             own = scores[where[0]]
             return upper.sub_(own if own.ndim == upper.ndim else own[:, None]).relu_().square_()
 
-        shares, joint_share = (part.to(scores.dtype) for part in self._posterior())
-        squares = agents.average(squared_shortfall, offer, shares)
-        of_joint = joint.agents.average(squared_shortfall, joint.view(offer), joint.whole)
-        bonus = squares.lerp_(of_joint, joint_share).sqrt_()
+        squares = torch.zeros_like(scores)
+        parts = (agents, offer), (joint.agents, joint.view(offer))
+        for (some, seen), shares in zip(parts, self._posterior(), strict=True):
+            if not shares.is_cpu or shares.any():
+                squares += some.average(squared_shortfall, seen, shares.to(scores.dtype))
+        bonus = squares.sqrt_()
         return model.link(scores.add(bonus, alpha=self.defaults.overshoot))
 
     def _posterior(self) -> tuple[Tensor, Tensor]:
-        """Each agent's share if one is true, `[runs, agents]`, and the joint agent's share."""
-        sums, defaults = self.log_likelihoods, self.defaults
-        best, places = sums.topk(min(defaults.most_heard, sums.shape[1]))
-        shares = best.softmax(-1)
-        shares = torch.zeros_like(sums).scatter_(1, places, shares * (shares > defaults.negligible))
-        return shares, (self.joint_log_likelihood - best.logsumexp(-1, keepdim=True)).sigmoid()
+        """The w of the agents, `[runs, agents]`, and of the joint agent; 0 where negligible."""
+        sums = self.log_likelihoods
+        best, places = sums.topk(min(self.defaults.most_heard, sums.shape[1]))
+        shares = torch.cat([best, self.joint_log_likelihood], 1).softmax(-1)
+        shares *= shares > self.defaults.negligible
+        return torch.zeros_like(sums).scatter_(1, places, shares[:, :-1]), shares[:, -1:]
