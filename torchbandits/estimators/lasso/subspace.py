@@ -144,6 +144,6 @@ def solve_in_subspace(pages: Pages, groups: Groups, goal: Goal, start: Solution)
         coef = space.coefficients(residual, goal.with_fixed(eta))
         excess = pages.targets - pages.predict(coef) - space.combine(residual)
         outside = excess.square().sum()
-        if outside <= 0.75 * goal.tolerance or space.size >= goal.max_steps:
+        if not outside > 0.75 * goal.tolerance or space.size >= goal.max_steps:  # or is NaN
             norms = goal.with_fixed(eta) * end.lengths
             return Solution(coef[None], norms, end.gap + outside, pages.restore(excess)[None])
