@@ -116,6 +116,7 @@ def quicker_hydra(monkeypatch):
 
     def mode_if_it_can_be_set(self, config_name, overrides):
         can_be_set = any(each.startswith(("experiment=", "hydra.mode=")) for each in overrides)
+        can_be_set |= config_name not in ("config", "rank")
         return get_mode(self, config_name, overrides) if can_be_set else None
 
     def read_once(self, config_path):

@@ -161,6 +161,7 @@ def test_the_seconds_of_a_job_leave_out_rounds_that_load_code(shell, monkeypatch
             clock.now += 100
         return pay(self, arm)
 
+    numba.njit(lambda: 0)()  # its first compilation imports modules too
     shell.earlier_job("warm", "policy=uniform")
     monkeypatch.setattr(Legendre, "pay", slow_pay)
     monkeypatch.setattr(recorder, "time", SimpleNamespace(perf_counter=lambda: clock.now))
