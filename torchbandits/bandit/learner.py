@@ -309,7 +309,8 @@ class Learner:
                 self.spending.pacer = event  # type: ignore[union-attr]
             else:
                 self._teach()
-                self.unfinished = None  # arms that are refused leave nothing to finish
+                # Arms that are refused leave nothing to finish.
+                self.unfinished = None if isinstance(event, ArmChange) else events[done:]
                 self._change(event)
                 self.unfinished = events[done:]
         if pending.due:

@@ -258,10 +258,12 @@ class Pending:
         """Whether this decision was rewarded, has expired, or was learned from a log."""
         return id in self.ids and id not in self.waiting
 
+    def rewards(self) -> list[Heard]:
+        """Those that are held, or may be learned again."""
+        return list({h.ticket: h for h in (*self.held.values(), *(self.reported or ()))}.values())
+
     def tickets(self) -> list[Ticket]:
-        """Those that wait, and those whose rewards are held or may be learned again."""
-        heard = (each.ticket for each in (*self.held.values(), *(self.reported or ())))
-        return list(dict.fromkeys([*self.waiting.values(), *heard]))
+        return [*self.waiting.values(), *(heard.ticket for heard in self.rewards())]
 
     # No function is called between the steps of a move below, so Ctrl-C cannot split one.
 

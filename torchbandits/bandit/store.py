@@ -26,6 +26,7 @@ from torchbandits.data.journal.entries import (
     DECISION,
     DROP,
     EXPIRY,
+    REWARD,
     STATE,
     Entry,
     StoreError,
@@ -70,10 +71,14 @@ class Store:
         self.listener: Callable[[Sequence[Event], Learner], None] | None = None
         self.tidied, self.arrivals = -math.inf, 0
         self.renew_randomness()
-        journal, arms = self.journal, _digest(learner.source.arms.names)
+        journal, pending, arms = self.journal, learner.pending, _digest(learner.source.arms.names)
         try:
             if journal.about() is None:
-                entries = [*_entries_of(learner.pending.tickets(), 0), Entry(STATE, journal.now())]
+                ends = [Outcome(REWARD, h.ticket.id, h.time, h.reward) for h in pending.rewards()]
+                entries = [
+                    *_entries_of([*pending.tickets(), *ends], 0),
+                    Entry(STATE, journal.now()),
+                ]
                 journal.create(arms, entries, saving.snapshot(learner))
             format, first_arms = journal.about() or (FORMAT, arms)
             if format < FORMAT:
@@ -266,8 +271,8 @@ class Store:
             learner, now = self.current(), journal.now()
             start, stage, is_rebuilt = self.position, learner.stage, False
             learner.is_following, steps = False, plan(learner, now)
+            self._record([self._event_of(e) for e in journal.take_arrivals()], entries, now)
             try:
-                self._record([self._event_of(e) for e in journal.take_arrivals()], entries, now)
                 for events in steps:
                     self._record(events, entries, now)
                     is_rebuilt |= not all(isinstance(each, _REPLAYED) for each in events)
