@@ -46,10 +46,10 @@ def read(path: str | Path) -> Contents:
     if not path.is_file():
         raise FileNotFoundError(f"there is no saved bandit at {path}")
     with _naming_damage(path), safe_open(path, "pt", device="cpu") as file:
-        _check_format(path, version := (file.metadata() or {}).get(MARKER))
+        version = _checked_format(path, (file.metadata() or {}).get(MARKER))
         # Copied, since they are views of the file.
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        return _opened(tensors, int(version))
+        return _opened(tensors, version)
 
 
 def to_bytes(contents: Contents) -> bytes:
@@ -60,8 +60,8 @@ def to_bytes(contents: Contents) -> bytes:
 def from_bytes(data: bytes, name: str) -> Contents:
     with _naming_damage(name):
         tensors, header = load(data), json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-        _check_format(name, version := header["__metadata__"][MARKER])
-        return _opened(tensors, int(version))
+        version = _checked_format(name, header["__metadata__"][MARKER])
+        return _opened(tensors, version)
 
 
 def _sealed(contents: Contents) -> Tensors:
@@ -103,7 +103,7 @@ def _naming_damage(name: object) -> Iterator[None]:
         raise ValueError(f"{name} is truncated, damaged or not a saved bandit: {error}") from None
 
 
-def _check_format(path: object, version: str | None) -> None:
+def _checked_format(path: object, version: str | None) -> int:
     if version is None:
         raise ValueError(f"{path} is a safetensors file, but not a saved bandit")
     if version not in READABLE:
@@ -111,6 +111,7 @@ def _check_format(path: object, version: str | None) -> None:
             f"{path} has format {version:.20}, and this version of torchbandits reads "
             f"formats up to {FORMAT}: upgrade torchbandits"
         )
+    return int(version)
 
 
 def as_tensor(data: bytes | bytearray) -> Tensor:

@@ -86,7 +86,8 @@ def warm_start(log: Any, columns: dict[str, Any], learner: Learner, now: float) 
     settings, arms, pending = learner.settings, learner.source.arms, learner.pending
     waiting, ends = _open_in(log, learner) if is_store(log) else ({}, {})
     if _is_readable(log):
-        log = read_log(log, **{"propensity": None, "text": settings.text} | columns)
+        columns = {"propensity": None, "text": settings.text} | columns
+        log = read_log(log, **columns)
     elif columns:
         raise ValueError(f"{min(columns)}=… names a column, so it needs a file or a DataFrame")
     times, inferred, late = None, [], []
@@ -135,7 +136,8 @@ def _open_in(address: Any, learner: Learner) -> tuple[dict[str, Ticket], dict[st
     """A store's decisions that this bandit does not know: those that wait, and the others."""
     from torchbandits.data.journal.journal import Journal
 
-    waiting, ended, names = {}, {}, learner.source.model.features.arms.names
+    waiting, ended = dict[str, Ticket](), dict[str, Ticket]()
+    names = learner.source.model.features.arms.names
     with closing(Journal(address, create=False)) as journal:
         for entry, end in journal.history(None):
             if (id := str(entry.id)) not in learner.pending.ids and (end is None or waiting):

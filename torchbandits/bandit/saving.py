@@ -36,7 +36,7 @@ def pack(learner: Learner, with_tickets: bool = True) -> Contents:
     maps, is_catalogue = model.features.maps, isinstance(learner.source, Catalogue)
     model.watch.check()
     learned, tensors = _pack_model(model, codec) if model.features.started else (None, {})
-    record = {
+    record: Record = {
         "settings": learner.settings.record(),
         "recipe": model.features.recipe.sections,
         "maps": {

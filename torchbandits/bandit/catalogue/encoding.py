@@ -88,7 +88,7 @@ class Encoder(NamedTuple):
 
     @classmethod
     def restore(cls, record: dict[str, Any]) -> Self:
-        return cls(**record | {"rows": record["rows"] and HashedRows(**record["rows"])})
+        return cls(**record)._replace(rows=record["rows"] and HashedRows(**record["rows"]))
 
     @property
     def parts(self) -> tuple[int, ...]:
@@ -188,9 +188,8 @@ class Encoders(NamedTuple):
         return {side: encoder and encoder.record() for side, encoder in both.items()}
 
     def restored(self, record: dict[str, Any]) -> Self:
-        return self._replace(
-            **{side: each and Encoder.restore(each) for side, each in record.items()}
-        )
+        context, item = (record[s] and Encoder.restore(record[s]) for s in ("context", "item"))
+        return self._replace(context=context, item=item)
 
 
 def joined(contexts: np.ndarray, items: np.ndarray) -> np.ndarray:

@@ -130,7 +130,7 @@ class Database:
         self.cursor.execute(text + (LOCK.format(function=function) if lock else "SELECT ''"))
         while self.cursor.nextset():
             pass
-        return self.cursor.fetchone()[0] != "false"
+        return self.cursor.fetchall()[0][0] != "false"
 
     def _failure(self, error: Exception) -> StoreError:
         """In the driver's words. SQLAlchemy's own would show the statement."""
