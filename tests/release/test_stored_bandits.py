@@ -59,6 +59,8 @@ def test_a_saved_bandit_opens_whole_and_goes_on(unpack, name):
     case, expected = BANDITS[name], expectation(unpack, name)
     Bandit.load("bandit.safetensors", case.maps()).save("again.safetensors")
     bandit = Bandit.load("again.safetensors", case.maps())
+    history = bandit._current().source.model.history.memory
+    assert [example.reward for example in history] == expected["history"]
     assert_is_whole(bandit, case, expected, name[:5])
     assert_goes_on(Bandit.load("bandit.safetensors", case.maps()), case, expected)
 
