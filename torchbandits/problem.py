@@ -60,7 +60,7 @@ class Layout:
         """`[models]`"""
         return (self.index >= 0).sum(-1)
 
-    @property
+    @cached_property
     def shares_columns(self) -> bool:
         return bool(self.index[self.index >= 0].bincount().max() > 1)
 
