@@ -87,6 +87,7 @@ def test_clicks_need_not_wait_for_their_misses_to_expire(monkeypatch, reward, si
     paid, _ = play(bandit, 1500, lambda paid, _: 0 if paid else None, size=size, tick=tick)
     assert_fair(bandit.policy.taught[20:], paid, least=1400)
     assert len(bandit.policy.taught) <= 1500
+    assert np.count_nonzero(bandit.policy.taught[:20]) < 10
 
 
 def test_a_rare_dislike_changes_nothing_where_silence_is_said_to_be_a_miss():
@@ -145,6 +146,8 @@ def test_a_sorted_log_teaches_the_rates(order):
     bandit = Bandit(rates)
     bandit.warm_start(log.sort_values(order))
     assert bandit.choose().scores == pytest.approx(rates, abs=0.05)
+    (witness := Bandit(rates, policy=Witness)).warm_start(log.sort_values(order))
+    assert_fair(witness.policy.taught, log.reward.to_numpy(), least=3000)
 
 
 def test_clicks_alone_find_the_best_arm_and_its_rate_and_no_log_reports_a_miss(tmp_path):
