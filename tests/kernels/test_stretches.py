@@ -24,6 +24,8 @@ def simulation(policy, environment):
     [
         (ofu_ecolog, partial(Logistic, runs=37)),
         (ofu_ecolog, partial(Logistic, dim=1, arms=1)),
+        (ofu_ecolog, partial(Logistic, dim=4, arms=70, runs=20)),
+        (ofu_ecolog, partial(Logistic, dim=1, arms=50, runs=3)),
         (partial(ofu_ecolog, memory=0), partial(RareClicks, dim=50, intercept=-1, runs=3)),
         (partial(ofu_ecolog, discount=0.9), partial(Logistic, dim=7, arms=33, runs=18)),
     ],

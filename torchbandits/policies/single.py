@@ -97,7 +97,8 @@ class SingleAgent(AgentPolicy):
         estimator, (runs, arms, dim) = block.estimator, offer.columns.shape
         if not (type(self) is SingleAgent and self.unchanged and type(estimator) is ECOLog):
             return None
-        fits = block.shape == (runs, 1) and estimator.theta.dtype == rates.dtype
+        fits = block.shape == (runs, 1) and offer.available is None
+        fits = fits and estimator.theta.dtype == rates.dtype
         if not (fits and estimator.fuses() and block.fuses(offer, regret)):
             return None
         with estimator.stepped_by_kernel(min(most, -(-MOST_SCORES // (runs * arms)))) as stretch:

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from torchbandits import kernels
 from torchbandits.checks import require_between, require_choice, require_positive
 from torchbandits.estimators import Forecast
 from torchbandits.estimators.gaussian import Where
@@ -327,21 +329,42 @@ class Shortfall(Stateful):
         self, model: LassoModel, agents: Agents, joint: JointAgent, offer: Offer
     ) -> Tensor:
         """The raised rewards, `[runs, arms]`. Clicks are raised as logits, so they stay below 1."""
-        scores = model.scores(offer)
+        scores = model.scores(offer).contiguous()
+        squares = torch.zeros_like(scores)
+        parts = (agents, offer), (joint.agents, joint.view(offer))
+        for part, shares in zip(parts, self._posterior(), strict=True):
+            self._add_squares(squares, model, scores, *part, shares.to(scores.dtype))
+        return model.link(scores.add(squares.sqrt_(), alpha=self.defaults.overshoot))
+
+    def _add_squares(
+        self,
+        total: Tensor,
+        model: LassoModel,
+        scores: Tensor,
+        agents: Agents,
+        offer: Offer,
+        shares: Tensor,
+    ) -> None:
+        """`total` += Σ_j shares_j·(u_j − `scores`)₊²"""
 
         def squared_shortfall(block: Block, seen: Offer, where: Where) -> Tensor:
             mean, spread = block.estimator.belief.score(block.features(seen, where), where)
-            upper = model.score_of(block.estimator.link(mean.add_(spread, alpha=self.deviations)))
+            upper = mean.add_(spread, alpha=self.deviations)
+            if not model.scores_as(block.estimator):
+                upper = model.score_of(block.estimator.link(upper))
             own = scores[where[0]]
             return upper.sub_(own if own.ndim == upper.ndim else own[:, None]).relu_().square_()
 
-        squares = torch.zeros_like(scores)
-        parts = (agents, offer), (joint.agents, joint.view(offer))
-        for (some, seen), shares in zip(parts, self._posterior(), strict=True):
-            if not shares.is_cpu or shares.any():
-                squares += some.average(squared_shortfall, seen, shares.to(scores.dtype))
-        bonus = squares.sqrt_()
-        return model.link(scores.add(bonus, alpha=self.defaults.overshoot))
+        if all(b.fuses(offer, scores) and model.scores_as(b.estimator) for b in agents.blocks):
+            columns, bonus = agents.laid_out(offer)[0], np.array([self.deviations**2], np.float64)
+            for block in agents.blocks:
+                own = np.ascontiguousarray(shares.numpy()[:, block.places])
+                arrays = (*block.kernel_arrays()[:3], bonus), columns, own, scores.numpy()
+                work = np.count_nonzero(own) * scores.shape[1] * (block.estimator.dim**2 + 20)
+                add_squares = kernels.shortfall.add_squares
+                kernels.in_threads(add_squares, len(own), work, *arrays, total.numpy())
+        elif not shares.is_cpu or shares.any():
+            total += agents.average(squared_shortfall, offer, shares)
 
     def _posterior(self) -> tuple[Tensor, Tensor]:
         """The w of the agents, `[runs, agents]`, and of the joint agent; 0 where negligible."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchbandits.checks import require_between, require_positive
+from torchbandits.estimators import ECOLog, OnlineEstimator, Ridge
 from torchbandits.estimators.lasso import (
     OnlineGroupLasso,
     confidence_figures,
@@ -141,6 +142,10 @@ class LassoModel(nn.Module):
 
     def link(self, scores: Tensor) -> Tensor:
         return self.lasso.link(scores)
+
+    def scores_as(self, estimator: OnlineEstimator) -> bool:
+        """Whether its scores are known to be in the units of `scores`."""
+        return isinstance(estimator, ECOLog if self.lasso.loss == "logistic" else Ridge)
 
     def score_of(self, rewards: Tensor) -> Tensor:
         """The inverse of `link`."""
