@@ -14,6 +14,7 @@ from tests.estimators.lasso.reference import normal
 from torchbandits.estimators import ECOLog
 from torchbandits.estimators.ecolog.logit import secant_curvature
 from torchbandits.estimators.ecolog.rules import Tally
+from torchbandits.kernels import use_kernels
 
 
 def clicks(logits, seed=0):
@@ -134,6 +135,20 @@ def test_a_batch_gives_what_its_members_give_alone_and_idle_ones_stay():
     torch.testing.assert_close(batch.theta[1, 2], alone.theta)
     torch.testing.assert_close(batch.radius()[1, 2], alone.radius())
     assert alone.rule.tally.sums[:, 0].sum() == active[:, 1, 2].sum()
+
+
+def test_many_beliefs_are_rebuilt_as_torch_rebuilds_them():
+    x = normalize(normal(7, 3), dim=-1)[np.random.default_rng(0).integers(7, size=(60, 19))]
+    options = {"batch_shape": (19,), "prior_mean": normal(3) / 3, "dtype": torch.float64}
+    fused, plain = (ECOLog(3, 4.0, memory=5, **options) for _ in range(2))
+    for row in zip(x, clicks(x.sum(-1) - 1), strict=True):
+        fused.learn(*row)
+        with use_kernels(False):
+            plain.learn(*row)
+    for found, expected in zip(
+        fused.interval(x[0, :, None]), plain.interval(x[0, :, None]), strict=True
+    ):
+        torch.testing.assert_close(found, expected, atol=1e-6, rtol=0)
 
 
 def test_the_tally_sums_equal_rows_and_drops_new_ones_when_full():

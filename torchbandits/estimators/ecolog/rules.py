@@ -10,6 +10,7 @@ from numpy import ndarray
 from torch import Tensor
 from torch.nn.functional import pad, softplus
 
+from torchbandits import kernels
 from torchbandits.estimators.ecolog.logit import (
     Parabola,
     implicit_step,
@@ -24,6 +25,7 @@ from torchbandits.estimators.ridge import CREDIBLE_DEVIATIONS
 from torchbandits.state import Stateful, Tensors, restore_by_name
 
 REBUILD_GROWTH = 1.2  # of the number of updates, from one rebuild to the next
+FUSED_BELIEFS, FUSED_WIDTH = 16, 32  # fewer or wider beliefs are rebuilt faster by torch
 PAPER_NEWTON_STEPS = 12
 
 
@@ -189,7 +191,14 @@ class CertifiedRule(PlainRule):
         if self._entry is not None:
             self.tally.add(*self._entry)  # compiled, this would copy the whole tally
             self._entry = None
-        if _rebuilds_at(updates):
+        if not _rebuilds_at(updates):
+            return
+        beliefs = self.squared_radius.numel()
+        if belief.fuses() and beliefs >= FUSED_BELIEFS and belief.dim <= FUSED_WIDTH:
+            work = beliefs * self.tally.slots * (belief.dim**2 + 200)
+            arguments = belief.views.state, *self.arrays(belief.views)
+            kernels.in_threads(kernels.rebuild.rebuild, beliefs, work, *arguments)
+        else:
             self._rebuild(belief, self.tally)
 
     def stretch(self, updates: int, rows: int) -> int:

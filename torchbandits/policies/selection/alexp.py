@@ -160,6 +160,8 @@ class ALEXP(Selector):
         if self.rule == "average":
             plays = share_best(self._average_scores(offer), offer).mean(1)
         gamma = min(1.0, self.uniform_rate(self.rounds + 1, self.problem))
+        if offer.available is None:
+            return plays.mul_(1 - gamma).add_(gamma / self.problem.arms)
         return plays.lerp_(self.uniform(offer), gamma)
 
     def preferences(self, offer: Offer) -> Tensor:
