@@ -1,7 +1,7 @@
-"""Stacking: its weights, its two paths, and what it does on noisy, drifting and wild rewards."""
+"""Stacking: its two paths, its stored state, and its play on noisy, moving and wild rewards."""
 
-import itertools
 import warnings
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -13,11 +13,12 @@ from torchbandits.evaluation import Simulation
 from torchbandits.features import Ranks, kernel_maps, linear_maps, noise_maps
 from torchbandits.features.maps.steps import SPARE
 from torchbandits.kernels import use_kernels
-from torchbandits.kernels.constants import CLOCK, COUNT, PULLS, WINS
+from torchbandits.policies.base import Records, draw
 from torchbandits.policies.selection import Evidence, Stacking
-from torchbandits.policies.selection.stacking import rule
-from torchbandits.policies.selection.stacking.weights import MOST_MEMBERS, least_on_simplex
 from torchbandits.problem import Layout, Offer, Problem
+from torchbandits.randomness import Randomness
+from torchbandits.recipe import Recipe
+from torchbandits.state import restore, stored
 
 
 def play(bandit, contexts, rewards):
@@ -36,8 +37,9 @@ def without_context(rewards, reward):
     layout = Layout.side_by_side(["mean"], [1])
     policy = Stacking(Problem(runs, arms, layout, per_arm=True, reward=reward))
     offer, played = Offer(torch.ones(1, 1, 1), layout.index), []
+    random = Randomness(0, "arms")
     for row in rewards:
-        played.append(policy.distribution(offer).argmax(-1))
+        played.append(draw(policy.distribution(offer), random))
         policy.update(offer, played[-1], row[torch.arange(runs), played[-1]])
     return torch.stack(played)
 
@@ -47,50 +49,176 @@ def clicks(chances, runs):
     return (luck < chances[:, None]).double()
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_weights_are_the_least_on_any_face_of_the_simplex(seed):
-    random = np.random.default_rng(seed)
-    errors = random.normal(size=(30, 1)) + random.normal(size=(30, 3)) @ random.normal(size=(3, 6))
-    matrix, least = errors.T @ errors + 0.5 * np.eye(6), np.inf
-    for face in map(np.flatnonzero, list(itertools.product((0, 1), repeat=6))[1:]):
-        solved = np.linalg.solve(matrix[np.ix_(face, face)], np.ones(len(face)))
-        least = min(least, 1 / solved.sum()) if (solved >= 0).all() else least
-    weights = least_on_simplex(errors.T @ errors, 0.5, np.eye(6)[seed])
-    assert weights.min() >= 0
-    assert weights.sum() == pytest.approx(1)
-    assert weights @ matrix @ weights == pytest.approx(least, rel=1e-7)
+def small_problem(arms=3, runs=2, **facts):
+    kernels = {"a": "smooth", "b": "forest"}
+    layout = Layout(("a", "b"), torch.arange(6).view(2, 3), 6, kernels=kernels)
+    return Problem(runs, arms, layout, **{"per_arm": True} | facts)
+
+
+def random_rounds(problem, count):
+    generator, runs, arms = torch.Generator().manual_seed(0), problem.runs, problem.arms
+    for step in range(count):
+        shape = runs, 1 if problem.per_arm else arms, 6
+        columns = torch.randn(shape, generator=generator).to(problem.dtype)
+        arm = torch.randint(arms, (runs,), generator=generator)
+        reward = columns[:, 0, 0].double() + 300 * (step in (3, 33))
+        reward = (reward > 0.5).double() if problem.reward == "binary" else reward
+        yield Offer(columns, problem.layout.index, torch.arange(arms) != arm[:, None]), arm, reward
+
+
+def solo(arms, reward, width=1, maps=("x",)):
+    """One run on arrays, with no pipeline in the way."""
+    layout = Layout.side_by_side(maps, [width] * len(maps))
+    return Stacking(Problem(1, arms, layout, per_arm=True, reward=reward)).one_run()
+
+
+def in_batches(run, x, rewards, size=1):
+    """Each round's probabilities, where rewards are heard `size` at a time."""
+    x, random, found = x[:, None].astype(np.float32), np.random.default_rng(0), []
+    for start in range(0, len(x), size):
+        rows = np.arange(start, start + size)
+        chances = np.array([run.answer(row, None).probabilities for row in x[rows]])
+        arms = (chances.cumsum(1)[:, :-1] < random.random((size, 1))).sum(1)
+        run.update_block(x[rows], arms, rewards[rows, arms].astype(float))
+        found.append(chances)
+    return np.concatenate(found)
 
 
 @pytest.mark.parametrize(
-    ("arms", "facts"),
+    "facts",
     [
-        (3, {"reward": "binary"}),
-        (30, {"reward": "binary", "exclusive": True}),
-        (3, {"reward": "real"}),
-        (3, {"reward": "real", "noise": 0.5, "per_arm": False}),
+        {"reward": "binary"},
+        {"reward": "binary", "exclusive": True, "arms": 30},
+        {"reward": "real"},
+        {"reward": "real", "noise": 0.5, "per_arm": False},
     ],
 )
-def test_the_torch_path_and_the_kernels_agree(arms, facts):
-    layout = Layout(
-        ("a", "b"), torch.arange(6).view(2, 3), 6, kernels={"a": "smooth", "b": "forest"}
-    )
-    problem = Problem(2, arms, layout, dtype=torch.float64, **{"per_arm": True} | facts)
-    policies, generator = [Stacking(problem, budget=6) for _ in "ab"], torch.Generator()
-    for step in range(40):
-        generator.manual_seed(step)
-        columns = torch.randn(2, 1 if problem.per_arm else arms, 6, generator=generator).double()
-        arm = torch.randint(arms, (2,), generator=generator)
-        offer = Offer(columns, layout.index, torch.arange(arms) != arm[:, None])
-        reward = columns[:, 0, 0] + 300 * (step in (3, 35))
-        reward = (reward > 1).double() if problem.reward == "binary" else reward
+def test_the_torch_path_and_the_kernels_agree(facts):
+    problem = small_problem(dtype=torch.float64, **facts)
+    policies = [Stacking(problem, budget=6) for _ in "ab"]
+    for policy in policies:
+        policy.tally.youth[:, 1] = 0.7  # as if it had just joined
+    for step, (offer, arm, reward) in enumerate(random_rounds(problem, 35)):
         answers = []
         for fused, policy in zip((False, True), policies, strict=True):
             with use_kernels(fused):
-                answers.append(policy.answer(offer))
+                answers.append(policy.answer(offer)[:4] if step % 4 == 2 else ())
                 policy.update(offer, arm, reward)
-        torch.testing.assert_close(answers[0][1:4], answers[1][1:4], atol=1e-6, rtol=1e-6)
-        assert answers[0].probabilities.mul(answers[1].probabilities).sum(-1).all()
+        torch.testing.assert_close(*answers, atol=1e-6, rtol=1e-6)
     torch.testing.assert_close(*(policy.state_dict() for policy in policies), atol=1e-6, rtol=1e-6)
+
+
+def test_the_arrays_of_one_run_give_what_its_tensors_do():
+    problem = small_problem(runs=1, reward="binary", per_arm=False)
+    run, plain, rounds = (
+        Stacking(problem).one_run(),
+        Stacking(problem),
+        [*random_rounds(problem, 40)],
+    )
+    for each in rounds:
+        plain.update(*each)
+    offers, arms, rewards = zip(*rounds, strict=True)
+    columns = torch.cat([offer.columns for offer in offers]).numpy()
+    run.update_block(columns, torch.cat(arms).numpy(), torch.cat(rewards).numpy())
+    torch.testing.assert_close(run.policy.state_dict(), plain.state_dict(), atol=0, rtol=0)
+    assert run.scores(columns[:2])[1] == pytest.approx(plain.answer(offers[1]).scores[0].numpy())
+    records, found = Records(np.linspace(0, 1, 6), np.zeros(6), np.zeros(6)), []
+    for fused in False, True:
+        with use_kernels(fused):
+            answer = run.compare(columns[:2].reshape(6, 6), records)(np.arange(6) > 0)
+        found.append(np.vstack(answer[:2]))
+    assert found[0] == pytest.approx(found[1], abs=1e-4)
+    assert (found[1][0] > 0).tolist() == [False] + [True] * 5
+
+
+def test_bad_input_is_refused_before_anything_changes():
+    run, row = solo(3, "real", width=2), np.ones((1, 2), np.float32)
+    policy, one = run.policy, torch.ones(1)
+    offer, before = run.offer(row, None), stored(policy)
+    for mistake in (
+        lambda: run.update(row, None, 3, 1.0),
+        lambda: run.update(row, None, 0, np.nan),
+        lambda: run.answer(row[:, :1], None),
+        lambda: run.scores(row[None, :, :1]),
+        lambda: run.update_block(np.stack([row] * 3), np.array([0, -1, 1]), np.ones(3)),
+        lambda: run.update_block(np.stack([row] * 3), np.arange(3), np.array([0, np.nan, 1])),
+        lambda: policy.update(offer, torch.tensor([10**7]), one),
+        lambda: policy.preferences(run.offer(row[:, :1], None)),
+    ):
+        with pytest.raises(ValueError, match=r"arm|reward|columns"):
+            mistake()
+    torch.testing.assert_close(stored(policy), before, atol=0, rtol=0)
+
+
+def test_every_arm_on_offer_has_a_chance_and_answering_changes_nothing():
+    run = solo(4, "binary")
+    in_batches(run, np.zeros((300, 1)), np.tile([1, 0, 0, 0], (300, 1)), 10)
+    before = stored(run.policy)
+    chances = run.answer(np.zeros((1, 1), np.float32), np.arange(4) < 3).probabilities
+    assert (chances > 0).tolist() == [True, True, True, False]
+    assert chances[0] > 0.99
+    assert chances.sum() == pytest.approx(1, abs=1e-12)
+    torch.testing.assert_close(stored(run.policy), before, atol=0, rtol=0)
+
+
+def test_what_is_stored_is_named_small_and_whole():
+    problem = small_problem(arms=40, reward="binary")
+    policy, rounds = Stacking(problem), [*random_rounds(problem, 20)]
+    for each in rounds[:11]:
+        policy.update(*each)
+    tensors, again = stored(policy), Stacking(problem)
+    assert {"agent/a/ridge/factor", "agent/b/forest/rows", "agent/a/trackers/slopes"} < set(tensors)
+    assert sum(part.nbytes for part in tensors.values()) < 150_000
+    restore(again, tensors)
+    for each in rounds[11:]:
+        policy.update(*each)
+        again.update(*each)
+    torch.testing.assert_close(again.state_dict(), policy.state_dict(), atol=0, rtol=0)
+    with pytest.raises(ValueError, match="does not fit"):
+        restore(Stacking(small_problem(arms=39, reward="binary")), tensors)
+
+
+def test_its_constants_come_from_the_recipe():
+    widths = []
+    for sections in {}, {"stacking": {"bound": 0.01}}, {"stacking agents": {"level_variance": 1e4}}:
+        problem = small_problem(reward="real", noise=1.0, recipe=Recipe(sections))
+        answer = Stacking(problem).answer(next(random_rounds(problem, 1))[0])
+        widths.append((answer.highs - answer.lows).mean())
+    assert 50 * widths[1] < widths[0] < widths[2] / 2
+
+
+def test_a_batch_is_spread_over_the_arms_that_may_be_best():
+    rewards = np.random.default_rng(0).random((600, 12)) < np.linspace(0.05, 0.15, 12)
+    second = in_batches(solo(12, "binary"), np.zeros((600, 1)), rewards, 200)[200]
+    assert second.max() < 0.8
+
+
+@pytest.mark.parametrize(("reward", "jump"), [("binary", 0.4), ("real", 10)])
+def test_the_better_arm_keeps_its_plays_when_all_rates_jump(reward, jump):
+    random, late = np.random.default_rng(0), np.arange(6000)[:, None] >= 3000
+    x = random.choice([-1.0, 1.0], (6000, 1))
+    means = 0.05 + jump * late + (0.04 if reward == "binary" else 1) * x * [1, -1]
+    rewards = random.random(means.shape) < means if reward == "binary" else random.normal(means)
+    chances = in_batches(solo(2, reward), x, rewards, 50)
+    assert (chances * (means < means.max(1, keepdims=True)))[-1500:].sum(1).mean() < 0.15
+
+
+def test_a_neglected_arm_that_has_become_the_best_is_found():
+    chances = torch.tensor([[0.2, 0.1], [0.2, 0.35]]).repeat_interleave(
+        torch.tensor([2000, 3000]), 0
+    )
+    played = without_context(clicks(chances, 8), "binary").float()
+    assert played[1000:2000].mean() < 0.1
+    assert (played[-500:].mean(0) > 0.6).sum() >= 6
+
+
+def test_the_weight_moves_to_a_new_best_map_within_300_rounds():
+    random, run = np.random.default_rng(0), solo(3, "binary", 3, ("old", "new"))
+    x = random.normal(size=(2300, 6)) / 3**0.5
+    in_batches(run, x[:2000], np.eye(3)[x[:2000, :3].argmax(1)], 10)
+    assert run.policy.weights()[0, 0] > 0.9
+    in_batches(run, x[2000:], np.eye(3)[x[2000:, 3:].argmax(1)])
+    assert run.policy.weights()[0, 1] > 0.8
 
 
 def test_it_beats_each_map_where_two_hold_half_of_the_truth():
@@ -109,7 +237,6 @@ def test_it_beats_each_map_where_two_hold_half_of_the_truth():
 def test_among_hundreds_of_maps_the_true_one_is_stacked():
     environment = Legendre(degree=10, terms=3, grid=40, runs=3)
     policy = Stacking(environment.problem)
-    assert environment.problem.layout.models > MOST_MEMBERS
     for arm in torch.randint(40, (100, 3), generator=torch.Generator().manual_seed(0)):
         policy.update(environment.offer(), arm, environment.pay(arm).reward)
     assert policy.weights().argmax(-1).equal(environment.true_model())
@@ -127,27 +254,6 @@ def test_a_swap_of_the_arms_is_noticed():
     played = without_context(clicks(chances, 8), "binary").float()
     assert played[1000:2500].mean() < 0.03
     assert played[-300:].mean(0).min() > 0.6
-
-
-def test_arms_that_never_pay_in_a_steady_log_are_taken_for_no_change():
-    random = np.random.default_rng(0)
-    labels, arms = random.integers(10, size=(2, 4000))
-    x = np.eye(10)[labels] + 0.2 * random.normal(size=(4000, 10))
-    bandit = Bandit(range(10), linear_maps())
-    bandit.warm_start(list(zip(x, arms.tolist(), (arms == labels).tolist(), strict=True)))
-    assert bandit.policy.tally.overall[0, CLOCK] == 4000
-
-
-@pytest.mark.parametrize("exclusive", [False, True])
-def test_an_arm_that_keeps_failing_loses_its_bonus_for_being_undiscovered(exclusive):
-    layout = Layout.side_by_side(["mean"], [1])
-    tally = Stacking(Problem(2, 3, layout, True, "binary", exclusive=exclusive)).tally
-    tally.by_arm[:, WINS] = torch.tensor([30.0, 30, 0])
-    tally.by_arm[:, PULLS] = torch.tensor([[100.0, 100, 2], [100, 100, 100]])
-    found = torch.tensor([0.02, 3]).double()[:, None, None].expand(2, 2, 3)
-    found = found - torch.tensor([0, 0, 0.01])
-    tally.overall[:, COUNT] = 100  # the failures were foreseen, so the noise seems small
-    assert rule.choose(tally, found, None)[0, :, 2].tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(("when", "size"), [(0, 1e4), (5, -1e6), (300, 1e4)])
@@ -218,7 +324,7 @@ def test_arms_and_maps_come_and_go_and_the_rest_is_kept(tmp_path):
     before = bandit.choose(x[0]).scores
     bandit.add_arm(7)
     bandit.remove_arm(1)
-    assert bandit.choose(x[0]).scores == pytest.approx({0: before[0], 2: before[2], 7: 0})
+    assert bandit.choose(x[0]).scores == pytest.approx({0: before[0], 2: before[2], 7: ANY})
     bandit.add_map("mine", linear_maps()["linear"])
     bandit.remove_map("kernel.smooth")
     bandit.remove_map("kernel.forest")

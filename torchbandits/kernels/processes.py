@@ -1,166 +1,139 @@
-"""`estimators.processes.steps`, with one pass over each triangular factor.
+"""`estimators.processes`, with one pass over each triangular factor.
 
-`Arrays` holds the fields of `steps.State`, in order. `form` is the covariance's shape, rate and
-constant, whether each arm has its own process, and the position of the first agent among all.
+A `block` is a `ProcessArrays`.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from torchbandits.kernels.constants import FREE_SHARE, LAPLACE, LINEAR, NUGGET, SURPRISE_SHARE
 from torchbandits.kernels.jit import allocating, helper, kernel, subroutine
 from torchbandits.kernels.lanes import LANES, load, prefetch, repeat, store, total
 from torchbandits.kernels.linalg import combine, dot
 from torchbandits.kernels.logit import exp
 
-Arrays = tuple[ndarray, ...]
+Scratch = tuple[ndarray, ndarray, ndarray]
 
 AHEAD = 8  # rows; a triangle's are too short for the processor to fetch ahead by itself
 
 
-@kernel
-def score(
-    state: Arrays, form: ndarray, columns: ndarray, shares: ndarray, limits: ndarray, out: ndarray
-) -> None:
-    """Add the weighted means and spreads to `out`. Agents of no weight do no work."""
-    _score(state, form, columns, shares, limits, out, *_scratch(state))
-
-
-@kernel
-def learn(state: Arrays, form: ndarray, columns: ndarray, lesson: ndarray, out: ndarray) -> None:
-    """`lesson` is `[3, runs]`: the arms, the targets and the noise's deviations."""
-    _learn(state, form, columns, lesson, out, *_scratch(state))
-
-
 @allocating
-def _scratch(state: Arrays) -> tuple[ndarray, ndarray, ndarray]:
-    width, coefficients = state[0].shape[1], state[7]
-    size, dtype = coefficients.shape[-1], coefficients.dtype
-    return np.empty((2, width), dtype), np.empty((5, size), dtype), np.empty(size + 1)
+def scratch_for(block: Any) -> Scratch:
+    size, dtype = block.coefficients.shape[-1], block.coefficients.dtype
+    x = np.empty((2, block.columns.shape[1]), dtype)
+    return x, np.empty((5, size), dtype), np.empty(size + 1)
+
+
+@kernel
+def learn_rounds(
+    block: Any, played: ndarray, arms: ndarray, targets: ndarray, noise: ndarray
+) -> None:
+    """The loop of `Processes.relearn`."""
+    scratch, out = scratch_for(block), np.empty((2, len(block.priors)))
+    for turn in range(len(arms)):
+        for run in range(arms.shape[1]):
+            arm, row = arms[turn, run], played[turn, run]
+            for model in range(len(block.columns) * (arm >= 0)):
+                given = targets[turn, run, model], noise[turn, run, model, -1]
+                learn(block, run, model, row, arm, given[0], given[1], scratch, out)
 
 
 @subroutine
-def _score(
-    state: Arrays,
-    form: ndarray,
-    columns: ndarray,
-    shares: ndarray,
-    limits: ndarray,
-    out: ndarray,
-    x: ndarray,
-    work: ndarray,
-    distances: ndarray,
+def predict(
+    block: Any, run: int, model: int, rows: ndarray, leads: ndarray, scratch: Scratch, out: ndarray
 ) -> None:
-    index, _, _, rows, _, whitener, factor, coefficients, priors = state
-    for run in range(len(factor)):
-        for model in range(len(index)):
-            first = int(form[4]) + model * len(priors)
-            weighed = leads = False
-            for agent in range(first, first + len(priors)):
-                weighed |= shares[0, run, agent] > 0
-                leads |= shares[1, run, agent] > 0
-            for arm in range(out.shape[2] * weighed):
-                group, basis = arm * int(form[3]), work[0]
-                if arm == 0 or columns.shape[1] > 1:
-                    _gather(state, columns, run, model, arm, x)
-                size, own, offset = _basis(state, form, run, model, group, x, basis, distances)
-                residual = 0.0
-                if leads and rows.shape[3]:
-                    explained = _whiten(whitener[run, model, group], basis, size, work[1])
-                    residual = max(own - explained, 0.0)
-                for p in range(len(priors)):
-                    weight, lead = shares[0, run, first + p], shares[1, run, first + p]
-                    if weight > 0:
-                        mean = offset + dot(coefficients[run, model, group, p], basis, size)
-                        out[0, run, arm] += weight * min(max(mean, limits[0]), limits[1])
-                    if lead > 0:
-                        left = _whiten(factor[run, model, group, p], basis, size, work[1])
-                        out[1, run, arm] += lead * math.sqrt(priors[p] * (residual + left))
+    """Means and variances, `[2, priors, arms]`. A variance is 0 unless its prior `leads`."""
+    x, work, distances = scratch
+    basis, any_leads = work[0], False
+    for lead in leads:
+        any_leads |= lead > 0
+    for arm in range(out.shape[2]):
+        group = arm * block.per_arm
+        if arm < len(rows):
+            _gather(block, run, model, rows[arm], x)
+        size, own, offset = _basis(block, run, model, group, x, basis, distances)
+        residual = 0.0
+        if any_leads and block.rows.shape[3]:
+            explained = _whiten(block.whitener[run, model, group], basis, size, work[1])
+            residual = max(own - explained, 0.0)
+        for p in range(len(leads)):
+            out[0, p, arm] = offset + dot(block.coefficients[run, model, group, p], basis, size)
+            out[1, p, arm] = 0
+            if leads[p] > 0:
+                left = _whiten(block.factor[run, model, group, p], basis, size, work[1])
+                out[1, p, arm] = block.priors[p] * (residual + left)
 
 
 @subroutine
-def _learn(
-    state: Arrays,
-    form: ndarray,
-    columns: ndarray,
-    lesson: ndarray,
+def learn(
+    block: Any,
+    run: int,
+    model: int,
+    row: ndarray,
+    arm: int,
+    targets: ndarray,
+    noise: float,
+    scratch: Scratch,
     out: ndarray,
-    x: ndarray,
-    work: ndarray,
-    distances: ndarray,
 ) -> None:
-    index, _, _, rows, sizes, whitener, factor, coefficients, priors = state
-    budget, basis, gain = rows.shape[3], work[0], work[2]
-    for run in range(len(factor)):
-        arm, target, deviation = int(lesson[0, run]), lesson[1, run], lesson[2, run]
-        for model in range(len(index) * (arm >= 0)):
-            first, group = int(form[4]) + model * len(priors), arm * int(form[3])
-            _gather(state, columns, run, model, arm, x)
-            size, own, offset = _basis(state, form, run, model, group, x, basis, distances)
-            for p in range(len(priors)):
-                mean = offset + dot(coefficients[run, model, group, p], basis, size)
-                out[0, run, first + p] = mean
-            residual = 0.0
-            if budget:
-                root = whitener[run, model, group]
-                residual = max(own - _whiten(root, basis, size, work[1]), 0.0)
-                surprise = SURPRISE_SHARE * abs(target - out[0, run, first + len(priors) - 1])
-                earned = (size / budget - FREE_SHARE) * deviation <= surprise
-                if size < budget and residual > NUGGET and earned:
-                    _append(root, factor[run, model, group], work[1], size, residual)
-                    combine(rows[run, model, group, size], x[1], 0.0, x[1], x.shape[1])
-                    basis[size], residual = own, residual * NUGGET / (residual + NUGGET)
-                    sizes[run, model, group] = size = size + 1
-            for p in range(len(priors)):
-                noise = 1 / priors[p] + residual
-                variance = _shrink(factor[run, model, group, p], size, noise, work, distances)
-                out[1, run, first + p] = variance * priors[p]
-                step, moved = (target - out[0, run, first + p]) / variance, coefficients[run, model]
-                combine(moved[group, p], moved[group, p], step, gain, size)
+    """`out`, `[2, priors]`, gets the means before and the targets' variances."""
+    x, work, distances = scratch
+    priors, budget, group, basis = block.priors, block.rows.shape[3], arm * block.per_arm, work[0]
+    factors, coefficients = block.factor[run, model, group], block.coefficients[run, model, group]
+    _gather(block, run, model, row, x)
+    size, own, offset = _basis(block, run, model, group, x, basis, distances)
+    for p in range(len(priors)):
+        out[0, p] = offset + dot(coefficients[p], basis, size)
+    residual, last = 0.0, len(priors) - 1
+    if budget:
+        root = block.whitener[run, model, group]
+        residual = max(own - _whiten(root, basis, size, work[1]), 0.0)
+        surprise = block.surprise_share * abs(targets[last] - out[0, last])
+        earned = (size / budget - block.free_share) * math.sqrt(noise) <= surprise
+        if size < budget and residual > block.nugget and earned:
+            _append(root, factors, work[1], size, residual + block.nugget)
+            combine(block.rows[run, model, group, size], x[1], 0.0, x[1], x.shape[1])
+            basis[size], residual = own, residual * block.nugget / (residual + block.nugget)
+            block.sizes[run, model, group] = size = size + 1
+    for p in range(len(priors)):
+        unexplained, known = 1 / priors[p] + residual, _whiten(factors[p], basis, size, work[1])
+        shrinking = max(1 - block.floors[p] / (priors[p] * known + 1e-30), 1e-12)
+        _shrink(factors[p], size, unexplained / shrinking, work, distances)
+        step = (targets[p] - out[0, p]) / (unexplained + known)
+        combine(coefficients[p], coefficients[p], step, work[2], size)
+        out[1, p] = (unexplained + known) * priors[p]
 
 
 @helper
-def _gather(state: Arrays, columns: ndarray, run: int, model: int, arm: int, x: ndarray) -> None:
+def _gather(block: Any, run: int, model: int, row: ndarray, x: ndarray) -> None:
     """A map's features into `x[0]`, and those times their scales into `x[1]`."""
-    index, scales = state[0], state[2]
-    row = columns[min(run, len(columns) - 1), min(arm, columns.shape[1] - 1)]
     for at in range(x.shape[1]):
-        x[0, at] = row[index[model, at]]
-        x[1, at] = x[0, at] * scales[run, model, at]
+        x[0, at] = row[block.columns[model, at]]
+        x[1, at] = x[0, at] * block.scales[run, model, at]
 
 
 @subroutine
 def _basis(
-    state: Arrays,
-    form: ndarray,
-    run: int,
-    model: int,
-    group: int,
-    x: ndarray,
-    basis: ndarray,
-    distances: ndarray,
+    block: Any, run: int, model: int, group: int, x: ndarray, basis: ndarray, distances: ndarray
 ) -> tuple[int, float, float]:
     """Fill `basis`. Returns its length, the prior variance at x, and the prior mean there."""
-    _, offsets, _, rows, sizes = state[:5]
-    width, scaled, constant = x.shape[1], x[1], form[2]
-    offset = dot(offsets[model, group], x[0], width) if len(offsets) else 0.0
-    if not rows.shape[3]:
+    width, scaled, constant = x.shape[1], x[1], block.constant
+    offset = dot(block.offsets[model, group], x[0], width) if len(block.offsets) else 0.0
+    if not block.rows.shape[3]:
         basis[0] = 1
         combine(basis[1:], scaled, 0.0, scaled, width)
         return width + 1, 0.0, offset
-    size, dictionary = sizes[run, model, group], rows[run, model, group]
-    if form[0] == LINEAR:
+    size, dictionary = block.sizes[run, model, group], block.rows[run, model, group]
+    if block.linear:
         for row in range(size):
             basis[row] = dot(dictionary[row], scaled, width) + constant
         return size, dot(scaled, scaled, width) + constant, offset
-    _measure(dictionary, scaled, size, form[0] == LAPLACE, distances)
+    _measure(dictionary, scaled, size, block.laplace, distances)
     for at in range(0, size, LANES):
         count = min(size - at, LANES)
-        store(distances, at, count, exp(load(distances, at, count) * -form[1]) + constant)
-    for row in range(size):
-        basis[row] = distances[row]
+        store(basis, at, count, exp(load(distances, at, count) * -block.rate) + constant)
     return size, 1 + constant, offset
 
 
@@ -200,8 +173,8 @@ def _whiten(triangle: ndarray, basis: ndarray, size: int, out: ndarray) -> float
 
 
 @subroutine
-def _append(root: ndarray, factors: ndarray, whitened: ndarray, size: int, residual: float) -> None:
-    scale, new = 1 / math.sqrt(residual + NUGGET), root[size]
+def _append(root: ndarray, factors: ndarray, whitened: ndarray, size: int, variance: float) -> None:
+    scale, new = 1 / math.sqrt(variance), root[size]
     for row in range(size):
         combine(new, new, -scale * whitened[row], root[row], row + 1)
     new[size] = scale
@@ -210,13 +183,12 @@ def _append(root: ndarray, factors: ndarray, whitened: ndarray, size: int, resid
 
 
 @subroutine
-def _shrink(factor: ndarray, size: int, noise: float, work: ndarray, variances: ndarray) -> float:
-    """Carlson's update, which keeps the factor triangular. Returns the reward's variance.
+def _shrink(factor: ndarray, size: int, noise: float, work: ndarray, variances: ndarray) -> None:
+    """Carlson's update, which keeps the factor triangular, given factor·basis in `work[1]`.
 
     It goes down strips of columns, so that the running gains stay in a register.
     """
-    basis, along, gain, keeps, takes = work[0], work[1], work[2], work[3], work[4]
-    _whiten(factor, basis, size, along)
+    along, gain, keeps, takes = work[1], work[2], work[3], work[4]
     variances[0] = variance = noise
     for row in range(size):
         variance += along[row] * along[row]
@@ -233,4 +205,3 @@ def _shrink(factor: ndarray, size: int, noise: float, work: ndarray, variances: 
             store(factor, place, count, new)
             gains += repeat(along[row], gain) * old
         store(gain, at, count, gains)
-    return variance

@@ -12,6 +12,7 @@ from torchbandits.features.bank import SUFFIX
 from torchbandits.features.maps.learned import feeds_a_network
 from torchbandits.migrate.old import Old
 from torchbandits.migrate.papers import paper_state
+from torchbandits.migrate.stacking import stacking_state
 from torchbandits.policies.learned import learned_key
 from torchbandits.state import Tensors, prefixed, under
 
@@ -54,6 +55,8 @@ def _policy(old: Old, tensors: Tensors) -> Tensors:
         tensors = _without("history/", tensors) | prefixed(
             "history/", _ring(under("history/", tensors))
         )
+    if "tally/overall" in tensors:
+        return stacking_state(old, tensors)
     return paper_state(old, _keyed_agents(old, tensors))
 
 

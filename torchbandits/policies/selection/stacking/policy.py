@@ -1,8 +1,10 @@
 """The policy: all agents learn every reward, and their weighted predictions choose the arm."""
 
+import itertools
 from collections.abc import Iterable
+from dataclasses import asdict
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,34 +13,32 @@ from torch import Tensor
 
 from torchbandits import kernels
 from torchbandits.checks import require_between, require_count
-from torchbandits.kernels import constants as c
-from torchbandits.policies.base import Answer, Compare, HostAnswer, Policy, Records, Round
-from torchbandits.policies.selection.stacking import rule
-from torchbandits.policies.selection.stacking.agents import NO_CONTEXT, StackedAgents
-from torchbandits.policies.selection.stacking.comparing import ItemComparison
-from torchbandits.policies.selection.stacking.fused import FusedRound
-from torchbandits.policies.selection.stacking.opening import Opening, centre_and_reach
-from torchbandits.policies.selection.stacking.tally import Tally
-from torchbandits.policies.selection.stacking.weights import Weights
-from torchbandits.problem import Offer, Problem
+from torchbandits.estimators.processes import Processes
+from torchbandits.estimators.trackers import Trackers
+from torchbandits.policies.base import Answer, Compare, HostAnswer, OneRun, Policy, Records, Round
+from torchbandits.policies.selection.stacking.agents import NO_CONTEXT, Agents
+from torchbandits.policies.selection.stacking.mixture import LEARNED, Mixture
+from torchbandits.policies.selection.stacking.rule import TINY, Tally, Tuning, choose
+from torchbandits.problem import Layout, Offer, Problem
 from torchbandits.reindexing import Change, Reindex
-from torchbandits.state import Viewed
+from torchbandits.state import Stateful, Tensors, prefixed, restore, stored, under, uninterrupted
 
 RECENTRE_AT = (1, 8, 32)  # rewards after which real ones are learned again, about a new centre
 RESCALE_AT = (8, 32, 128, 256, 512, 1024)  # and after which kernels learn again, with new scales
-REFIT_GROWTH, SHORTEST_WAIT, LONGEST_WAIT = 0.08, 4, 128  # between refits of q, in rewards
-TOTAL_EVERY = 8  # rewards between samples of the sum of the arms' means
+REVIEW_EVERY = 16  # rewards, between fits of the trackers' priors and samples of the means' sum
+ALL_ARMS = np.empty((0, 0), bool)
 
 
-class Stacking(Policy, Viewed):
-    """Plays the best upper bound of a weighted sum of all agents' predictions.
+class Stacking(Policy):
+    """Draws an arm by a weighted sum of all agents' predictions, and expects rewards to move.
 
-    Each map has agents of several priors. One more agent has no context, and is weighed after the
-    maps. `optimism` scales every bonus. `budget` is the most rows that a kernel agent keeps for
-    each arm; None takes fewer for more arms. It carries no regret theorem.
+    Each map has Gaussian processes of several priors, and trackers of several rates of drift.
+    Trackers with no context are weighed after the maps. `Mixture` gives the weights, and
+    `rule.choose` the probabilities, which are exact and above 0 for every arm on offer.
+
+    `optimism` scales every bonus. `budget` is the most rows that a kernel agent keeps for each
+    arm; None takes fewer for more arms. It carries no regret theorem.
     """
-
-    counters = ("rounds", "last_refit", "next_refit")
 
     def __init__(self, problem: Problem, optimism: float = 1.0, budget: int | None = None) -> None:
         require_between("optimism", optimism, 0)
@@ -47,210 +47,393 @@ class Stacking(Policy, Viewed):
         super().__init__(problem)
         self._names = *problem.layout.names, NO_CONTEXT
         self.recentres, self.units = self.units is not None, None  # the tally finds the units
-        self.agents, self.tally = StackedAgents(problem, budget), Tally(problem, optimism)
-        self.stack = Weights(problem.runs, self.agents.owners(self._names))
-        self.samples_total = problem.reward == "binary" and problem.per_arm
+        self.reward_dtype = torch.float64
+        self.tuning = problem.recipe.resolve("stacking", Tuning()).for_problem(problem, optimism)
+        self.agents, self.tally = Agents(problem, budget), Tally(problem, self.tuning)
+        self.mixture = Mixture(self.agents, self.tally)
         length = max(bool(self.agents.rescaled) * RESCALE_AT[-1], self.recentres * RECENTRE_AT[-1])
-        self.opening = Opening(problem, length)
-        self.last_refit, self.next_refit = 0, SHORTEST_WAIT
+        self.first_rounds = FirstRounds(problem, length)
 
     @property
     def candidates(self) -> tuple[str, ...]:
         return self._names
 
     @cached_property
-    def views(self) -> FusedRound | None:
-        """None where no kernel could take the state."""
-        on_host = (
-            self.opening.columns.is_cpu and self.opening.columns.dtype in kernels.switch.DTYPES
-        )
-        return FusedRound(self.agents.blocks, self.tally, self.stack) if on_host else None
+    def views(self) -> Any:
+        """All state, as the kernels' first argument, or None where they cannot take it."""
+        like = self.first_rounds.played
+        if not (like.is_cpu and like.dtype in kernels.DTYPES):
+            return None
+        listed, numbers = kernels.jit.listed, asdict(self.tuning)
+        blocks = [
+            listed(
+                [b.arrays(part.start) for b, part in self.agents.each_block() if type(b) is kind]
+            )
+            for kind in (Processes, Trackers)
+        ]
+        tuning = np.array([tuple(numbers.values())], [(name, float) for name in numbers])
+        parts = self.mixture.arrays(), self.tally.arrays(), self.first_rounds.arrays()
+        return listed([(*blocks, *parts, tuning)])
 
     def weights(self) -> Tensor:
-        return self.stack.by_owner(len(self._names)).to(self.opening.columns.dtype)
+        return self.mixture.by_owner(len(self._names)).to(self.first_rounds.played.dtype)
 
     def diagnostics(self) -> dict[str, Tensor]:
-        return {"stacking/noise": self.tally.noise, "stacking/no_context": self.weights()[:, -1]}
+        noise = self.tally.noise.sqrt()
+        return {"stacking/noise": noise, "stacking/no_context": self.weights()[:, -1]}
 
     def distribution(self, offer: Offer) -> Tensor:
         return self._choose(offer)[0].to(offer.columns.dtype)
 
     def answer(self, offer: Offer) -> Answer:
         chances, scores, lows, highs = self._choose(offer)
-        maps = tuple(self._names[at] for at in self.weights().argmax(-1).tolist())
+        leaders = self.mixture.by_owner(len(self._names)).argmax(-1).tolist()
+        maps = tuple(self._names[at] for at in leaders)
         return Answer(chances.to(offer.columns.dtype), scores, lows, highs, False, maps)
-
-    def answer_arrays(self, columns: ndarray, available: ndarray | None) -> HostAnswer:
-        if not (kernels.kernels_enabled() and (fused := self.views)):
-            return super().answer_arrays(columns, available)
-        found = fused.choose(columns[None], None if available is None else available[None])
-        return HostAnswer(found[0, 0], found[1:, 0], False, self._names[fused.leader])
-
-    def compare(self, columns: ndarray, records: Records) -> Compare:
-        shares, items = self.stack.shares, self.offer_of(columns, None).columns
-        leader = self._names[int(self.weights().argmax())]
-        return ItemComparison(self.agents, shares, self.tally, items, records, leader)
 
     def preferences(self, offer: Offer) -> Tensor:
         """The upper bounds, without the terms that belong to an arm and not to its features."""
-        means, spreads = self.agents.by_features(offer.columns, self.stack.shares)
-        bonus = self.tally.known[c.EXPLORATION] * self.tally.noise[:, None] * spreads
-        return (means + bonus).unsqueeze(1).to(offer.columns.dtype)
+        if offer.columns.shape[-1] != self.offer_width:
+            raise ValueError(
+                f"the offer has {offer.columns.shape[-1]} columns, not {self.offer_width}"
+            )
+        means, _, variances, _ = self.item_sums(offer.columns)
+        bounds = means + self.tuning.bonus * (variances + TINY).sqrt()
+        return bounds.unsqueeze(1).to(offer.columns.dtype)
+
+    def item_sums(self, columns: Tensor) -> Tensor:
+        """`Mixture.weigh` for any number of items, all of which were taught as arm 0."""
+        idle = self.tally.idle[:, :1]
+        found = self.agents.predict(columns, idle, 0 * idle, self.mixture.shares)
+        return self.mixture.weigh(found, self.tally.binary)
+
+    def one_run(self) -> OneRun:
+        return KernelRun(self)
 
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
-        columns, reward = offer.played(arm).unsqueeze(1), reward.double()
-        lesson = self._teach(columns, arm, reward)
-        if self.rounds <= len(self.opening.columns):
-            self.opening.columns[self.rounds - 1] = columns
-            self.opening.outcomes[self.rounds - 1] = torch.cat([lesson, reward[None]])
-        if self.samples_total and self.rounds % TOTAL_EVERY == 0:
-            shares = self.stack.shares.clone()
-            shares[1] = 0
-            means = self.agents.predict(columns, shares, self.tally.limits)[0]
-            overall = self.tally.overall
-            overall[:, c.TOTAL] = self._moved_total(overall[:, c.TOTAL], means.sum(-1))
-        self._review()
+        self._teach(offer.columns, arm, reward.double(), self.rounds)
+        self.learn_again()
 
-    def update_arrays(
-        self, columns: ndarray, available: ndarray | None, arm: int, reward: float
-    ) -> None:
-        if kernels.kernels_enabled() and (fused := self.views):
-            lessons = np.empty((1, 3, 1))
-            lessons[0, 0, 0], lessons[0, 1, 0] = arm, reward
-            self._learn_fused(fused, columns[None, None], lessons)
-        else:
-            super().update_arrays(columns, available, arm, reward)
-
-    def update_block_arrays(self, columns: ndarray, arms: ndarray, rewards: ndarray) -> None:
-        if not (kernels.kernels_enabled() and self.views):
-            super().update_block_arrays(columns, arms, rewards)
+    def learn_again(self) -> None:
+        """At a few early rounds, learn all rewards again with what they have shown by now."""
+        rounds, first, mixture = self.rounds, self.first_rounds, self.mixture
+        if rounds > len(first.arms):
             return
-        lessons, start = np.stack([arms, rewards, rewards], 1).astype(float)[..., None], 0
-        while start < len(arms) and (fused := self.views):
-            part = slice(start, start := start + self._until_due)
-            self._learn_fused(fused, columns[part, None], lessons[part])
-
-    @property
-    def _until_due(self) -> int:
-        """How many rewards can be learned before other work comes between them."""
-        if self.rounds < RESCALE_AT[-1]:
-            return 1
-        return max(min(self.next_refit - self.rounds, TOTAL_EVERY - self.rounds % TOTAL_EVERY), 1)
-
-    def _learn_fused(self, fused: FusedRound, columns: ndarray, lessons: ndarray) -> None:
-        """`learn` for one run, and no more rounds than `_until_due`."""
-        vars(self)["rounds"] = rounds = self.rounds + len(lessons)  # past a module's slow checks
-        reward = lessons.item(1)
-        fused.teach(columns, lessons)
-        if self.samples_total and rounds % TOTAL_EVERY == 0:
-            fused.overall[0, c.TOTAL] = self._moved_total(
-                fused.overall.item(c.TOTAL), fused.total(columns[-1])
-            )
-        if rounds <= RESCALE_AT[-1] and rounds <= len((kept := self.opening.views)[0]):
-            kept[0][rounds - 1] = columns[0, 0, min(int(lessons.item(0)), columns.shape[2] - 1)]
-            kept[1][rounds - 1, :3], kept[1][rounds - 1, 3, 0] = lessons[0], reward
-        if rounds >= self.next_refit or rounds in RESCALE_AT or rounds in RECENTRE_AT:
-            self._review()
-
-    def round_of(
-        self, columns: ndarray, available: ndarray | None, arm: int, reward: float
-    ) -> Round:
-        offer, played, _ = super().round_of(columns, available, arm, reward)
-        return offer, played, played.new_full((1,), reward, dtype=torch.float64)
+        if self.recentres and rounds in RECENTRE_AT:
+            self._recentre()
+        for block, part in self.agents.rescaled if rounds in RESCALE_AT else ():
+            targets = first.targets[:rounds, :, None, None] - mixture.level[:, None, part]
+            noise = mixture.noise[:, None, part].expand_as(targets)
+            block.relearn(first.played[:rounds], first.arms[:rounds], targets, noise)
+        if rounds == len(first.arms):
+            first.close()
+            self.drop_views()
 
     def train_newcomers(self, trainees: Self, rounds: Iterable[Round]) -> None:
         """They learn about this policy's centre, and from rewards that are cut as its own were."""
         if not trainees.rounds:
-            trainees.recentres = False
+            trainees.recentres, tally = False, self.tally
+            trainees.tally.centre.copy_(tally.centre)
             # No reward that was learned lies further out than all the errors together.
-            centre, reach = self.tally.overall[:, : c.REACH + 1].T
-            trainees.tally.reset(centre, reach.minimum(self.tally.noise * self.rounds**0.5))
+            trainees.tally.reach.copy_(tally.reach.minimum((tally.noise * tally.count).sqrt()))
         for past in rounds:
             trainees.update(*past)
 
     def renew_maps(self, trainees: Self, rounds: Iterable[Round]) -> None:
         self.train_newcomers(trainees, rounds)
-        arms = Reindex.unchanged(self.problem.arms)
-        self.agents.take_over(trainees.agents, arms, no_context=False)
+        self._take_trainees(trainees, Reindex.unchanged(self.problem.arms))
 
     def inherit(self, old: Self, change: Change) -> None:
-        for name in self.counters:
-            setattr(self, name, getattr(old, name))
-        self.tally.inherit(old.tally, change)
-        self.opening.inherit(old.opening, change)
-        for source in (old,) if change.trainees is None else (change.trainees, old):
-            self.agents.take_over(source.agents, change.arms)
-        if (agents := Reindex.between(old.agents.names, self.agents.names)).changes:
-            self.stack.take_over(old.stack, agents)
-            self.stack.refit(self.tally.noise.tolist())
-            self.next_refit = self.rounds + SHORTEST_WAIT
-        else:
-            self.stack.load_state_dict(old.stack.state_dict())
+        self.rounds, agents = old.rounds, Reindex.between(old.agents.names, self.agents.names)
+        self.tally.take_over(old.tally, change.arms)
+        self.first_rounds.take_over(old.first_rounds, change)
+        self.mixture.start_at_noise(self.tally)
+        if change.trainees is not None:
+            self._take_trainees(change.trainees, change.arms)
+        self.agents.take_over(old.agents, change.arms)
+        self.mixture.take_over(old.mixture, agents)
+        if agents.changes:
+            self.mixture.admit(agents.added)
         self.drop_views()
 
+    def stored(self) -> Tensors:
+        """An agent's state is under `agent/MAP/KIND/`."""
+        found = {"rounds": torch.tensor(self.rounds, device="cpu")}
+        found |= prefixed("tally/", stored(self.tally))
+        found |= prefixed("first_rounds/", self.first_rounds.in_use(self.rounds))
+        for key, block, model, part in self.agents.each_map():
+            own = {name: getattr(self.mixture, name)[..., part] for name in LEARNED}
+            found |= prefixed(key, own | block.stored_map(model))
+        return {
+            key: part.clone(memory_format=torch.contiguous_format) for key, part in found.items()
+        }
+
+    def restore(self, tensors: Tensors) -> None:
+        """The inverse of `stored`, on a fresh policy.
+
+        A converted file may list its processes in order, as `process/0/`, and have no trackers on
+        the maps. Those then start with no weight.
+        """
+        by_agent: dict[str, Tensors] = {}
+        for key, tensor in tensors.items():
+            agent, _, name = key.rpartition("/")
+            by_agent.setdefault(agent + "/", {})[name] = tensor
+        try:
+            self.rounds = int(tensors["rounds"])
+            restore(self.tally, under("tally/", tensors))
+            self.first_rounds.refill(under("first_rounds/", tensors))
+            self.mixture.start_at_noise(self.tally)
+            in_order, mixture = (by_agent[f"process/{n}/"] for n in itertools.count()), self.mixture
+            for key, block, model, part in self.agents.each_map():
+                if key not in by_agent and "process/0/" in by_agent and type(block) is Trackers:
+                    mixture.weights[:, part] = mixture.shares[:, part] = mixture.leads[:, part] = 0
+                    continue
+                own = (
+                    by_agent[key]
+                    if "process/0/" not in by_agent
+                    else by_agent.get(key) or next(in_order)
+                )
+                block.restore_map(model, own)
+                for name in LEARNED:
+                    getattr(mixture, name)[..., part] = own[name]
+        except (KeyError, IndexError, RuntimeError) as error:
+            raise ValueError(
+                f"the stored state does not fit this stacking policy: {error}"
+            ) from error
+        finally:
+            self.drop_views()
+
+    def _take_trainees(self, trainees: Self, arms: Reindex) -> None:
+        """Their agents have seen the rewards that they would be judged by, so no weight moves."""
+        self.agents.take_over(trainees.agents, arms, no_context=False)
+        named = [None if name[0] == NO_CONTEXT else name for name in trainees.agents.names]
+        self.mixture.take_over(
+            trainees.mixture, Reindex.between(named, self.agents.names), LEARNED[3:]
+        )
+
+    def _fits_kernels(self, columns: Tensor, *others: Tensor | None) -> bool:
+        return kernels.applies(columns, *others) and self.views is not None
+
     def _choose(self, offer: Offer) -> Tensor:
-        if kernels.applies(offer.columns, offer.available) and (fused := self.views):
-            available = None if offer.available is None else kernels.array(offer.available)
-            return torch.from_numpy(fused.choose(kernels.array(offer.columns), available))
-        found = self.agents.predict(offer.columns, self.stack.shares, self.tally.limits)
-        return rule.choose(self.tally, found, offer.available)
+        if not self._fits_kernels(offer.columns, offer.available):
+            return choose(self.tally, self._sums(offer.columns), offer.available)
+        available = ALL_ARMS if offer.available is None else kernels.array(offer.available)
+        out = np.empty((4, self.problem.runs, self.problem.arms))
+        kernels.stack.decide(self.views, kernels.array(offer.columns), available, out)
+        return torch.from_numpy(out)
 
-    def _teach(self, columns: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
-        """Teach the agents and count their errors. Returns the lesson."""
-        if kernels.applies(columns, arm, reward) and (fused := self.views):
-            lesson = torch.stack([arm.double(), reward, reward])
-            fused.teach(kernels.array(columns)[None], lesson.numpy()[None])
-            return lesson
-        lesson = self.tally.prepare(arm, reward)
-        means, variances = self.agents.learn(columns, lesson)
-        errors, weights = lesson[1, :, None] - means.clamp(*self.tally.limits), self.stack.shares[0]
-        self.stack.record(errors)
-        square, variance = (weights * errors).sum(-1).square(), (weights * variances).sum(-1)
-        excess = lesson[1] - (weights * means.clamp_max(self.tally.limits[1])).sum(-1)
-        self.tally.record(lesson, square / variance, excess / variance)
-        return lesson
+    def _sums(self, columns: Tensor) -> Tensor:
+        found = self.agents.predict(columns, self.tally.idle, self.tally.youth)
+        return self.mixture.weigh(found, self.tally.binary)
 
-    def _moved_total(self, usual: Any, total: Any) -> Any:
-        rate = TOTAL_EVERY / min(self.rounds + 20 * self.problem.arms, 400)
-        return usual + rate * (total - usual)
-
-    def _review(self) -> None:
-        """The work that is done now and then: learning again, forgetting, and refitting q."""
-        rounds, opening = self.rounds, self.opening
-        if rounds <= len(opening.columns):
-            if self.recentres and rounds in RECENTRE_AT:
-                self._recentre()
-            for block in self.agents.rescaled if rounds in RESCALE_AT else ():
-                block.relearn(opening.columns[:rounds], opening.outcomes[:rounds, :3])
-            if rounds == len(opening.columns):
-                opening.close()
-        if rounds >= self.next_refit:
-            self._refit()
+    def _teach(self, columns: Tensor, arm: Tensor, reward: Tensor, number: int) -> None:
+        """Learn the reward of round `number`, counted from 1."""
+        if self._fits_kernels(columns, arm, reward):
+            given = (kernels.array(part)[None] for part in (columns, arm, reward))
+            kernels.stack.teach(self.views, *given, number, REVIEW_EVERY)
+            return
+        tally, mixture = self.tally, self.mixture
+        played, target = Offer(columns, self.layout_index).played(arm), tally.target(reward)
+        of_agents = torch.stack([mixture.level, mixture.level_variance, mixture.noise])
+        of_arm = torch.stack(
+            [part.gather(1, arm[:, None])[:, 0] for part in (tally.idle, tally.youth)]
+        )
+        found = self.agents.learn(played, arm, target, of_agents, of_arm)
+        mixture.record(tally, arm, reward, target, found)
+        self.first_rounds.keep(number, played, arm, reward, target)
+        if number % REVIEW_EVERY == 0:
+            for block, part in self.agents.each_block():
+                if isinstance(block, Trackers):
+                    block.fit_priors(
+                        mixture.noise[:, part].unflatten(1, (len(block.columns), -1)) + TINY
+                    )
+            if tally.samples_total:
+                tally.record_total(self._sums(columns)[0].sum(-1), REVIEW_EVERY)
 
     def _recentre(self) -> None:
         """Learn the first real rewards again, now that their level and their outliers show."""
-        columns, outcomes = self.opening.columns, self.opening.outcomes[: self.rounds]
-        if (outcomes[:, 0] < 0).any():  # an arm has been removed
+        first, rounds = self.first_rounds, self.rounds
+        if (first.arms[:rounds] < 0).any():  # an arm has been removed
             return
-        self.tally.reset(*centre_and_reach(outcomes[:, 3], c.CLIP))
-        self.stack.reset()
-        for block in self.agents.blocks:
-            block.reset()
-        self.drop_views()
-        for past, outcome in zip(columns, outcomes, strict=False):
-            outcome[:3] = self._teach(past, outcome[0].long(), outcome[3])
-        self.next_refit = max(self.rounds, SHORTEST_WAIT)
+        self.tally.reset("youth")
+        centre, reach = centre_and_reach(first.rewards[:rounds], self.tuning.clip)
+        self.tally.centre.copy_(centre)
+        self.tally.reach.copy_(reach)
+        for part in self.mixture, *self.agents.blocks:
+            part.reset()
+        for turn in range(rounds):
+            self._teach(
+                first.played[turn, :, None], first.arms[turn], first.rewards[turn], turn + 1
+            )
 
-    def _refit(self) -> None:
-        if any(self.tally.overall[:, c.CHANGED].tolist()):
-            changed = self.tally.overall[:, c.CHANGED] > 0
-            self.tally.forget(changed)
-            self.stack.forget(changed)
-            for block in self.agents.blocks:
-                block.forget(changed)
-            self.opening.outcomes[: self.rounds, 0, changed] = -1
-        self.stack.refit(self.tally.noise.tolist(), max(self.last_refit, 1) / self.rounds)
-        wait = min(max(int(REFIT_GROWTH * self.rounds), SHORTEST_WAIT), LONGEST_WAIT)
-        self.last_refit, self.next_refit = self.rounds, self.rounds + wait
-        if fused := vars(self).get("views"):
-            fused.follow_weights()
+
+def centre_and_reach(rewards: Tensor, clip: float) -> tuple[Tensor, Tensor]:
+    """The mean of `[rounds, runs]` and the largest distance from it, with one outlier cut."""
+    median = rewards.median(0).values
+    distances = (rewards - median).abs().sort(0).values
+    usual = distances[max(len(rewards) - 2, 0)]
+    reach = distances[-1].minimum(usual.where(usual > 0, torch.inf))
+    return median + (rewards - median).clamp(-clip * reach, clip * reach).mean(0), reach
+
+
+class RoundArrays(NamedTuple):
+    """A `FirstRounds` as the kernels see it."""
+
+    played: Any
+    arms: Any
+    rewards: Any
+    targets: Any
+
+
+class FirstRounds(Stateful):
+    """The first `length` rounds, which are kept so that they can be learned again."""
+
+    precise = ("rewards", "targets")
+    played: Tensor  # the played arm's columns, `[length, runs, columns]`
+    arms: Tensor  # `[length, runs]`; -1 for one that has been removed
+    rewards: Tensor
+    targets: Tensor  # the rewards as the agents learned them
+
+    def __init__(self, problem: Problem, length: int) -> None:
+        super().__init__()
+        self.layout = problem.layout
+        zeros = torch.zeros(length, problem.runs, dtype=torch.float64, device="cpu")
+        played = zeros.new_zeros(*zeros.shape, problem.layout.columns, dtype=problem.dtype)
+        for name, part in RoundArrays(played, zeros.long(), zeros, zeros.clone())._asdict().items():
+            self.register_buffer(name, part)
+
+    def arrays(self) -> RoundArrays:
+        return RoundArrays._make(map(self.array, RoundArrays._fields))
+
+    def keep(self, number: int, *parts: Tensor) -> None:
+        if number <= len(self.arms):
+            for name, part in zip(RoundArrays._fields, parts, strict=True):
+                getattr(self, name)[number - 1] = part
+
+    def close(self) -> None:
+        for name in RoundArrays._fields:
+            setattr(self, name, getattr(self, name)[:0].clone())
+
+    def in_use(self, rounds: int) -> Tensors:
+        """Nothing, once it is closed."""
+        return {
+            name: getattr(self, name)[:rounds] for name in RoundArrays._fields if len(self.arms)
+        }
+
+    def refill(self, tensors: Tensors) -> None:
+        if not tensors:
+            self.close()
+        for name, part in tensors.items():
+            getattr(self, name)[: len(part)] = part
+
+    def take_over(self, old: Self, change: Change) -> None:
+        """A new map's past features are unknown, so it closes the record."""
+        if change.maps.added or len(old.arms) != len(self.arms):
+            self.close()
+            return
+        for name in self.layout.names:
+            source = _columns_of(old.layout, name)
+            target = _columns_of(self.layout, name)[: len(source)]
+            self.played[..., target] = old.played[..., source[: len(target)]]
+        places = self.arms.new_full((change.arms.before + 1,), -1)
+        places[change.arms.source] = places.new_tensor(change.arms.target)
+        self.arms, self.rewards, self.targets = (
+            places[old.arms],
+            old.rewards.clone(),
+            old.targets.clone(),
+        )
+
+
+def _columns_of(layout: Layout, name: str) -> list[int]:
+    return [column for column in layout.index[layout.position(name)].tolist() if column >= 0]
+
+
+class KernelRun(OneRun):
+    """One kernel call for a choice, for many rewards, or for the scores of many rows."""
+
+    policy: Stacking
+
+    @property
+    def held(self) -> Any:
+        return self.policy.views if kernels.kernels_enabled() else None
+
+    def answer(self, columns: ndarray, available: ndarray | None) -> HostAnswer:
+        if (held := self.held) is None:
+            return super().answer(columns, available)
+        self.check(columns, available)
+        out = np.empty((4, 1, self.policy.problem.arms))
+        mask = ALL_ARMS if available is None else available[None]
+        leader = kernels.stack.decide(held, columns[None], mask, out)
+        return HostAnswer(out[0, 0], out[1:, 0], False, self.policy.candidates[leader])
+
+    def update(self, columns: ndarray, available: ndarray | None, arm: int, reward: float) -> None:
+        if self.held is None:
+            return super().update(columns, available, arm, reward)
+        self.check(columns, available, arm, reward)
+        return self._teach(columns[None, None], np.array([[arm]]), np.array([[reward]], float))
+
+    def update_block(self, columns: ndarray, arms: ndarray, rewards: ndarray) -> None:
+        if self.held is None or not len(arms):
+            return super().update_block(columns, arms, rewards)
+        if not len(columns) == len(arms) == len(rewards):
+            raise ValueError("there must be an arm and a reward for each row of columns")
+        for arm, reward in (arms.min(), rewards.min()), (arms.max(), rewards.max()):
+            self.check(columns[0], None, arm, reward)
+        given = np.ascontiguousarray(columns), arms.astype(np.int64), rewards.astype(float)
+        done = self.policy.rounds
+        ends = sorted({at - done for at in RECENTRE_AT + RESCALE_AT if 0 < at - done < len(arms)})
+        for start, stop in zip([0, *ends], [*ends, len(arms)], strict=True):
+            self._teach(*(part[start:stop, None] for part in given))
+        return None
+
+    def scores(self, columns: ndarray) -> ndarray | None:
+        if (held := self.held) is None or not len(columns):
+            return super().scores(columns)
+        self.check(columns[0])
+        out = np.empty((len(columns), self.policy.problem.arms))
+        kernels.stack.score_rows(held, np.ascontiguousarray(columns), out)
+        return out
+
+    @torch.no_grad()
+    def compare(self, columns: ndarray, records: Records) -> Compare:
+        """An item's own record adds to its variance."""
+        policy, held, items = self.policy, self.held, len(columns)
+        if policy.problem.per_arm:
+            return super().compare(columns, records)
+        self.check(columns[:1])
+        if held is None:
+            sums = policy.item_sums(self.offer(columns, None).columns).cpu().numpy()
+        else:
+            sums = np.empty((4, 1, items))
+            kernels.stack.sum_items(held, np.ascontiguousarray(columns), sums[:, 0])
+        sums[2] += policy.tally.noise.item() * records.variances
+        leader = policy.candidates[int(policy.mixture.by_owner(len(policy.candidates)).argmax())]
+
+        def among(available: ndarray) -> HostAnswer:
+            if available.shape != (items,):
+                raise ValueError(f"`available` must be booleans of shape [{items}]")
+            if held is None:
+                given = [
+                    torch.from_numpy(x).to(policy.layout_index.device) for x in (sums, available)
+                ]
+                out = choose(policy.tally, given[0], given[1], of_arms=False).cpu().numpy()
+            else:
+                kernels.stack.choose_items(held, sums[:, 0], available[None], out := 0 * sums)
+            return HostAnswer(out[0, 0], out[1:, 0], False, leader)
+
+        return among
+
+    def _teach(self, columns: ndarray, arms: ndarray, rewards: ndarray) -> None:
+        """Only the last of these rounds may be one after which all is learned again."""
+        policy = self.policy
+        first, last = policy.rounds + 1, policy.rounds + len(arms)
+        if last in RESCALE_AT or last in RECENTRE_AT:
+            with uninterrupted():
+                kernels.stack.teach(policy.views, columns, arms, rewards, first, REVIEW_EVERY)
+                policy.rounds = last
+                policy.learn_again()
+            return
+        teach, held = kernels.stack.teach, policy.views
+        # Python hears Ctrl-C only after a call, so nothing comes between the count and the kernel.
+        vars(policy)["rounds"] = last
+        teach(held, columns, arms, rewards, first, REVIEW_EVERY)

@@ -1,82 +1,283 @@
-"""From the stack's means and spreads to a choice. `docs/policies.md` gives the reasons."""
+"""Stacking's constants, what it keeps of each arm, and its rule of choice.
+
+`docs/stacking.md` gives the reason for each term, and what it earns.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from torchbandits.kernels import constants as c
-from torchbandits.policies.base import mark_best
-from torchbandits.policies.selection.stacking.tally import Tally
+from torchbandits.problem import Problem
+from torchbandits.reindexing import Reindex
+from torchbandits.state import Stateful
+
+TINY = 1e-100
 
 
-def choose(tally: Tally, found: Tensor, available: Tensor | None) -> Tensor:
-    """Means and spreads, `[2, runs, arms]` -> probabilities, scores, lows and highs."""
-    overall, by_arm, facts = tally.overall.T[..., None], tally.by_arm.transpose(0, 1), tally.known
-    spreads, means = found[1], overall[c.CENTRE] + found[0]
-    gap, sums_to_one = 1 - means.sum(-1, keepdim=True), _sums_to_one(tally)
-    neglect = _neglect(tally, spreads)
-    if facts[c.BINARY]:
-        damping = (1 - sums_to_one * (1 - (gap + 0.3).clamp(0.1, 1))) * (1 - facts[c.MANY_ARMS])
-        noise = _noise_of_clicks(tally, means, spreads + neglect.sqrt())
-        # Without an end, an agent that foresees this arm's failures would gain all the weight.
-        untried = (by_arm[c.WINS] == 0) & (by_arm[c.PULLS] < c.PATIENCE * spreads.shape[-1])
-        bonus = damping * spreads.where(~untried, c.UNPAID * spreads)
-        bonus = bonus.hypot(neglect.sqrt() * (damping / 2 if facts[c.EXCLUSIVE] else 1))
-    else:
-        # What the context adds to a spread stays apart, or a wide map's would drown the neglect.
-        noise, plain = _noise_of_real_rewards(tally), spreads.minimum((by_arm[c.PULLS] + 1).rsqrt())
-        bonus = plain.hypot(neglect.sqrt()) + spreads - plain
-        if not facts[c.KNOWN_NOISE]:  # a rare, large reward may not have shown itself yet
-            bonus += (c.SKEW * neglect).where(by_arm[c.WINS] > 0, c.UNVARIED_SKEW * neglect)
-    bonus = noise * bonus + _discovery(tally, spreads)
-    bonus += (by_arm[c.TRIAL] > 0) * by_arm[c.WITHHELD] / (by_arm[c.PULLS] + 1)
-    variances = spreads.square() + 1e-4
-    missing = sums_to_one * gap * variances / variances.sum(-1, keepdim=True)
-    best = mark_best(found[0] + missing + facts[c.EXPLORATION] * bonus, available)
-    width = c.BOUND * noise.where(noise > 0, 1) * spreads
-    estimates = torch.stack([means, means - width, means + width])
-    estimates = estimates.clamp_(0, 1) if facts[c.BINARY] else estimates
-    return torch.cat([(best / best.sum(-1, keepdim=True))[None], estimates])
+@dataclass(frozen=True)
+class Tuning:
+    """Every number of the weights and the rule. A term whose number is 0 is left out."""
+
+    # The weights.
+    step: float = 0.6  # of the exponential weights; 1 would be Bayes' rule
+    solitude: float = 0.55  # 1 judges each agent alone, and 0 only by what it adds to the mixture
+    early_share: float = 0.06  # of the weight goes back to the prior, over the rewards so far
+    lasting_share: float = 4e-5  # and this much after every reward
+    largest_step: float = 3.0  # in a logarithm of a weight
+    least_for_mean: float = 0.02  # of the largest weight: lesser agents do not score the arms
+    least_for_spread: float = 0.3  # the same for the spread of a process, which is dear
+    level_share: float = 3e-5  # `lasting_share` among the speeds of a level
+    # The noise.
+    memory: float = 3000.0  # rewards
+    imagined_clicks: float = 4.0  # fair ones, from which its estimate starts
+    click_share: float = 0.5  # of a reward's variance that follows its chance
+    clip: float = 3.0  # times the largest deviation so far, to which a real reward is cut
+    imagined_rewards: float = 6.0  # of the usual noise, in the estimate of an arm's own
+    unvaried: float = 10.0  # more variance, for an arm whose real rewards have all been alike
+    # The choice.
+    bonus: float = 0.5  # spreads
+    width: float = 0.11  # spreads
+    disagreement: float = 0.12  # the share of the agents' variance that counts toward a spread
+    least_chance: float = 1e-7
+    youth_bonus: float = 1.5  # more spread for an arm that has just come
+    youth_span: float = 8000.0  # rewards
+    hazard: float = 1e-5  # that some arm's mean rises, for each reward
+    rise: float = 0.3  # its size, in deviations of the noise
+    rise_width: float = 0.2  # in the same units
+    rise_plays: float = 0.7  # the weight of an arm that has surely risen
+    bound: float = 2.0  # deviations, to either side of a score
+    # Where exactly one arm is right.
+    sharing: float = 1.0  # of what the means lack of 1
+    least_variance: float = 1e-5  # by which that is shared
+    exclusive_bonus: float = 1.0  # in place of `bonus`, times what is lacking plus the next
+    settled: float = 0.3
+    least_settled: float = 0.1
+    exclusive_width: float = 0.02  # in place of `width`
+    total_slack: float = 0.25  # how far the usual sum of the means may be from 1
+    label_noise: float = 0.25  # the share of the rewards' variance that labels leave as noise
+    least_rate: float = 0.4  # of clicks, below which such a sum is taken for an accident
+    total_start: float = 20.0  # rewards for each arm, that its first value of 1 is worth
+    total_memory: float = 400.0  # rewards
+    discovery: float = 0.15  # the bonus of an arm that has never been right
+    patience: float = 3.0  # times the number of arms: plays for each click, before that fades
+    many_discovery: float = 0.4  # `discovery` among many arms, where it replaces the other terms
+    many_hope: float = 0.4  # the first level there: a failure then says most about similar contexts
+    few_arms: float = 12.0
+    many_arms: float = 48.0
+
+    def for_problem(self, problem: Problem, optimism: float) -> Self:
+        """Without the terms that this problem has no use for."""
+        binary, exclusive = problem.reward == "binary", problem.exclusive and problem.per_arm
+        unknown_noise = not binary and problem.noise is None
+        many = min(max((problem.arms - self.few_arms) / (self.many_arms - self.few_arms), 0), 1)
+        many *= exclusive and problem.prior_mean is None
+        discovery = self.discovery + many * (self.many_discovery - self.discovery)
+        return replace(
+            self,
+            imagined_clicks=self.imagined_clicks * binary,
+            click_share=self.click_share * binary,
+            clip=self.clip * unknown_noise,
+            imagined_rewards=self.imagined_rewards * unknown_noise,
+            unvaried=self.unvaried * (unknown_noise and problem.per_arm),
+            bonus=self.bonus * optimism,
+            exclusive_bonus=self.exclusive_bonus * optimism * (1 - many),
+            sharing=self.sharing * (1 - many),
+            discovery=discovery * optimism,
+            many_hope=self.many_hope * many,
+        )
 
 
-def _sums_to_one(tally: Tally) -> Tensor:
-    """From 0 to 1, `[runs, 1]`: how far to trust that the arms' chances add up to 1."""
-    facts, total = tally.known, tally.overall[:, c.TOTAL, None]
-    trust = (1.5 - 4 * (total - 1).abs()).clamp(facts[c.EXCLUSIVE], 1)
-    return trust * facts[c.BINARY] * facts[c.PER_ARM] * (1 - facts[c.MANY_ARMS])
+class Sums(Stateful):
+    """Buffers of float64, each with a first value."""
+
+    def __init__(self, **first_values: Tensor) -> None:
+        super().__init__()
+        self.first_values = first_values
+        self.precise = tuple(first_values)  # type: ignore[misc]
+        for name, value in first_values.items():
+            self.register_buffer(name, value.clone(memory_format=torch.contiguous_format))
+
+    def reset(self, *kept: str) -> None:
+        for name, value in self.first_values.items():
+            if name not in kept:
+                getattr(self, name).copy_(value)
 
 
-def _neglect(tally: Tally, spreads: Tensor) -> Tensor:
-    """The square of anytime MOSS's bonus, which grows while an arm has under its share of plays."""
-    counts, rivals = tally.by_arm[:, c.PULLS] + 1, float(spreads.shape[-1])
-    if not tally.known[c.PER_ARM]:  # an arm also learns from the plays of others
-        counts = counts.maximum(1 / spreads.square().clamp_min(1e-30))
-        rivals = min(rivals, c.MOST_RIVALS)
-    return ((tally.overall[:, c.CLOCK, None] + 1) / (rivals * counts)).clamp_min(1).log() / counts
+class TallyArrays(NamedTuple):
+    """A `Tally` as the kernels see it."""
+
+    count: Any
+    noise: Any
+    centre: Any
+    reach: Any
+    total: Any
+    rate: Any
+    trust: Any
+    pulls: Any
+    wins: Any
+    last: Any
+    squares: Any
+    idle: Any
+    youth: Any
+    risen: Any
+    binary: bool
+    samples_total: bool
+    learns_noise: bool
 
 
-def _noise_of_clicks(tally: Tally, means: Tensor, bonus: Tensor) -> Tensor:
-    """Where clicks are rare, their variance is in proportion to their chance."""
-    overall, noise = tally.overall.T[..., None], tally.noise[:, None]
-    rate = (overall[c.PAID] + 1) / (overall[c.CLOCK] + 2)
-    hopeful = ((means + noise * bonus / 2) / rate).clamp(0.25, 4)
-    return noise * (1 + (1 - rate / c.RARE).clamp_min(0) * (hopeful - 1)).sqrt()
+OVERALL, BY_ARM = TallyArrays._fields[:7], TallyArrays._fields[7:14]
 
 
-def _noise_of_real_rewards(tally: Tally) -> Tensor:
-    """An arm's own noise counts where it is above that of all arms."""
-    noise, by_arm = tally.noise[:, None], tally.by_arm.transpose(0, 1)
-    if tally.known[c.KNOWN_NOISE]:
-        return noise
-    return ((by_arm[c.OWN_SQUARES] + 4 * noise**2) / (by_arm[c.PULLS] + 4)).sqrt().maximum(noise)
+class Tally(Sums):
+    """What the rewards have shown, overall as `[runs]` and of each arm as `[runs, arms]`.
 
-
-def _discovery(tally: Tally, spreads: Tensor) -> Tensor:
-    """Where one arm is right, one that has found its contexts is unlikely to be right elsewhere.
-
-    The bonus fades for an arm that wins far less often than a blind guess would.
+    Agents learn a reward's distance from the `centre`, cut to a few times the largest distance
+    before it. So one wild reward teaches little, and a second like it counts in full.
     """
-    size = c.DISCOVERY + tally.known[c.MANY_ARMS] * (c.DISCOVERY_AMONG_MANY - c.DISCOVERY)
-    relative = spreads / spreads.amax(-1, keepdim=True).clamp_min(1e-12)
-    wins, pulls = 1 + tally.by_arm[:, c.WINS], 1 + tally.by_arm[:, c.PULLS]
-    patience = (c.PATIENCE * spreads.shape[-1] * wins / pulls).clamp_max(1)
-    return tally.known[c.EXCLUSIVE] * size * patience * relative / wins.sqrt()
+
+    count: Tensor  # of the rewards
+    noise: Tensor  # its variance, by the mixture's errors
+    centre: Tensor
+    reach: Tensor  # the largest distance from the centre
+    total: Tensor  # the usual sum of the arms' means
+    rate: Tensor  # the usual reward
+    trust: Tensor  # from 0 to 1, that exactly one arm is right in each round
+    pulls: Tensor
+    wins: Tensor  # an arm's clicks, or how often its real reward differed from its `last`
+    last: Tensor
+    squares: Tensor  # of its errors
+    idle: Tensor  # the rewards since its last
+    youth: Tensor  # near 1 for an arm that has just joined an old bandit, and 0 for the first arms
+    risen: Tensor  # the chance that its mean has risen, unknown to the agents
+
+    def __init__(self, problem: Problem, tuning: Tuning) -> None:
+        self.binary, self.tuning = problem.reward == "binary", tuning
+        may_be_exclusive, self.learns_noise = self.binary and problem.per_arm, problem.noise is None
+        self.samples_total = may_be_exclusive and not problem.exclusive
+        zeros = torch.zeros(problem.runs, problem.arms, dtype=torch.float64, device="cpu")
+        first = {"noise": (problem.noise or self.binary / 2) ** 2, "total": 1.0, "rate": 0.5}
+        first["trust"] = may_be_exclusive
+        self.may_be_exclusive = may_be_exclusive
+        overall = {name: zeros[:, 0] + first.get(name, 0) for name in OVERALL}
+        super().__init__(**overall, **dict.fromkeys(BY_ARM, zeros))
+
+    def arrays(self) -> TallyArrays:
+        facts = self.binary, self.samples_total, self.learns_noise
+        return TallyArrays._make((*map(self.array, OVERALL + BY_ARM), *facts))
+
+    def target(self, reward: Tensor) -> Tensor:
+        """What the agents are to learn of `reward`, `[runs]`."""
+        whole = reward - self.centre
+        if not self.tuning.clip:
+            return whole
+        limit = (self.tuning.clip * self.reach).where(self.reach > 0, torch.inf)
+        self.reach.copy_(self.reach.maximum(whole.abs()))
+        return whole.clamp(-limit, limit)
+
+    def noise_rate(self) -> Tensor:
+        """How far the next error moves an estimate of the noise, `[runs]`."""
+        rewards = (self.count + (1 + self.tuning.imagined_clicks)).clamp_max(self.tuning.memory)
+        return self.learns_noise / rewards
+
+    def record(self, arm: Tensor, reward: Tensor, error: Tensor, variance: Tensor) -> None:
+        """Count the mixture's `error`, whose `variance` was foreseen in units of the noise's."""
+        tuning, at, square = self.tuning, arm[:, None], error.square() / variance
+        self.noise.lerp_(square, rate := self.noise_rate())
+        self.rate.lerp_(reward, rate)
+        self.count.add_(1)
+        won = reward = reward[:, None]
+        if not self.binary:
+            won = ((self.pulls.gather(1, at) > 0) & (reward != self.last.gather(1, at))).to(won)
+            self.last.scatter_(1, at, reward)
+            self.squares.scatter_add_(1, at, square[:, None])
+        self.wins.scatter_add_(1, at, won)
+        self.pulls.scatter_add_(1, at, torch.ones_like(won))
+        self.idle.add_(1).scatter_(1, at, 0)
+        self.youth.mul_(1 - 1 / tuning.youth_span)
+        evidence = tuning.rise * (error * (self.noise + TINY).rsqrt() - tuning.rise / 2) / variance
+        risen = self.risen.gather(1, at)
+        odds = risen * evidence.clamp_max(tuning.largest_step).exp()[:, None]
+        self.risen.scatter_(1, at, odds / (odds + 1 - risen))
+        hazard = tuning.hazard / self.risen.shape[1]
+        self.risen.mul_(1 - 2 * hazard).add_(hazard)
+
+    def record_total(self, total: Tensor, rewards: int) -> None:
+        """Count a sum of the arms' means that stands for the last few `rewards`, and renew `trust`.
+
+        It is earned by sums near 1 and rewards that are not rare, or by rewards that the agents
+        foresee almost surely, as they do labels.
+        """
+        tuning, start = self.tuning, self.tuning.total_start * self.pulls.shape[1]
+        self.total.lerp_(total, rewards / (self.count + start).clamp_max(tuning.total_memory))
+        near = (1.5 - (self.total - 1).abs() / tuning.total_slack).clamp(0, 1)
+        paying = (self.rate / tuning.least_rate).maximum(1 - self.count / (2 * start)).clamp_max(1)
+        foreseen = 2 - self.noise / (tuning.label_noise * self.rate * (1 - self.rate) + TINY)
+        self.trust.copy_((near * paying.square()).maximum(foreseen.clamp_max(1)))
+
+    def take_over(self, old: Self, arms: Reindex) -> None:
+        for name in OVERALL:
+            getattr(self, name).copy_(getattr(old, name))
+        self.youth.copy_(1 - (1 - 1 / self.tuning.youth_span) ** self.count[:, None])
+        for name in BY_ARM:
+            getattr(self, name)[:, arms.target] = getattr(old, name)[:, arms.source]
+
+
+def choose(tally: Tally, sums: Tensor, available: Tensor | None, of_arms: bool = True) -> Tensor:
+    """`Mixture.weigh`'s sums, `[4, runs, arms]` -> probabilities, scores, lows and highs.
+
+    With u_a = mean + bonus·spread, T(z) = (1 + z²/4)⁻² and g_a = max u − u_a, the chance of arm a
+    is in proportion to
+
+        T(g_a / (width·spread_a)) + rise_plays·risen_a·T(g_a / (rise_width·noise)) + least_chance.
+
+    Unless they are `of_arms`, the sums are of items that the tally knows nothing of.
+    """
+    tuning, (means, squares, own, common) = tally.tuning, sums
+    noise, between = tally.noise[:, None], (squares - means.square()).clamp_min(0)
+    variances = own + tuning.disagreement * between
+    if of_arms and tuning.imagined_rewards:
+        usual = tally.squares / (noise + TINY) + tuning.imagined_rewards
+        variances = variances * (usual / (tally.pulls + tuning.imagined_rewards)).clamp_min(1)
+    if of_arms and tuning.unvaried:
+        variances = variances * (1 + tuning.unvaried / (1 + tally.wins.square()))
+    spreads = (variances + TINY).sqrt()
+    if of_arms:
+        spreads = spreads * (1 + tuning.youth_bonus * tally.youth)
+    values = means + tuning.bonus * spreads
+    width: Tensor | float = tuning.width
+    if of_arms and tally.may_be_exclusive:
+        trust = tally.trust[:, None]
+        values = values.lerp(_exclusive_values(tally, means, variances, spreads), trust)
+        width = width + trust * (tuning.exclusive_width - width)
+    offered = values if available is None else values.where(available, -torch.inf)
+    gaps = offered.amax(-1, keepdim=True) - values
+    chances = _tail(gaps / (width * spreads)) + tuning.least_chance
+    if of_arms:
+        reach = tuning.rise_width * (noise + TINY).sqrt()
+        chances = chances + tuning.rise_plays * tally.risen * _tail(gaps / reach)
+    chances = chances if available is None else chances * available
+    scores, widths = tally.centre[:, None] + means, (own + common + between).sqrt()
+    widths = tuning.bound * widths.where(noise > 0, 1)
+    found = torch.stack([chances / chances.sum(-1, True), scores, scores - widths, scores + widths])
+    return found.clamp_(0, 1) if tally.binary else found
+
+
+def _tail(z: Tensor) -> Tensor:
+    return (1 + z.square() / 4).pow(-2)
+
+
+def _exclusive_values(tally: Tally, means: Tensor, variances: Tensor, spreads: Tensor) -> Tensor:
+    """Where one arm is right, what the means lack of 1 goes to the arms that are least known.
+
+    The bonus shrinks once nothing is lacking. An arm that has found its contexts is unlikely to be
+    right elsewhere, so the others are favoured, unless they win far less often than a guess would.
+    """
+    tuning, lack, wins = tally.tuning, 1 - means.sum(-1, keepdim=True), 1 + tally.wins
+    shares = variances + tuning.least_variance
+    shared = tuning.sharing * lack / shares.sum(-1, keepdim=True) * shares
+    bonus = tuning.exclusive_bonus * (lack + tuning.settled).clamp(tuning.least_settled, 1)
+    patience = (tuning.patience * means.shape[1] * wins / (1 + tally.pulls)).clamp_max(1)
+    discovery = tuning.discovery / spreads.amax(-1, keepdim=True) * patience * wins.rsqrt()
+    return means + shared + (bonus + discovery) * spreads
