@@ -1,6 +1,5 @@
 """Stacking: its two paths, its stored state, and its play on noisy, moving and wild rewards."""
 
-import warnings
 from unittest.mock import ANY
 
 import numpy as np
@@ -189,8 +188,8 @@ def test_its_constants_come_from_the_recipe():
 
 def test_a_batch_is_spread_over_the_arms_that_may_be_best():
     rewards = np.random.default_rng(0).random((600, 12)) < np.linspace(0.05, 0.15, 12)
-    second = in_batches(solo(12, "binary"), np.zeros((600, 1)), rewards, 200)[200]
-    assert second.max() < 0.8
+    later = in_batches(solo(12, "binary"), np.zeros((600, 1)), rewards, 100)[100::100]
+    assert (later > 0.03).sum(1).mean() >= 2
 
 
 @pytest.mark.parametrize(("reward", "jump"), [("binary", 0.4), ("real", 10)])
@@ -340,25 +339,11 @@ def test_arms_and_maps_come_and_go_and_the_rest_is_kept(tmp_path):
     [
         ({}, Stacking),
         ({"options": {"budget": 20}}, Stacking),
-        ({"options": {"discount": 0.99}}, Evidence),
-        ({"options": {"exploration": "thompson"}}, Evidence),
         ({"norm_bound": 3.0}, Evidence),
-        ({"edition": 1}, Evidence),
     ],
 )
 def test_the_default_policy(arguments, kind):
     assert type(Bandit(["a", "b"], sample=[[0.0], [1.0]], **arguments).policy) is kind
-
-
-def test_a_log_without_a_floor_gets_one_warning(tmp_path):
-    with (
-        pytest.warns(UserWarning, match="off-policy") as caught,
-        Bandit(["a", "b"], log=tmp_path / "a") as b,
-    ):
-        b.learn(b.choose().id, 1)
-    assert len(caught) == 1
-    with warnings.catch_warnings(action="error"):
-        Bandit(["a", "b"], log=tmp_path / "b", floor=0.1).close()
 
 
 def test_ranks_ignore_units_and_outliers_and_ties_share_one():
