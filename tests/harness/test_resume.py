@@ -117,7 +117,7 @@ def test_a_job_goes_on_with_the_defaults_that_it_began_with(shell, monkeypatch):
 
 
 def test_changed_data_is_refused(shell):
-    assert shell.run(*TABLE, "policy=evidence", "horizon=5", "hydra.run.dir=job").code == 0
+    shell.play("job", *TABLE, "policy=evidence", "horizon=5")
     Path("rows.csv").write_text(Path("rows.csv").read_text().replace("left", "right", 1))
     assert "env.path" in shell.refusal("resume=job", "horizon=9")
 
@@ -139,7 +139,7 @@ def test_a_job_killed_before_its_first_checkpoint_starts_over(shell):
 
 def test_a_failed_write_leaves_the_last_checkpoint(shell):
     arguments = ["env=stopping", "env.degree=12", "policy=evidence", "runs=50", "horizon=12"]
-    shell.run(*arguments, "hydra.run.dir=unbroken")
+    shell.play("unbroken", *arguments)
     Path("signals").write_text("SIGINT")
     shell.run(*arguments, "hydra.run.dir=job")
     good = Path("job/last.ckpt").read_bytes()
