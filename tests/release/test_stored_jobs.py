@@ -29,9 +29,7 @@ def test_a_job_opens_whole_and_goes_on(shell, unpack, name):
     assert opened.code == 0, opened.err
     summary = shell.summary("job")
     assert (summary["regret"], summary.get("models")) == (before["regret"], before.get("models"))
-    # Stacking's model has changed since, so its weights are carried over only roughly.
-    close = 0.1 if before["policy"] == "stacking" else 2e-3
-    assert summary.get("q") == pytest.approx(before.get("q"), abs=close)
+    assert summary.get("q") == pytest.approx(before.get("q"), abs=2e-3)
     assert torch.load("job/last.ckpt", weights_only=True)["format"] == 3
     assert "edition" not in json.loads(Path("job/job.json").read_text())["config"]
 
