@@ -92,9 +92,6 @@ class Stateful(Composite):
         return self
 
 
-Viewed = Stateful
-
-
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Put off Ctrl-C until the block has ended, so that no state is left half changed."""

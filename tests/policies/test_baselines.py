@@ -119,7 +119,7 @@ def test_a_bandit_keeps_its_network_through_changes_and_a_restart(name, encoding
     bandit.add_map("other", nn.Identity())
     after = bandit.choose(contexts[0]).scores
     assert [after["b"], after["c"]] == pytest.approx([before["b"], before["c"]], abs=1e-6)
-    assert bandit.policy.history.rows.arms.tolist() == [[0, 1] * 4]
+    assert bandit.policy.history.rows.arms[0].bincount().tolist() == [4, 4]
     with pytest.raises(ValueError, match="reads the map 'linear'"):
         bandit.remove_map("linear")
     bandit.save(tmp_path / "saved")
@@ -135,7 +135,8 @@ def test_ed2rb_follows_its_formula_and_leaves_a_rule_that_explores_too_much():
     environment = Function("linear", 1, 2, features=linear_maps(), runs=1, dtype=torch.float64)
     kinds = [AgentKind(exploration=UCB(bonus)) for bonus in (1e3, 0.3)]
     policy = ED2RB(environment.problem, confidence=0.1, agents=kinds)
-    game, rewards, potentials = Simulation(policy, environment), [[], []], [1.0, 1.0]
+    least = policy.least_regret
+    game, rewards, potentials = Simulation(policy, environment), [[], []], [least, least]
 
     def width(seen):
         return 0.1 * math.sqrt(math.log((len(seen) + 1) / 0.1) / len(seen))
@@ -146,6 +147,6 @@ def test_ed2rb_follows_its_formula_and_leaves_a_rule_that_explores_too_much():
         assured = max(np.mean(each) - width(each) for each in rewards if each)
         regret = len(seen) * (assured - np.mean(seen) - width(seen))
         before = potentials[agent]
-        potentials[agent] = max(before, math.sqrt(len(seen)), min(regret, 2 * before))
+        potentials[agent] = max(before, least * math.sqrt(len(seen)), min(regret, 2 * before))
         assert policy.potentials[0].tolist() == pytest.approx(potentials)
     assert len(rewards[1]) > 3 * len(rewards[0])

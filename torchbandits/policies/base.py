@@ -235,11 +235,7 @@ class Policy(Stateful, ABC):
 
     def one_run(self) -> "OneRun":
         """This policy on arrays. Ask again once its state has been restored or inherited."""
-        return (
-            _Forwarding(self)
-            if type(self).answer_arrays is not Policy.answer_arrays
-            else OneRun(self)
-        )
+        return OneRun(self)
 
     def inherit(self, old: Self, change: Change) -> None:
         """Take over what `old` has learned. This policy is fresh, and has other arms or maps.
@@ -259,33 +255,6 @@ class Policy(Stateful, ABC):
         `rounds` is the past with the new features. A policy that selects may learn from them
         again, but must not judge the maps by them: the maps have seen those rewards.
         """
-
-    # Until all callers use `one_run`.
-
-    def answer_arrays(self, columns: ndarray, available: ndarray | None) -> HostAnswer:
-        return self._native().answer(columns, available)
-
-    def update_arrays(
-        self, columns: ndarray, available: ndarray | None, arm: int, reward: float
-    ) -> None:
-        self._native().update(columns, available, arm, reward)
-
-    def update_block_arrays(self, columns: ndarray, arms: ndarray, rewards: ndarray) -> None:
-        self._native().update_block(columns, arms, rewards)
-
-    def compare(self, columns: ndarray, records: Records) -> Compare:
-        return self._native().compare(columns, records)
-
-    def offer_of(self, columns: ndarray, available: ndarray | None) -> Offer:
-        return OneRun(self).offer(columns, available)
-
-    def round_of(
-        self, columns: ndarray, available: ndarray | None, arm: int, reward: float
-    ) -> Round:
-        return OneRun(self).round(columns, available, arm, reward)
-
-    def _native(self) -> "OneRun":
-        return _Plain(self) if isinstance(run := self.one_run(), _Forwarding) else run
 
 
 def _checking_offers(method: Function) -> Function:
@@ -407,21 +376,6 @@ class OneRun:
             raise ValueError(_bad_arm(problem.arms))
         if not math.isfinite(reward):
             raise ValueError(BAD_REWARD)
-
-
-class _Plain(OneRun):
-    def round(self, *arguments: Any) -> Round:
-        return self.policy.round_of(*arguments)
-
-
-class _Forwarding(_Plain):
-    def __init__(self, policy: Any) -> None:
-        super().__init__(policy)
-        vars(self).update(
-            answer=policy.answer_arrays, update=policy.update_arrays, compare=policy.compare
-        )
-        if type(policy).update_block_arrays is not Policy.update_block_arrays:
-            vars(self)["update_block"] = policy.update_block_arrays
 
 
 class RunningUnits(Stateful):

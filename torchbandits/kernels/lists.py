@@ -1,3 +1,0 @@
-from torchbandits.kernels.jit import listed
-
-__all__ = ["listed"]

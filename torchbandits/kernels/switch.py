@@ -1,3 +1,0 @@
-from torchbandits.kernels import DTYPES
-
-__all__ = ["DTYPES"]
