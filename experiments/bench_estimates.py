@@ -114,9 +114,9 @@ def segments(seed, rounds=30_000, groups=20, arms=8):
     return np.c_[noise, np.eye(groups)[group]], rates, random.random(rates.shape) < rates, waits
 
 
-def lifts(runs, folder):
+def lifts(seeds, folder):
     print("\n| Seed | True lift | Estimate | 95% interval |\n| --- | --- | --- | --- |")
-    for seed in range(runs):
+    for seed in seeds:
         contexts, rates, clicks, waits = segments(seed)
         path, due, gains = folder / f"segments{seed}.csv", defaultdict(list), []
         with Bandit(range(rates.shape[1]), floor=0.1, seed=seed, log=path) as bandit:
@@ -135,14 +135,14 @@ def lifts(runs, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--logs", type=int, default=50, help="in each of four conditions")
-    parser.add_argument("--rows", type=int, default=2_000, help="a multiple of 500")
+    parser.add_argument("--rows", type=int, default=1_500, help="a multiple of 500")
     parser.add_argument("--runs", type=int, default=10, help="of the lift on `segments`")
     options, start = parser.parse_args(), time.process_time()
     warnings.simplefilter("ignore", LogWarning)
     with tempfile.TemporaryDirectory() as folder:
         if options.logs:
             coverage(options.logs, options.rows, Path(folder))
-        lifts(options.runs, Path(folder))
+        lifts(range(options.runs), Path(folder))
     print(f"\n{time.process_time() - start:.0f} s of processor time")
 
 

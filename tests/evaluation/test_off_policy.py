@@ -45,17 +45,25 @@ def test_estimates_are_unbiased_and_their_intervals_cover():
     value, low, high, *_ = np.array(found).T
     np.testing.assert_allclose(value.mean(1), BEST_VALUE, atol=0.01)
     assert (((low < BEST_VALUE) & (high > BEST_VALUE)).mean(1) >= 0.95).all()
-    # At 500 rows, an interval for all times is 2 × 2.95 standard errors wide.
-    assert ((high - low).mean(1) < 8 * value.std(1)).all()
+    # At 500 rows, an interval for all times is 2 × 3.7 standard errors wide.
+    assert ((high - low).mean(1) < 9 * value.std(1)).all()
     assert value[2].std() < value[0].std()
 
 
 def test_the_ends_for_clicks_are_those_of_the_binomial_likelihood():
-    rows, limit = 2_000, stats.chi2(3).ppf(0.9) + np.log(2_000 / 200)
+    rows, limit = 2_000, 1.25 * np.log(5 / 0.1**2)
     for clicks in 0, 3, 900:
         ends = mean_bounds(1.0 * (np.arange(rows) < clicks), 0, 1, 0.9)[clicks == 0 :]
         best, *at_ends = stats.binom.logpmf(clicks, rows, [clicks / rows, *ends])
         np.testing.assert_allclose(2 * (best - np.array(at_ends)), limit, rtol=1e-3)
+
+
+def test_an_interval_holds_through_many_readings():
+    readings, held = np.geomspace(100, 20_000, 12).astype(int), []
+    for terms in np.random.default_rng(0).normal(size=(40, 20_000)):
+        ends = [mean_bounds(terms[:rows], 0, 0, 0.95) for rows in readings]
+        held.append(all(low < 0 < high for low, high in ends))
+    assert np.mean(held) >= 0.95
 
 
 def test_an_interval_is_wide_where_the_log_never_tried_the_target():

@@ -62,8 +62,8 @@ def test_estimates_are_unbiased_and_their_intervals_cover():
     value, low, high, *_ = np.array(found).T
     np.testing.assert_allclose(value.mean(1), truth, atol=0.012)
     assert (((low < truth) & (high > truth)).mean(1) >= 0.9).all()
-    # At 600 slates, an interval for all times is 2 × 3 standard errors wide.
-    assert ((high - low).mean(1) < 8 * value.std(1)).all()
+    # At 600 slates, an interval for all times is 2 × 3.5 standard errors wide.
+    assert ((high - low).mean(1) < 9 * value.std(1)).all()
 
 
 def test_marginal_propensities_weigh_each_row_alone():

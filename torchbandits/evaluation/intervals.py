@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-FIRST_READ = 200  # rows, from which on an interval holds at all times
+MIXING_ROWS = 500  # m: an interval is within 10% of its narrowest from 1,000 rows to 100,000
 
 
 def mean_bounds(
@@ -16,16 +16,14 @@ def mean_bounds(
     −2·Σ log(n·q_i) ≤ c. Those may give the rest of their mass to an unseen row, so a log that
     happens to lack the rare large terms does not look certain, as it does to a normal interval.
 
-    One reading would take c from χ² with one degree of freedom. Here c = χ²₃ + log(n/m), the
-    boundary that a random walk crosses with that chance at any time from m on (Robbins and
-    Siegmund 1970). So it is an asymptotic confidence sequence. It asks only that each term is
+    One reading would take c from χ². Here c = (1 + m/n)·log((1 + n/m)/α²), the boundary that a
+    random walk ever crosses with the chance α = 1 − `confidence` (Robbins 1970). So it is an
+    asymptotic confidence sequence (Waudby-Smith et al. 2024). It asks only that each term is
     unbiased given the earlier rows, as it is when a policy learns while it logs. Where their
     means change, it holds their average so far.
     """
-    from scipy.special import chdtri  # slow to import
-
-    rows = len(terms)
-    slack = (chdtri(3, 1 - confidence) + math.log(max(rows / FIRST_READ, 1))) / (2 * rows)
+    growth = len(terms) / MIXING_ROWS
+    slack = (1 + 1 / growth) * math.log((1 + growth) / (1 - confidence) ** 2) / (2 * len(terms))
     return -_largest_mean(-terms, -least, slack), _largest_mean(terms, most, slack)
 
 
