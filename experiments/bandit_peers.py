@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -35,31 +35,50 @@ class LinUCB:
         self.inverses[arm] -= np.outer(gain, self.directions[arm])
 
 
+def vowpal_workspace(flags: str, *paths: str) -> Any:
+    """`paths` are further arguments, which may hold spaces."""
+    from vowpalwabbit import Workspace
+
+    return Workspace(arg_list=[*flags.split(), "--quiet", "-b", "20", *paths])
+
+
 class VowpalWabbit:
-    """The context is formatted once a decision, since that is most of the cost."""
+    """The context is formatted once a decision, since that is most of the cost.
+
+    A reward that comes late goes to `reward`, with what `last` was after its choice. Only the
+    explorers for sets of arms take an offer.
+    """
 
     def __init__(self, arms: int, inputs: int, seed: int, flags: str) -> None:
-        from vowpalwabbit import Workspace
-
         self.random, self.per_arm_lines = np.random.default_rng(seed), "adf" in flags
-        flags = flags.replace("ARMS", str(arms))
-        self.workspace = Workspace(f"{flags} --quiet --random_seed {seed} -b 20")
+        self.workspace = vowpal_workspace(
+            f"{flags.replace('ARMS', str(arms))} --random_seed {seed}"
+        )
+        self.arms = np.arange(arms)
         self.actions = [f"|a {arm}" for arm in range(arms)]
 
-    def choose(self, x: np.ndarray) -> int:
-        self.line = "|s " + " ".join(f"{i}:{v:.5g}" for i, v in enumerate(x.tolist()) if v)
-        example = [f"shared {self.line}", *self.actions] if self.per_arm_lines else self.line
-        self.chances = np.cumsum(self.workspace.predict(example))
-        return int(self.chances.searchsorted(self.random.random() * self.chances[-1]))
+    def choose(self, x: np.ndarray, offered: np.ndarray | None = None) -> int:
+        line = "|s " + " ".join(f"{i}:{v:.5g}" for i, v in enumerate(x.tolist()) if v)
+        arms, example = self.arms, line
+        if self.per_arm_lines:
+            arms = arms if offered is None else arms[offered]
+            example = [f"shared {line}", *(self.actions[arm] for arm in arms.tolist())]
+        chances = self.workspace.predict(example)
+        sums = np.cumsum(chances)
+        place = int(sums.searchsorted(self.random.random() * sums[-1]))
+        self.last = example, place, chances[place]
+        return int(arms[place])
 
     def learn(self, x: np.ndarray, arm: int, reward: float) -> None:
-        chance = self.chances[arm] - (self.chances[arm - 1] if arm else 0)
-        if not self.per_arm_lines:
-            self.workspace.learn(f"{arm + 1}:{-reward}:{chance} {self.line}")
-            return
-        actions = self.actions.copy()
-        actions[arm] = f"0:{-reward}:{chance} {actions[arm]}"
-        self.workspace.learn([f"shared {self.line}", *actions])
+        self.reward(self.last, reward)
+
+    def reward(self, choice: tuple, reward: float) -> None:
+        example, place, chance = choice
+        if self.per_arm_lines:
+            example[place + 1] = f"0:{-reward}:{chance} {example[place + 1]}"
+        else:
+            example = f"{place + 1}:{-reward}:{chance} {example}"
+        self.workspace.learn(example)
 
 
 class MABWiser:

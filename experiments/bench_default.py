@@ -1,7 +1,6 @@
 """Regret of `Bandit` with its defaults, beside peers that are tuned to each problem."""
 
 import argparse
-import json
 import time
 from collections import Counter
 from functools import partial
@@ -12,18 +11,14 @@ import default_problems
 import numpy as np
 import timing
 import torch
-from filelock import FileLock
 from regret import cell
+from results import Results
 
-from torchbandits.files import replacing
-
-FORMAT = 1
 LEVEL_ERRORS, LEVEL_SHARE = 2, 0.02
 
 # Each contender's heading and function.
 OURS = {
     "default": ("`Bandit`", contenders.through_bandit),
-    "release": ("0.1.0", partial(contenders.through_bandit, policy="evidence", edition=1)),
     "evidence": ("`evidence`", partial(contenders.through_bandit, policy="evidence")),
 }
 PEERS = {
@@ -39,32 +34,6 @@ CONTENDERS = OURS | PEERS | {"fixed": ("Best fixed arm", contenders.best_fixed_a
 USUAL = [name for name in CONTENDERS if name not in ("evidence", "epsilon", "mabwiser")]
 
 Row = dict[str, dict]  # one problem's cells, by contender
-
-
-class Results:
-    """The cells measured so far on one seed, kept in a file if there is one."""
-
-    def __init__(self, path: Path | None, seed: int) -> None:
-        self.path, self.seed, self.seeds = path, str(seed), {}
-
-    def row(self, problem: str) -> Row:
-        if self.path is not None and self.path.exists():
-            content = json.loads(self.path.read_text(encoding="utf-8"))
-            if content.get("format") != FORMAT:
-                raise SystemExit(f"{self.path} does not hold results of format {FORMAT}")
-            self.seeds = content["seeds"]
-        return self.seeds.setdefault(self.seed, {}).setdefault(problem, {})
-
-    def add(self, problem: str, contender: str, measured: dict) -> None:
-        if self.path is None:
-            self.row(problem)[contender] = measured
-            return
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{self.path}.lock"), replacing(self.path) as scratch:  # runs may share it
-            self.row(problem)[contender] = measured
-            scratch.write_text(
-                json.dumps({"format": FORMAT, "seeds": self.seeds}), encoding="utf-8"
-            )
 
 
 def measure(name: str, results: Results, arguments: argparse.Namespace) -> None:

@@ -18,7 +18,7 @@ import numba
 import numpy as np
 import pandas as pd
 import torch
-from bandit_peers import MABWiser
+from bandit_peers import MABWiser, vowpal_workspace
 from default_problems import Problem, Run
 
 from torchbandits import Bandit
@@ -157,7 +157,6 @@ def _with_intercept(run: Run, scaling: str) -> np.ndarray:
 
 def vowpal_wabbit(explorer: str, problem: Problem) -> Result:
     """Its own simulator reads every arm's cost, and shows the learner only that of its choice."""
-    from vowpalwabbit import Workspace
 
     @cache
     def examples(run: Run, scaling: str) -> Path:
@@ -170,8 +169,8 @@ def vowpal_wabbit(explorer: str, problem: Problem) -> Result:
         words = f"--cbify {problem.arms} --cbify_cs --cb_explore_adf {flags} -l {rate}".split()
         if explorer == "regcb":
             words += [f"--cb_min_cost={costs.min()}", f"--cb_max_cost={costs.max()}"]
-        words += ["-b", "20", "--random_seed", str(run.seed), "--quiet"]
-        Workspace(arg_list=[*words, "-d", str(examples(run, scaling)), "-p", str(choices)]).finish()
+        files = "-d", str(examples(run, scaling)), "-p", str(choices)
+        vowpal_workspace(f"{' '.join(words)} --random_seed {run.seed}", *files).finish()
         return run.regret(np.loadtxt(choices, dtype=int) - 1)
 
     # It rescales each input by itself, so only the choice between sparse and centred ones matters.

@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 import pandas as pd
+import real_data
 import torch
 
 from torchbandits.data.tables import read_table
@@ -126,10 +127,8 @@ def labelled(path: Path, label: str, rounds: int, seed: int, header: bool = True
 
 
 def digits(seed: int) -> Problem:
-    from sklearn.datasets import load_digits
-
-    pixels, labels = load_digits(return_X_y=True)
-    return shuffled("labels", pixels / 16, np.eye(10)[labels], len(labels), seed)
+    pixels, labels = real_data.digits()
+    return shuffled("labels", pixels, np.eye(10)[labels], len(labels), seed)
 
 
 def routerdc(path: Path, seed: int) -> Problem:

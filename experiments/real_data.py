@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from torchbandits.environments import Digits, Labelled, Table
 
 FILES = {
@@ -18,6 +20,14 @@ FILES = {
 def add_data_option(options: argparse.ArgumentParser) -> None:
     files = ", ".join(file for file, _ in FILES.values())
     options.add_argument("--data", type=Path, help=f"a folder with {files}; else digits alone")
+
+
+def digits() -> tuple[np.ndarray, np.ndarray]:
+    """The pixels, from 0 to 1, and the labels."""
+    from sklearn.datasets import load_digits
+
+    pixels, labels = load_digits(return_X_y=True)
+    return (pixels / 16).astype(np.float32), labels
 
 
 def available(folder: Path | None) -> dict[str, partial[Labelled]]:

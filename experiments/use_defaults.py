@@ -1,4 +1,4 @@
-"""`Bandit` and ranking on their defaults, timed. It uses only names of version 0.1.0."""
+"""`Bandit` and ranking on their defaults, timed."""
 
 import argparse
 import itertools
@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
+import real_data
 import timing
 import torch
-from sklearn.datasets import load_digits
 
 from torchbandits import Bandit
 from torchbandits.data import read_log
@@ -25,8 +25,8 @@ Rows = Iterator[tuple[np.ndarray, int]]
 
 
 def digits() -> list[tuple[np.ndarray, int]]:
-    pixels, labels = load_digits(return_X_y=True)
-    return list(zip((pixels / 16).astype(np.float32), labels.tolist(), strict=True))
+    pixels, labels = real_data.digits()
+    return list(zip(pixels, labels.tolist(), strict=True))
 
 
 def decide(bandit: Bandit, rows: Rows, count: int) -> None:
