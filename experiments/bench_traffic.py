@@ -77,7 +77,7 @@ def linear(setting: tuple, traffic: Traffic, seed: int) -> np.ndarray:
     targets = (traffic.rewards - traffic.rewards.mean()) / traffic.rewards.std()
     is_labelled = traffic.means is traffic.rewards
     x = _standardised(traffic.contexts) if is_labelled else traffic.contexts
-    x = np.column_stack([np.ones(len(x)), x])
+    x = np.ascontiguousarray(np.column_stack([np.ones(len(x)), x]))
     return _linear(*_arrays(traffic), np.ascontiguousarray(targets), x, *setting, seed)
 
 

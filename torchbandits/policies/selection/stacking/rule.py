@@ -37,11 +37,11 @@ class Tuning:
     imagined_rewards: float = 6.0  # of the usual noise, in the estimate of an arm's own
     unvaried: float = 10.0  # more variance, for an arm whose real rewards have all been alike
     # The choice.
-    bonus: float = 0.5  # spreads
-    width: float = 0.11  # spreads
+    bonus: float = 0.7  # spreads
+    width: float = 0.1  # spreads
     disagreement: float = 0.12  # the share of the agents' variance that counts toward a spread
     least_chance: float = 1e-7
-    youth_bonus: float = 1.5  # more spread for an arm that has just come
+    youth_bonus: float = 1.0  # more spread for an arm that has just come
     youth_span: float = 8000.0  # rewards
     hazard: float = 1e-5  # that some arm's mean rises, for each reward
     rise: float = 0.3  # its size, in deviations of the noise
