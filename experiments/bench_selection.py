@@ -44,6 +44,8 @@ AS_PRINTED = partial(
     penalty=TheoremPenalty(0.036),
     refit_growth=1,
     optimism=0,
+    rule="draw",
+    credit="next",
 )
 DEFAULTS: dict[str, MakePolicy] = {
     "oracle": Oracle,

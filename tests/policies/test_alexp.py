@@ -80,6 +80,7 @@ def test_alexp_is_algorithm_one_written_out_in_numpy(options, estimates):
     np.testing.assert_allclose(found, (1 - gamma) * weights @ plays + gamma / 15, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_on_clicks_its_defaults_halve_the_regret_of_slow_weights_and_joint_optimism():
     clicks = partial(Legendre, grid=50, reward="bernoulli", scale=8.0, runs=8, horizon=300)
     slow = {"learning_rate": Decay(3, 0.5), "optimism": 2.5, "optimism_rule": "joint"}
