@@ -362,7 +362,7 @@ class Shortfall(Stateful):
             for block in agents.blocks:
                 own = np.ascontiguousarray(shares.numpy()[:, block.places])
                 arrays = (*block.kernel_arrays()[:3], bonus), columns, own, scores.numpy()
-                work = np.count_nonzero(own) * scores.shape[1] * (block.estimator.dim**2 + 20)
+                work = int(np.count_nonzero(own)) * scores.shape[1] * (block.estimator.dim**2 + 20)
                 add_squares = kernels.shortfall.add_squares
                 kernels.in_threads(add_squares, len(own), work, *arrays, total.numpy())
         elif not shares.is_cpu or shares.any():
