@@ -65,7 +65,8 @@ def test_a_late_map_learns_the_remembered_rewards(policy, memory):
 
 @pytest.mark.parametrize("policy", ["evidence", "alexp", "corral"])
 def test_a_late_map_starts_level_with_the_leader(policy):
-    bandit = router(policy, features={"noise": Noise(4), "plain": nn.Identity()})
+    options = {"rate": 1.0} if policy == "corral" else {}  # keeps shares above its floor
+    bandit = router(policy, features={"noise": Noise(4), "plain": nn.Identity()}, options=options)
     bandit.warm_start(ROWS[:40])
     before = bandit.weights()
     bandit.add_map("late", nn.Tanh())
@@ -77,7 +78,7 @@ def test_a_late_map_starts_level_with_the_leader(policy):
 
 
 def test_alexp_goes_on_with_its_history_when_an_arm_comes_and_goes():
-    options = {"refit_growth": 1.0, "learning_rate": {"scale": 0.5, "power": 0.0}}
+    options = {"refit_growth": 1.0, "learning_rate": {"scale": 0.1, "power": 0.0}}
     arguments = {"options": options, "sample": CONTEXTS, "dtype": torch.float64}
     features = {"noise": Noise(4), "plain": nn.Identity()}
     calm, changed = (router("alexp", features=features, **arguments) for _ in range(2))

@@ -1,12 +1,14 @@
 """The order in which rewards arrive does no harm, and silence is read for what it is."""
 
 import copy
+import itertools
 import time
 from collections import defaultdict
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from torchbandits import Bandit
 from torchbandits.bandit import learner
@@ -22,6 +24,12 @@ class Witness(Uniform):
     def __init__(self, problem):
         super().__init__(problem)
         self.units, self.taught = None, []
+
+    def get_extra_state(self):
+        return torch.tensor(self.taught)
+
+    def set_extra_state(self, state):
+        self.taught = state.tolist()
 
     def update(self, offer, arm, reward):
         self.rounds += 1
@@ -169,16 +177,84 @@ def test_a_click_after_its_inferred_miss_still_counts():
 
 
 def test_silence_among_graded_answers_is_forgotten_once_a_wrong_one_is_graded():
-    bandit, random = witnessed(), np.random.default_rng(0)
-    grades = []
+    bandit, random = witnessed(memory=10), np.random.default_rng(0)
+    bandit.warm_start([(None, 0, 1)] * 40)
+    grades = [1.0] * 40
     for turn in range(1500):
         decision = bandit.choose()
         if turn == 500:
             assert bandit.status()["inferred"] > 300
+            bandit.add_arm("new")
+            bandit = copy.deepcopy(bandit)
         if random.random() < 0.15:
             grades.append(float(turn < 500 or random.random() < 0.95))
             bandit.learn(decision.id, grades[-1])
     assert bandit.policy.taught == grades
+
+
+def test_a_catalogue_forgets_refuted_misses_too():
+    items, random = np.random.default_rng(0).normal(size=(30, 2)), np.random.default_rng(1)
+    bandit = Bandit(range(30), arm_features=items, shortlist=4)
+    for turn in range(600):
+        decision = bandit.choose()
+        if random.random() < 0.25:
+            bandit.learn(decision.id, turn < 250 or random.random() < 0.95)
+    scores = bandit.predict([None]).to_numpy()
+    assert np.median(scores) > 0.85 and scores.min() > 0.4
+
+
+@pytest.mark.parametrize("first", [[0.0, 0.1, 0.2], [0.05, 0.05, 0.4]])
+def test_an_arm_that_gets_no_clicks_is_left_though_nothing_is_heard(first):
+    bandit, rates = Bandit(range(3), policy="ucb"), np.array(first)
+    play(bandit, 450, lambda reward, _: 0 if reward else None, rates)
+    dead = 0 if not first[0] else 2
+    rates[dead], before = 0, bandit.predict([None]).iloc[0, dead]
+    play(bandit, 250, lambda reward, _: 0 if reward else None, rates)
+    assert bandit.predict([None]).iloc[0, dead] <= max(0.8 * before, 0.05)
+
+
+@pytest.mark.parametrize("before", ["a test of one miss", "misses that stop", "a log of clicks"])
+def test_only_clicks_are_noticed_whatever_came_before(before):
+    bandit = witnessed()
+    if before == "a log of clicks":
+        bandit.warm_start([(None, 0, 1)] * 300)
+    else:
+        play(
+            bandit,
+            1 if "one" in before else 300,
+            lambda reward, _: 0,
+            RATES * ("one" not in before),
+        )
+    paid, _ = play(bandit, 800, DELAYS["only clicks"])
+    assert_fair(bandit.policy.taught[320:], paid, least=300)
+
+
+def test_silent_decisions_that_expire_with_no_reward_are_misses_too(monkeypatch):
+    clock = itertools.count(1.7e9, 30)
+    monkeypatch.setattr(time, "time", lambda: next(clock))
+    paid, _ = play(bandit := witnessed(expire_after=100), 900, lambda paid, _: 0 if paid else None)
+    assert_fair(bandit.policy.taught[20:], paid, least=700)
+
+
+def test_a_daily_upload_of_clicks_is_learned_from_the_next_decision_on():
+    bandit, random = witnessed(), np.random.default_rng(0)
+    for size in 300, 500, 300:
+        day = bandit.choose_batch([None] * size)
+        clicked = [each.id for each in day if random.random() < 0.15]
+        bandit.learn_batch(clicked, [1] * len(clicked))
+    bandit.choose()
+    assert 1050 < len(bandit.policy.taught) <= 1100
+
+
+@pytest.mark.filterwarnings("ignore:skipped")
+def test_a_warm_start_from_its_own_log_repeats_no_inferred_miss(tmp_path):
+    bandit = witnessed(log=tmp_path / "log.csv")
+    late = bandit.choose()
+    play(bandit, 400, DELAYS["only clicks"])
+    before = bandit.status(), bandit.policy.rounds
+    bandit.warm_start(tmp_path / "log.csv")
+    assert (bandit.status(), bandit.policy.rounds) == before
+    bandit.learn(late.id, 1)
 
 
 @pytest.mark.parametrize("name", ["only clicks", "slow misses of any delay"])
@@ -194,6 +270,7 @@ def test_a_copy_holds_and_infers_as_the_original_does(name):
 
 def test_only_a_bandit_without_a_window_has_a_ceiling(monkeypatch):
     monkeypatch.setattr(learner, "MOST_PENDING", 20)
+    monkeypatch.setattr(learner, "LEAST_ROOM", 10)
     patient, bounded = witnessed(expire_after=600), witnessed()
     for bandit in patient, bounded:
         bandit.choose_batch([None] * 50)

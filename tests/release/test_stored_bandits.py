@@ -2,6 +2,8 @@
 
 import csv
 import json
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -29,10 +31,15 @@ def expectation(unpack, name):
     return shown[name.partition("/")[2]] | {"pending": pending}
 
 
-def assert_is_whole(bandit, case, expected, version):
+def assert_is_whole(bandit, case, expected, version, replays=False):
+    """A store replays its latest rewards, and today's default weighs the maps by them anew."""
     shown = case.shown(bandit)
     assert (shown["arms"], shown["waiting"]) == (expected["arms"], expected["waiting"])
-    assert shown["weights"] == close_to(expected["weights"])
+    if replays and "policy" not in case.arguments:
+        ranked = (sorted(each["weights"], key=each["weights"].get) for each in (shown, expected))
+        assert next(ranked) == next(ranked)
+    else:
+        assert shown["weights"] == close_to(expected["weights"])
     now, then = (
         pd.DataFrame(each["scores"])[shown["arms"]].to_numpy() for each in (shown, expected)
     )
@@ -70,9 +77,17 @@ def test_a_saved_bandit_opens_whole_and_goes_on(unpack, name):
 def test_a_store_opens_whole_and_goes_on(unpack, name):
     case, expected = cases.STORES[name], unpack(f"0.2.0/{name}")
     with case.make(store="store.db") as bandit, case.make(store="store.db") as other:
-        assert_is_whole(bandit, case, expected, "0.2.0")
+        assert_is_whole(bandit, case, expected, "0.2.0", replays=True)
         assert_goes_on(other, case, expected)
         assert bandit.weights() == other.weights()
+
+
+def test_a_worker_that_is_refused_leaves_an_old_store_as_it_was(unpack):
+    unpack("0.2.0/store")
+    with pytest.raises(ValueError, match="made with policy"):
+        cases.STORES["store"].make(store="store.db", policy="ucb")
+    with closing(sqlite3.connect("store.db")) as database:
+        assert database.execute("SELECT format FROM torchbandits_store").fetchall() == [(1,)]
 
 
 def test_a_log_of_the_second_release_is_read_whole(unpack):

@@ -11,7 +11,16 @@ import pytest
 from torch import nn
 
 from tests.bandit.test_operating import visit
-from tests.store.workers import ARMS, CONTEXTS, assert_same_state, kinds, locking, query, take_turns
+from tests.store.workers import (
+    ARMS,
+    CONTEXTS,
+    assert_same_state,
+    kinds,
+    locking,
+    pass_time,
+    query,
+    take_turns,
+)
 from torchbandits import Bandit, StoreError
 from torchbandits.bandit import files
 from torchbandits.data.journal import journal
@@ -189,3 +198,25 @@ def test_a_frozen_worker_loses_the_lock(server):
             bandit.learn(decision.id, 1)
         finally:
             child.kill()
+
+
+class Slow(nn.Module):
+    seconds = 0
+
+    def forward(self, x):
+        time.sleep(Slow.seconds)
+        return x
+
+
+@pytest.mark.postgres
+def test_a_long_backlog_of_expiries_keeps_the_lock(server, monkeypatch):
+    address, window = (
+        server.new_database() + "&timeout=4",
+        {"expire_after": 60, "expired_reward": 0},
+    )
+    with Bandit(ARMS, {"slow": Slow()}, store=address, sample=CONTEXTS, **window) as bandit:
+        waiting = bandit.choose_batch(CONTEXTS[:300])
+        pass_time(monkeypatch, 61)
+        monkeypatch.setattr(Slow, "seconds", 0.01)
+        bandit.learn(waiting[0].id, 1)
+        assert bandit.policy.rounds == 300

@@ -84,7 +84,7 @@ class InMemory:
         if learner.settings.expire_after is not None:
             self._apply(learner.overdue(now), now)
         decisions, events = learner.decide(requests, now, learner.random)
-        learner.apply(events)
+        self._apply(events, now)
         if learner.is_crowded():
             self._apply(learner.overdue(None), now)
         return decisions

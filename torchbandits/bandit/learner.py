@@ -15,7 +15,15 @@ from torchbandits.bandit.catalogue.catalogue import Catalogue
 from torchbandits.bandit.decisions import Decision, Offer, Request, UniformNumbers
 from torchbandits.bandit.inputs import ArmChange, UnknownError, as_cost
 from torchbandits.bandit.model import Example, Logged, Model
-from torchbandits.bandit.pending import MOST_PENDING, Heard, Outcome, Patience, Pending, Ticket
+from torchbandits.bandit.pending import (
+    MOST_PENDING,
+    Heard,
+    Outcome,
+    Patience,
+    Pending,
+    Ticket,
+    Trial,
+)
 from torchbandits.bandit.settings import Settings
 from torchbandits.bandit.spending import Spending
 from torchbandits.data.codec import Context
@@ -23,6 +31,7 @@ from torchbandits.data.journal.entries import CORRECTION, DROP, EXPIRY, REWARD
 from torchbandits.policies.budget import Pacer
 from torchbandits.randomness import Randomness, seeded_generator
 
+LEAST_ROOM, PENDING_BYTES = 100_000, 2**30  # of the ceiling on pending decisions
 NO_BUDGET = "a cost needs a budget: make the bandit with budget=…, the mean cost of a decision"
 
 
@@ -50,6 +59,9 @@ class EveryArm:
             return self
         features = self.model.features.with_arms(self.arms.changed(change))
         return replace(self, model=self.model.changed(features))
+
+    def in_trial(self, step: Trial) -> Self:
+        return replace(self, model=self.model.in_trial(step))
 
     def erased(self, is_erased: Callable[[Example], bool]) -> Self:
         return replace(self, model=self.model.erased(is_erased))
@@ -193,6 +205,7 @@ class Learner:
         self.erased: set[str] = set()  # by the last erasure
         self.logged: dict[str, float] = {}  # rewards that a crash has left only in the log
         self.failures = 0  # of maps, which were warned of
+        self.heartbeat: Callable[[], None] = lambda: None  # now and then, in a long lesson
         self.is_following = False  # then a map's failure raises: the writer met none
 
     @property
@@ -266,8 +279,14 @@ class Learner:
         """Whether too many decisions wait, once that many have ended."""
         settings, waiting = self.settings, len(self.pending.waiting) - ended
         if settings.max_pending is None:
-            return settings.expire_after is None and waiting > MOST_PENDING
+            return waiting > LEAST_ROOM and settings.expire_after is None and waiting > self._room()
         return waiting > settings.max_pending
+
+    def _room(self) -> int:
+        """Less for contexts that are large arrays or images."""
+        first = self.source.model.features.first
+        size = 0 if isinstance(first, dict | str | None) else np.asarray(first).nbytes
+        return min(MOST_PENDING, PENDING_BYTES // max(size, 1))
 
     def overdue(self, now: float | None) -> list[Outcome]:
         """Ends for the decisions that are too many, or too old `now`."""
@@ -362,16 +381,17 @@ class Learner:
             model = self.source.model
             if len(model.history.unreviewed) >= model.history.due_at:
                 self.source.model = model.reviewed(self._fail)
+                self.heartbeat()
             elif not due:
                 return
-            elif (heard := due[0]) is None:
-                self.source.model = model.without_tentative()
+            elif isinstance(heard := due[0], Trial):
+                self.source = self.source.in_trial(heard)
                 due.popleft()
             else:
                 self._teach_next(heard)
 
     def _teach_next(self, heard: Heard) -> None:
-        ticket, reward, time, tentative, is_inferred = heard
+        ticket, reward, time, is_inferred = heard
         try:
             self.source = source = self.source.settled(ticket)
             found = source.read(ticket)
@@ -381,7 +401,7 @@ class Learner:
         if found is None:
             self.pending.due.popleft()
             return
-        context, columns, mask = found
+        (context, columns, mask), tentative = found, source.model.fallback is not None
         example = Example(
             context, ticket.arm, reward, ticket.slot or 0, 0.0, ticket.id, time, tentative
         )

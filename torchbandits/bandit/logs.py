@@ -1,7 +1,7 @@
 """A bandit and logs: learning from any policy's, and writing its own."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from itertools import compress
 from os import PathLike
@@ -17,7 +17,7 @@ from torchbandits.bandit.decisions import Request
 from torchbandits.bandit.inputs import as_cost, as_number, snapshot, unknown
 from torchbandits.bandit.learner import Event, Learner, Rebuilt, Resumed
 from torchbandits.bandit.model import Example, Logged
-from torchbandits.bandit.pending import MOST_LISTED, Outcome, Ticket
+from torchbandits.bandit.pending import MOST_LISTED, Outcome, Pending, Ticket
 from torchbandits.bandit.settings import Settings
 from torchbandits.data.codec import Context
 from torchbandits.data.csv_log import LogRow, LogWriter
@@ -84,10 +84,11 @@ def warm_start(log: Any, columns: dict[str, Any], learner: Learner, now: float) 
     for which it has neither the arm nor a use for the features that were shown.
     """
     settings, arms, pending = learner.settings, learner.source.arms, learner.pending
-    waiting, ends = _open_in(log, learner) if is_store(log) else ({}, {})
+    waiting, ends, has_rewards = _open_in(log, learner) if is_store(log) else ({}, {}, True)
     if _is_readable(log):
         columns = {"propensity": None, "text": settings.text} | columns
-        log = read_log(log, **columns)
+        # A store whose decisions all still wait has nothing to learn, and read_log refuses it.
+        log = [] if waiting and not has_rewards else read_log(log, **columns)
     elif columns:
         raise ValueError(f"{min(columns)}=… names a column, so it needs a file or a DataFrame")
     times, inferred, late = None, [], []
@@ -97,7 +98,7 @@ def warm_start(log: Any, columns: dict[str, Any], learner: Learner, now: float) 
             log.held_back,
         )
         log = log.unweighted()
-        log = log if log.rows is None else log.where(_are_new(log.rows, pending.is_done))
+        log = log if log.rows is None else log.where(_are_new(log.rows, pending))
         rows = _logged(log, arms, settings, shows_alike, now)
         # A bandit's own log is in the order of its decisions, also within one instant.
         times = log.time if log.rows is None else range(len(log))
@@ -132,14 +133,14 @@ def _fair_order(count: int, times: Any, seed: int) -> list[int]:
     return order.tolist()
 
 
-def _open_in(address: Any, learner: Learner) -> tuple[dict[str, Ticket], dict[str, Ticket]]:
-    """A store's decisions that this bandit does not know: those that wait, and the others."""
+def _open_in(address: Any, learner: Learner) -> tuple[dict[str, Ticket], dict[str, Ticket], bool]:
+    """A store's decisions that are new here: the waiting and the later ones; and if any has paid."""
     from torchbandits.data.journal.journal import Journal
 
     waiting, ended = dict[str, Ticket](), dict[str, Ticket]()
     names = learner.source.model.features.arms.names
     with closing(Journal(address, create=False)) as journal:
-        for entry, end in journal.history(None):
+        for entry, end in (history := journal.history(None)):
             if (id := str(entry.id)) not in learner.pending.ids and (end is None or waiting):
                 record, codec = entry.contents()
                 ticket = Ticket.of(record | {"id": id, "time": entry.time}, codec, names)
@@ -147,7 +148,7 @@ def _open_in(address: Any, learner: Learner) -> tuple[dict[str, Ticket], dict[st
                     waiting[id] = ticket
                 elif waiting:  # a reward is held back only behind a decision that waits
                     ended[id] = ticket
-    return waiting, ended
+    return waiting, ended, any(end and end.reward is not None for _, end in history)
 
 
 def _describes_alike(log: Log, items: Items) -> bool:
@@ -156,8 +157,12 @@ def _describes_alike(log: Log, items: Items) -> bool:
     return not shown or any(items.has(*each) for each in reversed(shown))
 
 
-def _are_new(rows: Sequence[LogRow], is_done: Callable[[str], bool]) -> torch.Tensor:
-    new = [not is_done(row.id) for row in rows]
+def _are_new(rows: Sequence[LogRow], pending: Pending) -> torch.Tensor:
+    """Silence in the log says nothing new of a decision that waits here."""
+    new = [
+        not pending.is_done(row.id) and (row.reward is not None or row.id not in pending.waiting)
+        for row in rows
+    ]
     if skipped := new.count(False):
         warnings.warn(
             f"skipped {skipped:,} of the log's {len(rows):,} rows, which were learned already",

@@ -18,6 +18,7 @@ from torchbandits.bandit.arms import Arms
 from torchbandits.bandit.background import InBackground
 from torchbandits.bandit.inputs import Arm, blanks_like, form_of, unknown
 from torchbandits.bandit.maps import Maps, Watch
+from torchbandits.bandit.pending import Trial
 from torchbandits.bandit.settings import DTYPES, Settings
 from torchbandits.data.codec import Context, ContextCodec
 from torchbandits.devices import moved
@@ -340,6 +341,7 @@ class Model:
     history: History
     policy: Policy = None  # type: ignore[assignment]
     watch: Watch = field(default_factory=Watch)
+    fallback: Policy | None = None  # during a trial, one that has not learned its examples
 
     @cached_property
     def run(self) -> OneRun:
@@ -390,13 +392,21 @@ class Model:
         """With other arms, other maps or wider ones."""
         if self.policy is None:
             return replace(self, features=features)
-        new, old = self.on(features), self.policy
+        new = self.on(features)
         arms = Reindex.between(self.features.arms.names, features.arms.names)
-        maps = Reindex.between(old.problem.layout.names, new.policy.problem.layout.names)
-        change = Change(arms, maps, widened, trainees)
-        new.policy.inherit(
-            old if features.maps.learned else without_learned_maps(old, change), change
-        )
+        maps = Reindex.between(self.policy.problem.layout.names, new.policy.problem.layout.names)
+
+        def heir(policy: Policy, old: Policy, change: Change) -> Policy:
+            policy.inherit(
+                old if features.maps.learned else without_learned_maps(old, change), change
+            )
+            return policy
+
+        heir(new.policy, self.policy, Change(arms, maps, widened, trainees))
+        if self.fallback is not None:
+            new.fallback = heir(
+                self.on(features).policy, self.fallback, Change(arms, maps, widened)
+            )
         return new
 
     def without_map(self, name: str) -> Self:
@@ -481,11 +491,27 @@ class Model:
         )
         return model
 
-    def without_tentative(self) -> Self:
-        """A fresh policy, which has learned the other examples that are remembered."""
-        history = self.history.keeping(lambda example: not example.tentative)
-        examples = list(history.memory) if history.settled else history.unreviewed
-        return replace(self._relearned(self.features, examples), history=history)
+    def in_trial(self, step: Trial) -> Self:
+        history = self.history
+        if step is Trial.FORGET:
+            history = history.keeping(lambda example: not example.tentative)
+            return replace(
+                self, policy=self.fallback or self.policy, fallback=None, history=history
+            )
+        memory, unreviewed = (
+            [each._replace(tentative=False) for each in part]
+            for part in (history.memory, history.unreviewed)
+        )
+        history = replace(
+            history, memory=deque(memory, history.memory.maxlen), unreviewed=unreviewed
+        )
+        fallback = self._copy_of(self.policy) if step is Trial.BEGIN else None
+        return replace(self, fallback=fallback, history=history)
+
+    def _copy_of(self, policy: Policy) -> Policy:
+        twin = self.on(self.features).policy
+        restore(twin, {key: each.clone() for key, each in stored(policy).items()})
+        return twin
 
     def erased(self, is_erased: Callable[[Example], bool]) -> Self:
         """Without these examples, the sample and the first context. The policy is the same."""
@@ -508,8 +534,12 @@ class Model:
         """A copy that has learned these too. A long first log also settles the statistics."""
         contexts, history = [example.context for example in examples], self.history
         if history.settled or history.unreviewed:
-            model = replace(self.on(self.features), history=history.keeping(lambda _: True))
-            restore(model.policy, {key: each.clone() for key, each in stored(self.policy).items()})
+            model = replace(
+                self,
+                policy=self._copy_of(self.policy),
+                fallback=self.fallback and self._copy_of(self.fallback),
+                history=history.keeping(lambda _: True),
+            )
         elif len(contexts) >= WARM_UP:
             model = self.fitted(contexts)
         else:
@@ -519,7 +549,8 @@ class Model:
             history = model.history
             stop = start + min(model.block, history.due_at - len(history.unreviewed))
             for block in model.blocks(examples[start:stop]):
-                model.run.update_block(*block)
+                for policy in filter(None, (model.policy, model.fallback)):
+                    policy.one_run().update_block(*block)
             history.remember(examples[start:stop])
             if len(history.unreviewed) >= history.due_at:
                 model = model.reviewed(warnings.warn)
@@ -532,6 +563,9 @@ class Model:
         for block in model.blocks(examples):
             model.run.update_block(*block)
         continue_streams(model.policy, self.policy)
+        if self.fallback is not None:
+            sure = [example for example in examples if not example.tentative]
+            model.fallback = replace(self, fallback=None)._relearned(features, sure).policy
         return model
 
     def blocks(

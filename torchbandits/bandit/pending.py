@@ -11,6 +11,7 @@ from bisect import bisect_right
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields
+from enum import Enum
 from typing import Any, NamedTuple
 
 from torchbandits.bandit.inputs import Arm, Names
@@ -78,13 +79,18 @@ class Outcome(NamedTuple):
 
 
 class Heard(NamedTuple):
-    """A reward that is to be learned. A `tentative` one may have to be forgotten."""
+    """A reward that is to be learned."""
 
     ticket: Ticket
     reward: float
     time: float
-    tentative: bool
     inferred: bool = False
+
+
+class Trial(Enum):
+    """What the policy learns after one begins is tentative, until it is kept or forgotten."""
+
+    BEGIN, KEEP, FORGET = range(3)
 
 
 @dataclass
@@ -102,11 +108,14 @@ class Inference:
     """A decision before the serial `reached` that is still silent has been counted as a miss."""
 
     is_on: bool = False
+    is_certain: bool = False  # the caller has said that silence is a miss
     reached: int = 0
-    latest_hit: int = 0  # its serial
-    misses_for_a_hit: float | None = None  # as inferred, when the first real miss came
-    hits_by_then: int = 0
-    relearn_from: int = 0  # the serial before which `reported` has lost rewards
+    # Of the present trial:
+    relearn_from: int = 0  # the serial before which it is not undone
+    inferred: int = 0
+    hits: int = 0
+    misses: int = 0
+    misses_for_a_hit: float | None = None  # as inferred by the first real miss; `hits` begins anew
 
 
 @dataclass(frozen=True)
@@ -119,6 +128,7 @@ class Patience:
     unlikely: float = 1e-4  # the chance below which a run of one outcome is no luck
     fewest_jumps: int = 4  # rewards of such a run that overtook the decision before theirs
     hits_to_infer: int = 16  # with no miss among them, before silence counts as one
+    long_silence: int = 256  # decisions, after which fewer hits will do
     hits_to_judge: int = 32  # after the first miss, before the inferred misses are judged
     fewer_misses: float = 8.0  # times fewer than were inferred for each hit, which refutes them
     relearned: int = 4_096  # rewards that are kept to be learned again in that case
@@ -134,6 +144,20 @@ class Ages:
     squares: float = 0.0
     longest: int = 0
 
+    def add(self, age: int, half_life: int) -> None:
+        self.total += 1
+        self.count += 1
+        self.sum += age
+        self.squares += age * age
+        if age > self.longest:
+            self.longest = age
+        if self.total % half_life == 0:
+            self.fade()
+
+    def fade(self) -> None:
+        if self.count > 1:
+            self.count, self.sum, self.squares = self.count / 2, self.sum / 2, self.squares / 2
+
     @property
     def mean(self) -> float:
         return self.sum / self.count
@@ -143,45 +167,44 @@ class Ages:
         """Σ(age − mean)²"""
         return max(self.squares - self.sum * self.mean, 0.0)
 
+    def usual(self, deviations: float) -> float:
+        """The age by which nearly all have come; infinite if none has."""
+        if not self.total:
+            return math.inf
+        return min(self.mean + deviations * math.sqrt(self.scatter / self.count), self.longest)
+
 
 @dataclass(slots=True)
 class Timing:
     """`ages` has the misses' and then the hits'. `known` counts both in what was learned before.
 
     `run` counts the latest rewards while they are all hits, or all misses. `jumps` counts those of
-    them that came before the reward of the decision just before theirs.
+    them that came before the reward of the decision just before theirs. An *upload* is all the hits
+    between two decisions, and `uploads` has the ages of their youngest.
     """
 
     patience: Patience
     ages: tuple[Ages, Ages] = field(default_factory=lambda: (Ages(), Ages()))
+    uploads: Ages = field(default_factory=Ages)
+    youngest: int | None = None  # of the present upload
     known: tuple[int, int] = (0, 0)
     run_is_hits: bool = False
     run: int = 0
     jumps: int = 0
-    first_heard: int | None = None  # the number of decisions at the first reward
+    run_began: int = 0  # the number of decisions at its first reward, and at its latest
+    last_heard: int = 0
 
     def note(self, is_hit: bool, age: int, jumped: bool, decisions: int) -> None:
         if is_hit is not self.run_is_hits:
-            self.run_is_hits, self.run, self.jumps = is_hit, 0, 0
-        if self.first_heard is None:
-            self.first_heard = decisions
+            self.run_is_hits, self.run, self.jumps, self.run_began = is_hit, 0, 0, decisions
         self.run += 1
         self.jumps += jumped
-        ages = self.ages[is_hit]
-        ages.total += 1
-        ages.count += 1
-        ages.sum += age
-        ages.squares += age * age
-        if age > ages.longest:
-            ages.longest = age
-        if (self.ages[0].total + self.ages[1].total) % self.patience.half_life == 0:
-            for each in self.ages:
-                if each.count > 1:
-                    each.count, each.sum, each.squares = (
-                        each.count / 2,
-                        each.sum / 2,
-                        each.squares / 2,
-                    )
+        self.last_heard = decisions
+        if is_hit and (self.youngest is None or age < self.youngest):
+            self.youngest = age
+        (ages := self.ages[is_hit]).add(age, self.patience.half_life)
+        if ages.total % self.patience.half_life == 0:  # so that both cover the same time
+            self.ages[not is_hit].fade()
 
     def comes_sooner(self, is_hit: bool) -> bool:
         """Welch's test of the mean ages. A few ages borrow the variance of all."""
@@ -192,38 +215,36 @@ class Timing:
         variance = sum((each.scatter + pooled) / each.count**2 for each in (ours, theirs))
         return lead > self.patience.deviations * math.sqrt(variance)
 
-    def is_one_sided(self, is_hit: bool) -> bool:
+    def is_one_sided(self, is_hit: bool, fewest_jumps: int | None = None) -> bool:
         """Whether the present run is of this outcome, too long for luck, and skips decisions.
 
         A bandit that is always right also has a long run of hits, but few of them jump.
         """
         patience = self.patience
-        if is_hit is not self.run_is_hits or self.jumps < patience.fewest_jumps:
+        if is_hit is not self.run_is_hits or self.jumps < (fewest_jumps or patience.fewest_jumps):
             return False
         if is_hit and 3 * self.jumps < self.run:
             return False
-        alike = self.known[is_hit] + self.ages[is_hit].total - self.run
-        others = self.known[not is_hit] + self.ages[not is_hit].total
+        known = self.known if all(self.known) else (0, 0)  # a log of clicks says nothing of luck
+        alike = known[is_hit] + self.ages[is_hit].total - self.run
+        others = known[not is_hit] + self.ages[not is_hit].total
         return (alike / (alike + others + 1)) ** self.run < patience.unlikely
 
     def usual_age(self, is_hit: bool) -> float:
-        """By which nearly all of an outcome's rewards have come; infinite if none has."""
-        ages = self.ages[is_hit]
-        if not ages.total:
-            return math.inf
-        spread = self.patience.usual_deviations * math.sqrt(ages.scatter / ages.count)
-        return min(ages.mean + spread, ages.longest)
+        return self.ages[is_hit].usual(self.patience.usual_deviations)
 
-    def hits_come_first(self, decisions: int) -> bool:
-        """Whether enough of them have come, sooner than the misses or without any.
+    def hears_only_hits(self, decisions: int) -> bool:
+        """A policy that learns no miss may stay on an arm that never pays, so silence counts too."""
+        patience, silence = self.patience, decisions - self.last_heard
+        if self.run >= patience.hits_to_infer:  # one upload shows nothing of the delays
+            return self.is_one_sided(True) and decisions - self.run_began > self.usual_age(True) / 2
+        is_long = silence > patience.long_silence + 4 * self.ages[1].longest
+        return is_long and not self.ages[0].total and self.is_one_sided(True, fewest_jumps=2)
 
-        One upload shows nothing of the delays, so decisions must have been made since the first.
-        """
-        return (
-            self.ages[1].total >= self.patience.hits_to_infer
-            and (self.comes_sooner(True) or self.is_one_sided(True))
-            and decisions - (self.first_heard or 0) > self.usual_age(True) / 2
-        )
+    def end_upload(self) -> None:
+        if self.youngest is not None:
+            self.uploads.add(self.youngest, self.patience.half_life)
+            self.youngest = None
 
 
 class Pending:
@@ -234,17 +255,17 @@ class Pending:
     of the slower outcome, whatever that is, and a caller who rewards in order has no delay at all.
 
     If only hits are heard, silence past their usual age is inferred to be a miss. The decision
-    goes on waiting: a late hit is learned too, and a reported miss is not learned again. Should
-    misses be reported after all, and far more rarely than they were inferred, then None in `due`
-    has the policy forget all that was tentative, and the `reported` rewards follow it again.
+    goes on waiting: a late hit is learned too, and a reported miss is not learned again. That is
+    a `Trial`. Should misses be reported after all, and far more rarely than they were inferred,
+    the policy forgets the trial, and learns the rewards that were `reported` during it again.
     """
 
     def __init__(self, patience: Patience, is_binary: bool) -> None:
         self.waiting: OrderedDict[str, Ticket] = OrderedDict()  # the oldest first
         self.by_serial: dict[int, Ticket] = {}
         self.held: OrderedDict[int, Heard] = OrderedDict()
-        self.due: deque[Heard | None] = deque()
-        self.reported: deque[Heard] | None = deque()  # until nothing more will be forgotten
+        self.due: deque[Heard | Trial] = deque()
+        self.reported: deque[Heard] | None = None  # outside a trial
         self.recent: deque[Ticket] = deque()  # whose features are kept
         self.ids, self.counts, self.is_binary = Ids(), Counts(), is_binary
         self.timing, self.inference = Timing(patience), Inference()
@@ -279,17 +300,28 @@ class Pending:
                 (oldest := recent.popleft()).kept = None
                 if oldest is ticket:
                     break
+        if self.timing.jumps and self.timing.run_is_hits and not self.inference.is_on:
+            self._consider_inferring()
+        if self.inference.is_on:
+            self._infer(ticket.time)
+        if self.timing.youngest is not None:
+            self.timing.end_upload()
 
     def close(self, outcome: Outcome) -> Ticket:
         kind, id, time, reward, _, silence_is_a_miss = outcome
-        ticket, counts, reported = self.waiting[id], self.counts, self.reported
+        ticket, counts, reported, inference = (
+            self.waiting[id],
+            self.counts,
+            self.reported,
+            self.inference,
+        )
         serial, heard, is_held = ticket.serial, None, False
         if reward is not None:
-            jumped = serial - 1 in self.by_serial
+            inference.is_certain, jumped = silence_is_a_miss, serial - 1 in self.by_serial
             self.timing.note(reward != 0, counts.decisions - 1 - serial, jumped, counts.decisions)
-            heard = Heard(ticket, reward, time, reported is not None)
+            heard = Heard(ticket, reward, time)
             if jumped or self.held:
-                is_held = self._must_wait(heard, silence_is_a_miss)
+                is_held = self._must_wait(heard)
         del self.waiting[id], self.by_serial[serial]
         if kind == REWARD:
             counts.rewards += 1
@@ -302,10 +334,12 @@ class Pending:
                 reported += (heard,)
             if is_held:
                 self.held[serial] = heard
-            elif reward or serial >= self.inference.reached:
+            elif reward or serial >= inference.reached:
                 self.due += (heard,)
-            if reported is not None or self.inference.is_on or silence_is_a_miss:
-                self._infer(heard, silence_is_a_miss)
+            if reported is not None or inference.is_on:
+                self._judge(heard)
+        elif inference.is_on and kind != REWARD and serial >= inference.reached:
+            self._count_as_miss(ticket, time)
         if self.held:
             self._release_after(serial)
         if self.recent and self.recent[-1] is ticket:
@@ -327,6 +361,7 @@ class Pending:
             self.inference.reached = self.counts.decisions + inferred
         for ticket in tickets:
             self.add(ticket)
+        self.waiting = OrderedDict(sorted(self.waiting.items(), key=lambda each: each[1].time))
 
     def erase(self, is_erased: Callable[[str, float | None], bool]) -> set[str]:
         """Let go of tickets, by their ids and the times at which they ended. Returns those ids.
@@ -351,7 +386,7 @@ class Pending:
     def is_inferred(self, ticket: Ticket) -> bool:
         return ticket.serial < self.inference.reached
 
-    def _must_wait(self, heard: Heard, silence_is_a_miss: bool = False) -> bool:
+    def _must_wait(self, heard: Heard) -> bool:
         before, timing, is_hit = heard.ticket.serial - 1, self.timing, heard.reward != 0
         if before < self.inference.reached or not (before in self.by_serial or before in self.held):
             return False
@@ -359,7 +394,7 @@ class Pending:
             return True
         # Real rewards need not ever be 0, so a run of hits among them may mean nothing.
         expects_other = (
-            self.is_binary or silence_is_a_miss or not is_hit or timing.ages[0].total > 0
+            self.is_binary or self.inference.is_certain or not is_hit or timing.ages[0].total > 0
         )
         is_quick = timing.comes_sooner(is_hit) or (expects_other and timing.is_one_sided(is_hit))
         return is_quick and not self._is_overdue(heard)
@@ -384,66 +419,85 @@ class Pending:
                 return
             self._release(serial)
 
-    def _infer(self, heard: Heard, silence_is_a_miss: bool) -> None:
-        inference, timing, decisions = self.inference, self.timing, self.counts.decisions
-        if heard.reward:
-            inference.latest_hit = max(inference.latest_hit, heard.ticket.serial)
-        if self.reported is not None and len(self.reported) > timing.patience.relearned:
-            lost = self.reported.popleft().ticket.serial
-            inference.relearn_from = max(inference.relearn_from, lost + 1)
-        if silence_is_a_miss:  # so there is nothing to judge
-            inference.is_on = inference.is_on or timing.hits_come_first(decisions)
-            self.reported = None
-        elif timing.ages[0].total:
-            inference.is_on = inference.is_on and timing.comes_sooner(True)
-            self._judge()
-        elif self.is_binary and not inference.is_on:
-            inference.is_on = timing.hits_come_first(decisions)
-        if not inference.is_on:
-            return
-        # Silence says nothing past the latest hit: the hits may have stopped coming.
-        stop = min(decisions - int(timing.usual_age(True)), inference.latest_hit + 1)
-        for serial in range(inference.reached, stop):
+    def _consider_inferring(self) -> None:
+        inference, timing = self.inference, self.timing
+        has_enough = timing.ages[1].total >= timing.patience.hits_to_infer
+        if inference.is_certain and has_enough and timing.comes_sooner(True):
+            inference.is_on = True
+        elif self.reported is None and timing.hears_only_hits(self.counts.decisions):
+            inference.is_on = self.is_binary or inference.is_certain
+            # Real rewards are learned as they come, but on trial, as their misses may be slow.
+            if not inference.is_certain and (
+                self.is_binary or timing.run < timing.patience.relearned
+            ):
+                first = inference.reached
+                self.inference = Inference(inference.is_on, reached=first, relearn_from=first)
+                self.reported = deque(self.held.values())
+                self.due += (Trial.BEGIN,)
+
+    def _infer(self, time: float) -> None:
+        """Just after an upload, silence means something sooner than between two."""
+        inference, timing = self.inference, self.timing
+        follows_upload, wait = timing.youngest is not None, timing.usual_age(True)
+        timing.end_upload()
+        delay = min(wait, timing.uploads.usual(timing.patience.usual_deviations))
+        # The rest of the wait is the time between uploads, and the next may be twice as far off.
+        wait = delay if follows_upload else 2 * wait - delay
+        for serial in range(inference.reached, self.counts.decisions - 1 - int(wait)):
             if (ticket := self.by_serial.get(serial)) is not None:
-                self.due += (Heard(ticket, 0.0, heard.time, heard.tentative, inferred=True),)
-                self.counts.inferred += 1
+                self._count_as_miss(ticket, time)
             elif serial in self.held:
                 self._release(serial)
             inference.reached = serial + 1
-        self._release_after(inference.reached - 1)
+        if self.held:
+            self._release_after(inference.reached - 1)
 
-    def _judge(self) -> None:
-        """Misses are reported. Decide whether what was learned before the first was fair."""
-        inference, timing, (misses, hits) = self.inference, self.timing, self.timing.ages
-        if self.reported is None:
+    def _count_as_miss(self, ticket: Ticket, time: float) -> None:
+        self.due += (Heard(ticket, 0.0, time, inferred=True),)
+        self.counts.inferred += 1
+        self.inference.inferred += 1
+
+    def _judge(self, heard: Heard) -> None:
+        """Once misses are reported, decide whether to go on inferring, and how the trial ends."""
+        inference, timing, reported = self.inference, self.timing, self.reported
+        if not (heard.reward or inference.is_certain or timing.comes_sooner(True)):
+            inference.is_on = False
+        if reported is None:
             return
-        if not self.counts.inferred:
-            loses_nothing = not (inference.relearn_from or any(timing.known))
-            if (
-                loses_nothing
-                and hits.total >= timing.patience.hits_to_infer
-                and timing.comes_sooner(True)
-            ):
-                self._start_again()
-            self.reported = None
-        elif inference.misses_for_a_hit is None:
-            inference.misses_for_a_hit = self.counts.inferred / hits.total
-            inference.hits_by_then = hits.total
-        elif (since := hits.total - inference.hits_by_then) >= timing.patience.hits_to_judge:
-            if misses.total * timing.patience.fewer_misses < since * inference.misses_for_a_hit:
-                self._start_again()
-            self.reported = None
+        inference.hits += heard.reward != 0
+        inference.misses += heard.reward == 0
+        if len(reported) > timing.patience.relearned:
+            lost = reported.popleft().ticket.serial
+            inference.relearn_from = max(inference.relearn_from, lost + 1)
+        if inference.is_certain:
+            self._end_trial(is_kept=True)
+        elif not self.is_binary:
+            if inference.misses or len(reported) == timing.patience.relearned:
+                self._end_trial(is_kept=not timing.comes_sooner(True))
+        elif inference.misses and inference.misses_for_a_hit is None:
+            hits = sum(each.reward != 0 for each in reported)
+            inference.misses_for_a_hit = inference.inferred / max(hits, inference.hits, 1)
+            inference.hits = 0
+        elif (
+            inference.misses_for_a_hit is not None
+            and inference.hits >= timing.patience.hits_to_judge
+        ):
+            expected = inference.hits * inference.misses_for_a_hit
+            self._end_trial(is_kept=inference.misses * timing.patience.fewer_misses >= expected)
 
-    def _start_again(self) -> None:
-        inference, reported = self.inference, self.reported or deque()
+    def _end_trial(self, is_kept: bool) -> None:
+        inference, reported, self.reported = self.inference, self.reported or deque(), None
+        self.due += (Trial.KEEP if is_kept else Trial.FORGET,)
+        if is_kept:
+            return
         inference.is_on, inference.reached = False, min(inference.reached, inference.relearn_from)
-        self.held, self.reported, self.counts.inferred = OrderedDict(), None, 0
-        self.due += (None,)
+        self.counts.inferred -= inference.inferred
+        self.held = OrderedDict()
         for heard in sorted(reported, key=lambda each: each.ticket.serial):
-            if (serial := heard.ticket.serial) < inference.relearn_from:
+            if heard.ticket.serial < inference.relearn_from:
                 continue
             if self._must_wait(heard):
-                self.held[serial] = heard
+                self.held[heard.ticket.serial] = heard
             else:
                 self.due += (heard,)
 
@@ -479,7 +533,9 @@ class Pending:
         timing = record["timing"]
         ages = tuple(Ages(**each) for each in timing["ages"])
         self.timing = Timing(
-            self.timing.patience, **timing | {"ages": ages, "known": tuple(timing["known"])}
+            self.timing.patience,
+            **timing
+            | {"ages": ages, "known": tuple(timing["known"]), "uploads": Ages(**timing["uploads"])},
         )
 
 

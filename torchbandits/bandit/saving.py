@@ -158,6 +158,8 @@ def _pack_model(model: Model, codec: ContextCodec) -> tuple[Record, Tensors]:
         "settled": history.settled,
     }
     tensors = prefixed("policy/", stored(model.policy)) | prefixed("pipeline/", pipeline.stored())
+    if model.fallback is not None:
+        tensors |= prefixed("fallback/", stored(model.fallback))
     return record, tensors | {"probes": _take_probes(features, _probed(features, history))}
 
 
@@ -185,6 +187,9 @@ def _unpack_model(model: Model, record: Record, codec: ContextCodec, tensors: Te
         )
     try:
         restore(model.policy, under("policy/", tensors))
+        if fallback := under("fallback/", tensors):
+            model.fallback = model.on(features).policy
+            restore(model.fallback, fallback)
     except ValueError as error:
         cause = " ".join(str(error).split())
         raise ValueError(f"the saved state does not fit the policy: {cause:.300}") from None

@@ -82,7 +82,7 @@ class Store:
                 journal.create(arms, entries, saving.snapshot(learner))
             format, first_arms = journal.about() or (FORMAT, arms)
             if format < FORMAT:
-                upgrade(journal)
+                upgrade(journal, check=self.current)
             if arms not in (first_arms, _digest(self.current().source.arms.names)):
                 warnings.warn(
                     f"the store {journal.name} keeps its own arms, which are not those given; "
@@ -248,7 +248,7 @@ class Store:
             learner = saving.unpack(contents, maps or None, factory, model.features.device, tickets)
         except ValueError as error:
             raise ValueError(f"this worker does not match the store {name}: {error}") from error
-        learner.is_following = True
+        learner.is_following, learner.heartbeat = True, self.journal.database.heartbeat
         self.learner, self.position, self.mark, self.is_stale = learner, position, None, False
         return True
 
@@ -308,8 +308,9 @@ class Store:
         now, learner = self.journal.now(), self.learner
         if abs(now - self.tidied) < TIDY_SECONDS:
             return
-        self.tidied, window = now, learner.settings.expire_after
-        if self.arrivals >= (MOST_ARRIVALS if window is None else 1) or learner.overdue(now):
+        self.tidied = now
+        are_timed = learner.settings.expire_after is not None or learner.pending.inference.is_on
+        if self.arrivals >= (1 if are_timed else MOST_ARRIVALS) or learner.overdue(now):
             self._commit(_with_expiry(lambda learner, now: []), lock="try")
 
     def _snapshot_if_due(self, start: int) -> None:

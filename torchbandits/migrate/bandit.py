@@ -81,7 +81,7 @@ def _model(learned: Record) -> Record:
 
 
 def _pending(record: Record, learned: Record) -> Record:
-    """Nothing is known of the rewards' delays, and what was learned is no longer tentative."""
+    """Nothing is known of the rewards' delays."""
     pending, rewards = record["pending"], record["rewards"]
     ids, waiting = pending.get("ids", {}), pending["tickets"]
     issued = sum(stop - start for runs in ids.values() for start, stop in runs)
@@ -99,10 +99,14 @@ def _pending(record: Record, learned: Record) -> Record:
                 "rewards": rewards,
                 "expired": decisions - rewards - len(waiting),
             },
-            "timing": {"ages": [{}, {}], "known": [len(learned.get("memory", ())) - hits, hits]},
+            "timing": {
+                "ages": [{}, {}],
+                "uploads": {},
+                "known": [len(learned.get("memory", ())) - hits, hits],
+            },
             "inference": {},
             "held": [],
-            "reported": [],
+            "reported": None,
         },
     }
 

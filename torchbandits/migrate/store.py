@@ -1,6 +1,7 @@
 """A store of format 1, as format 2: snapshots in parts, arrivals, and budgets as plain numbers."""
 
 import json
+from collections.abc import Callable
 
 import sqlalchemy as sql
 
@@ -9,8 +10,11 @@ from torchbandits.data.journal.journal import ABOUT, JOURNAL, PART, SNAPSHOTS, T
 from torchbandits.migrate.bandit import plain_numbers
 
 
-def upgrade(journal: Journal) -> None:
-    """In one transaction. The snapshot is a saved bandit, which is converted when it is opened."""
+def upgrade(journal: Journal, check: Callable[[], object]) -> None:
+    """The snapshot is a saved bandit, which is converted when it is opened.
+
+    If `check` raises, as for a worker that does not match, the store stays as it was.
+    """
     with journal.transaction(seconds=3_600), journal.database.connected() as connection:
         if connection.scalar(sql.select(ABOUT.c.format)) != 1:  # another worker was quicker
             return
@@ -29,3 +33,4 @@ def upgrade(journal: Journal) -> None:
             this = JOURNAL.update().where(JOURNAL.c.position == row.position)
             connection.execute(this.values(record=record, arrays=None))
         connection.execute(ABOUT.update().values(format=2))
+        check()

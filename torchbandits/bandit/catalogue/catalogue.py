@@ -22,7 +22,7 @@ from torchbandits.bandit.catalogue.retriever import (
 from torchbandits.bandit.decisions import Offer, Request
 from torchbandits.bandit.inputs import Arm, ArmChange, named_entries, require_features
 from torchbandits.bandit.model import Example, Logged, Model
-from torchbandits.bandit.pending import Ticket
+from torchbandits.bandit.pending import Ticket, Trial
 from torchbandits.bandit.settings import Settings
 from torchbandits.bandit.spending import Spending
 from torchbandits.data.codec import Context, ContextCodec
@@ -148,6 +148,18 @@ class Catalogue:
                     self.retriever.renew_keys(rows)
             items.remove(change.removed)
         return self
+
+    def in_trial(self, step: Trial) -> Self:
+        """The quick model keeps no copy, so it starts again from the remembered examples."""
+        other = replace(self, model=self.model.in_trial(step))
+        if step is Trial.FORGET:
+            assert self.encoders.context and self.encoders.item
+            widths = widths_of(self.encoders.context, self.encoders.item)
+            other.retriever = Retriever(self.arms, widths, self.model.features)
+            for example in other.model.history.memory:
+                other.retriever.learn(example)
+            other.records = RecordBook(self.arms, self.records.defaults)
+        return other
 
     def erased(self, is_erased: Callable[[Example], bool]) -> Self:
         other = replace(self, model=self.model.erased(is_erased))

@@ -46,7 +46,7 @@ class Database:
         self.errors = DBAPIError, self.engine.dialect.loaded_dbapi.Error
         self.compiled: dict[sql.ClauseElement, str] = {}
         self.connection: sql.Connection | None = None
-        self.in_transaction = False
+        self.in_transaction, self.beat = False, 0.0
 
     @property
     def clock(self) -> sql.ColumnElement[Any]:
@@ -76,7 +76,7 @@ class Database:
         """
         with self.connected():
             try:
-                self.in_transaction = True
+                self.in_transaction, self.beat = True, time.monotonic()
                 yield self._begin(lock, seconds)
                 self.cursor.execute("COMMIT")
             except BaseException:
@@ -104,6 +104,17 @@ class Database:
             if may_be_idle and isinstance(statement, sql.Select):
                 return self.run(statement, *rows)
             raise
+
+    def heartbeat(self) -> None:
+        """Show the server that the holder of the lock is at work."""
+        if (
+            self.in_transaction
+            and not self.is_file
+            and time.monotonic() > self.beat + LEAST_IDLE / 4
+        ):
+            with self.connected():
+                self.cursor.execute("SELECT 1")
+            self.beat = time.monotonic()
 
     def scrub(self) -> None:
         """Have a file let go of the pages that held deleted rows."""
