@@ -2,7 +2,7 @@
 
 import argparse
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import default_problems
@@ -11,8 +11,10 @@ import psutil
 import real_data
 import timing
 import torch
+from bench_traffic import one_by_one
 from regret import MakePolicy, cell, regrets
 from torch import Tensor
+from traffic_problems import Traffic, season
 
 from torchbandits import Bandit
 from torchbandits.environments import Table
@@ -31,7 +33,7 @@ PAIRS = {  # the chances of two arms, and what they pay. The second is the bette
 }
 STUCK_AFTER, STUCK_WINDOW = (400, 5_000), 200
 SWAP_AT, SWAP_WINDOW = 5_000, 100
-SETTLED, TABLE_ROUNDS = 1_000, 2_000
+SETTLED, BOUNDS_EVERY, TABLE_ROUNDS = 1_000, 10, 2_000
 
 
 def two_arms(make: MakePolicy, chances: Tensor, prices: tuple, runs: int, seed: int) -> Tensor:
@@ -73,21 +75,40 @@ def swap(arguments: argparse.Namespace) -> str:
 
 
 def coverage(arguments: argparse.Namespace) -> str:
-    """Of all arms' bounds, in every decision after the first thousand."""
-    rows = []
-    for name in "N1", "N2", "N3", "N4":
-        problem, held, widths = default_problems.available(None)[name](arguments.seed), [], []
-        for run in problem.runs[: arguments.runs]:
-            reward = "real" if problem.kind == "real" else "binary"
-            bandit, bounds = Bandit(range(problem.arms), reward=reward, seed=run.seed), []
-            for context, rewards in zip(run.contexts(), run.rewards, strict=True):
-                decision = bandit.choose(context)
-                bandit.learn(decision.id, rewards[decision.arm])
+    """Of all arms' bounds, after the first thousand decisions, or after 100,000 of N2's."""
+
+    def bounds_in(traffic: Traffic, seed: int, settled: int) -> tuple[float, float]:
+        bandit, bounds = Bandit(range(traffic.means.shape[1]), reward=traffic.reward, seed=seed), []
+
+        def choose(step: int, _: np.ndarray) -> tuple:
+            decision = bandit.choose(traffic.contexts[step])
+            if step >= settled and (step - settled) % BOUNDS_EVERY == 0:
                 bounds.append(list(decision.bounds.values()))
-            low, high = np.moveaxis(bounds[SETTLED:], -1, 0)
-            held.append((low <= run.means[SETTLED:]) & (run.means[SETTLED:] <= high))
-            widths.append(high - low)
-        rows.append([name, f"{np.mean(held):.1%}", f"{np.median(widths):.2g}"])
+            return decision.arm, decision.id
+
+        one_by_one(traffic, choose, bandit.learn)
+        (low, high), means = np.moveaxis(bounds, -1, 0), traffic.means[settled::BOUNDS_EVERY]
+        return np.mean((low <= means) & (means <= high)), np.median(high - low)
+
+    def at_once(draw: Callable, reward: str, random: np.random.Generator) -> Traffic:
+        x, means, rewards = draw(random)
+        return Traffic(x, means, rewards, np.zeros(len(x), int), reward=reward)
+
+    long = partial(default_problems.rare_clicks, rounds=105_000)
+    cases = {
+        "N1": (partial(at_once, default_problems.ab_test, "binary"), SETTLED),
+        "N2": (partial(at_once, default_problems.rare_clicks, "binary"), SETTLED),
+        "N3": (partial(at_once, default_problems.linear_rewards, "real"), SETTLED),
+        "N4": (partial(at_once, default_problems.offset_rewards, "real"), SETTLED),
+        "season": (season, SETTLED),
+        "N2, after 100,000": (partial(at_once, long, "binary"), 100_000),
+    }
+    rows = []
+    for name, (make, settled) in cases.items():
+        seeds = range(arguments.seed, arguments.seed + arguments.runs)
+        found = [bounds_in(make(np.random.default_rng(seed)), seed, settled) for seed in seeds]
+        held, width = np.mean(found, 0)
+        rows.append([name, f"{held:.1%}", f"{width:.2g}"])
     return timing.markdown_table(["Problem", "Hold the true mean", "Median width"], rows)
 
 

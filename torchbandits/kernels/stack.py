@@ -241,7 +241,8 @@ def _choose(
         whole += values[arm]
     for arm in range(arms):
         values[arm] /= whole
-        variance = sums[2, arm] + sums[3, arm] + max(sums[1, arm] - sums[0, arm] ** 2, 0.0)
+        between = max(sums[1, arm] - sums[0, arm] ** 2, 0.0)
+        variance = sums[2, arm] + c.common_weight * sums[3, arm] + between
         score, width = tally.centre[run] + sums[0, arm], math.sqrt(variance) if noise > 0 else 1.0
         out[1, run, arm] = _limited(score, tally.binary)
         out[2, run, arm] = _limited(score - c.bound * width, tally.binary)

@@ -69,7 +69,7 @@ class Mixture(Sums):
         logistic, ones = tracks * tally.binary, like.new_ones(len(like), len(tracks))
         units = logistic + (1 - logistic) * kinds.logit_variance
         speeds, chances = like.new_tensor(kinds.level_speeds).T[..., None, None]
-        level = self.tuning.many_hope * (1 - tracks) * ones
+        level = 0 * ones
         variance = kinds.level_variance * tracks * ones
         walks = len(speeds), *ones.shape
         super().__init__(

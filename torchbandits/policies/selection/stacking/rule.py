@@ -37,8 +37,8 @@ class Tuning:
     imagined_rewards: float = 6.0  # of the usual noise, in the estimate of an arm's own
     unvaried: float = 10.0  # more variance, for an arm whose real rewards have all been alike
     # The choice.
-    bonus: float = 0.7  # spreads
-    width: float = 0.1  # spreads
+    bonus: float = 0.5  # spreads
+    width: float = 0.16  # spreads
     disagreement: float = 0.12  # the share of the agents' variance that counts toward a spread
     least_chance: float = 1e-7
     youth_bonus: float = 1.0  # more spread for an arm that has just come
@@ -48,6 +48,7 @@ class Tuning:
     rise_width: float = 0.2  # in the same units
     rise_plays: float = 0.7  # the weight of an arm that has surely risen
     bound: float = 2.0  # deviations, to either side of a score
+    common_weight: float = 6.0  # of the common part's variance there, as a level lags behind
     # Where exactly one arm is right.
     sharing: float = 1.0  # of what the means lack of 1
     least_variance: float = 1e-5  # by which that is shared
@@ -62,8 +63,7 @@ class Tuning:
     total_memory: float = 400.0  # rewards
     discovery: float = 0.15  # the bonus of an arm that has never been right
     patience: float = 3.0  # times the number of arms: plays for each click, before that fades
-    many_discovery: float = 0.4  # `discovery` among many arms, where it replaces the other terms
-    many_hope: float = 0.4  # the first level there: a failure then says most about similar contexts
+    many_discovery: float = 0.5  # `discovery` among many arms, where it replaces the other terms
     few_arms: float = 12.0
     many_arms: float = 48.0
 
@@ -85,7 +85,6 @@ class Tuning:
             exclusive_bonus=self.exclusive_bonus * optimism * (1 - many),
             sharing=self.sharing * (1 - many),
             discovery=discovery * optimism,
-            many_hope=self.many_hope * many,
         )
 
 
@@ -258,7 +257,7 @@ def choose(tally: Tally, sums: Tensor, available: Tensor | None, of_arms: bool =
         reach = tuning.rise_width * (noise + TINY).sqrt()
         chances = chances + tuning.rise_plays * tally.risen * _tail(gaps / reach)
     chances = chances if available is None else chances * available
-    scores, widths = tally.centre[:, None] + means, (own + common + between).sqrt()
+    scores, widths = tally.centre[:, None] + means, (own + tuning.common_weight * common + between).sqrt()
     widths = tuning.bound * widths.where(noise > 0, 1)
     found = torch.stack([chances / chances.sum(-1, True), scores, scores - widths, scores + widths])
     return found.clamp_(0, 1) if tally.binary else found
