@@ -233,7 +233,7 @@ def test_it_beats_each_map_where_two_hold_half_of_the_truth():
     assert mistakes(maps) < 0.75 * min(mistakes({name: maps[name]}) for name in maps)
 
 
-def test_among_hundreds_of_maps_the_true_one_is_stacked():
+def test_among_hundreds_of_maps_the_true_one_leads():
     environment = Legendre(degree=10, terms=3, grid=40, runs=3)
     policy = Stacking(environment.problem)
     for arm in torch.randint(40, (100, 3), generator=torch.Generator().manual_seed(0)):

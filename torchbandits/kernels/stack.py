@@ -17,7 +17,9 @@ from torchbandits.kernels.processes import learn, predict, scratch_for
 from torchbandits.kernels.trackers import chance, common_part, fit_priors, own_part, track
 
 TINY = 1e-100
-MEANS, BOUNDS, ITEMS = range(3)  # what the sums are for
+# What sums are for. Numba would compile a function again for each of Python's own integers.
+MEANS, BOUNDS, ITEMS = np.arange(3)
+FIRST_RUN: Any = np.int64(0)
 
 
 @kernel
@@ -27,8 +29,8 @@ def decide(held: Any, columns: ndarray, available: ndarray, out: ndarray) -> int
     sums = np.empty((4, out.shape[2]))
     for run in range(out.shape[1]):
         rows = columns[min(run, len(columns) - 1)]
-        _weigh(processes, trackers, mixture, tally, run, rows, np.int64(BOUNDS), sums)
-        _choose(tally, tuning[0], run, sums, available, np.bool_(True), out)
+        _weigh(processes, trackers, mixture, tally, run, rows, BOUNDS, sums)
+        _choose(tally, tuning[0], run, sums, available, BOUNDS, out)
     by_owner = np.zeros(mixture.owners[0] + 1)
     for agent in range(len(mixture.owners)):
         by_owner[mixture.owners[agent]] += mixture.weights[0, agent]
@@ -43,9 +45,9 @@ def decide(held: Any, columns: ndarray, available: ndarray, out: ndarray) -> int
 def score_rows(held: Any, columns: ndarray, out: ndarray) -> None:
     """The first run's scores, `[rows, arms]`."""
     processes, trackers, mixture, tally, _, _ = held[0]
-    sums, run = np.empty((4, out.shape[1])), np.int64(0)
+    sums, run = np.empty((4, out.shape[1])), FIRST_RUN
     for row in range(len(columns)):
-        _weigh(processes, trackers, mixture, tally, run, columns[row], np.int64(MEANS), sums)
+        _weigh(processes, trackers, mixture, tally, run, columns[row], MEANS, sums)
         for arm in range(out.shape[1]):
             out[row, arm] = _limited(tally.centre[0] + sums[0, arm], tally.binary)
 
@@ -54,13 +56,13 @@ def score_rows(held: Any, columns: ndarray, out: ndarray) -> None:
 def sum_items(held: Any, columns: ndarray, sums: ndarray) -> None:
     """`Stacking.item_sums` of the first run, `[4, items]`."""
     processes, trackers, mixture, tally, _, _ = held[0]
-    _weigh(processes, trackers, mixture, tally, np.int64(0), columns, np.int64(ITEMS), sums)
+    _weigh(processes, trackers, mixture, tally, FIRST_RUN, columns, ITEMS, sums)
 
 
 @kernel
 def choose_items(held: Any, sums: ndarray, available: ndarray, out: ndarray) -> None:
     _, _, _, tally, _, tuning = held[0]
-    _choose(tally, tuning[0], np.int64(0), sums, available, np.bool_(False), out)
+    _choose(tally, tuning[0], FIRST_RUN, sums, available, ITEMS, out)
 
 
 @kernel
@@ -89,7 +91,7 @@ def teach(
                         fit_priors(block, run, model, noise, TINY)
                 if tally.samples_total:
                     sums = np.empty((4, tally.pulls.shape[1]))
-                    _weigh(processes, trackers, mixture, tally, run, rows, np.int64(MEANS), sums)
+                    _weigh(processes, trackers, mixture, tally, run, rows, MEANS, sums)
                     _record_total(tally, c, run, sums[0], every)
 
 
@@ -197,10 +199,10 @@ def _add_trackers(
 
 @subroutine
 def _choose(
-    tally: Any, c: Any, run: int, sums: ndarray, available: ndarray, of_arms: bool, out: ndarray
+    tally: Any, c: Any, run: int, sums: ndarray, available: ndarray, purpose: int, out: ndarray
 ) -> None:
     """Until the estimates are written, `out` holds the arms' values, variances and spreads."""
-    arms, noise = sums.shape[1], tally.noise[run]
+    arms, noise, of_arms = sums.shape[1], tally.noise[run], purpose != ITEMS
     values, variances, spreads = out[0, run], out[1, run], out[2, run]
     lack, all_shares, widest = 1.0, 0.0, 0.0
     for arm in range(arms):

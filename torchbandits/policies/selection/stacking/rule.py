@@ -64,6 +64,7 @@ class Tuning:
     discovery: float = 0.15  # the bonus of an arm that has never been right
     patience: float = 3.0  # times the number of arms: plays for each click, before that fades
     many_discovery: float = 0.5  # `discovery` among many arms, where it replaces the other terms
+    described_share: float = 0.5  # of that change, for arms that have descriptions
     few_arms: float = 12.0
     many_arms: float = 48.0
 
@@ -72,7 +73,7 @@ class Tuning:
         binary, exclusive = problem.reward == "binary", problem.exclusive and problem.per_arm
         unknown_noise = not binary and problem.noise is None
         many = min(max((problem.arms - self.few_arms) / (self.many_arms - self.few_arms), 0), 1)
-        many *= exclusive and problem.prior_mean is None
+        many *= exclusive if problem.prior_mean is None else self.described_share
         discovery = self.discovery + many * (self.many_discovery - self.discovery)
         return replace(
             self,
@@ -257,7 +258,10 @@ def choose(tally: Tally, sums: Tensor, available: Tensor | None, of_arms: bool =
         reach = tuning.rise_width * (noise + TINY).sqrt()
         chances = chances + tuning.rise_plays * tally.risen * _tail(gaps / reach)
     chances = chances if available is None else chances * available
-    scores, widths = tally.centre[:, None] + means, (own + tuning.common_weight * common + between).sqrt()
+    scores, widths = (
+        tally.centre[:, None] + means,
+        (own + tuning.common_weight * common + between).sqrt(),
+    )
     widths = tuning.bound * widths.where(noise > 0, 1)
     found = torch.stack([chances / chances.sum(-1, True), scores, scores - widths, scores + widths])
     return found.clamp_(0, 1) if tally.binary else found
