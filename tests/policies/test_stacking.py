@@ -187,9 +187,13 @@ def test_its_constants_come_from_the_recipe():
 
 
 def test_a_batch_is_spread_over_the_arms_that_may_be_best():
-    rewards = np.random.default_rng(0).random((600, 12)) < np.linspace(0.05, 0.15, 12)
-    later = in_batches(solo(12, "binary"), np.zeros((600, 1)), rewards, 100)[100::100]
-    assert (later > 0.03).sum(1).mean() >= 2
+    run, steps = solo(3, "binary"), np.arange(600)
+    clicks = (steps // 3 * np.array([21, 20, 6])[steps % 3]) % 200 < np.array([21, 20, 6])[
+        steps % 3
+    ]
+    run.update_block(np.zeros((600, 1, 1), np.float32), steps % 3, clicks.astype(float))
+    chances = run.answer(np.zeros((1, 1), np.float32), None).probabilities
+    assert chances[:2].min() > 0.1 > 0.01 > chances[2]
 
 
 @pytest.mark.parametrize(("reward", "jump"), [("binary", 0.4), ("real", 10)])
@@ -227,7 +231,7 @@ def test_it_beats_each_map_where_two_hold_half_of_the_truth():
         module.weight.data = torch.eye(2)[at, None]
 
     def mistakes(features):
-        environment = Labelled(x, (x.sum(-1) > 0).long(), features=features, runs=3)
+        environment = Labelled(x, (x.sum(-1) > 0).long(), features=features, runs=12)
         return Simulation(Stacking(environment.problem), environment).play(500).mean()
 
     assert mistakes(maps) < 0.75 * min(mistakes({name: maps[name]}) for name in maps)

@@ -454,6 +454,7 @@ def _record_total(tally: Any, c: Any, run: int, means: ndarray, rewards: int) ->
     memory = min(tally.count[run] + start, c.total_memory)
     tally.total[run] += rewards / memory * (whole - tally.total[run])
     near = min(max(1.5 - abs(tally.total[run] - 1) / c.total_slack, 0.0), 1.0)
-    paying = min(max(rate / c.least_rate, 1 - tally.count[run] / (2 * start)), 1.0)
+    skill = max(rate - 1 / len(means), 0.0) / (1 - 1 / len(means) + TINY)
+    paying = min(max(skill / c.least_skill, 1 - tally.count[run] / (2 * start)), 1.0)
     foreseen = 2 - tally.noise[run] / (c.label_noise * rate * (1 - rate) + TINY)
     tally.trust[run] = max(near * paying**2, min(foreseen, 1.0))

@@ -53,12 +53,12 @@ class Tuning:
     sharing: float = 1.0  # of what the means lack of 1
     least_variance: float = 1e-5  # by which that is shared
     exclusive_bonus: float = 1.0  # in place of `bonus`, times what is lacking plus the next
-    settled: float = 0.3
-    least_settled: float = 0.1
+    settled: float = 0.5
+    least_settled: float = 0.3
     exclusive_width: float = 0.02  # in place of `width`
     total_slack: float = 0.25  # how far the usual sum of the means may be from 1
     label_noise: float = 0.25  # the share of the rewards' variance that labels leave as noise
-    least_rate: float = 0.4  # of clicks, below which such a sum is taken for an accident
+    least_skill: float = 0.4  # of the way from a guess to certainty; below it that sum may be luck
     total_start: float = 20.0  # rewards for each arm, that its first value of 1 is worth
     total_memory: float = 400.0  # rewards
     discovery: float = 0.15  # the bonus of an arm that has never been right
@@ -206,13 +206,15 @@ class Tally(Sums):
     def record_total(self, total: Tensor, rewards: int) -> None:
         """Count a sum of the arms' means that stands for the last few `rewards`, and renew `trust`.
 
-        It is earned by sums near 1 and rewards that are not rare, or by rewards that the agents
+        It is earned by sums near 1 and rewards well above a guess's, or by rewards that the agents
         foresee almost surely, as they do labels.
         """
         tuning, start = self.tuning, self.tuning.total_start * self.pulls.shape[1]
         self.total.lerp_(total, rewards / (self.count + start).clamp_max(tuning.total_memory))
         near = (1.5 - (self.total - 1).abs() / tuning.total_slack).clamp(0, 1)
-        paying = (self.rate / tuning.least_rate).maximum(1 - self.count / (2 * start)).clamp_max(1)
+        guess = 1 / self.pulls.shape[1]
+        skill = (self.rate - guess).clamp_min(0) / (1 - guess + TINY)
+        paying = (skill / tuning.least_skill).maximum(1 - self.count / (2 * start)).clamp_max(1)
         foreseen = 2 - self.noise / (tuning.label_noise * self.rate * (1 - self.rate) + TINY)
         self.trust.copy_((near * paying.square()).maximum(foreseen.clamp_max(1)))
 
