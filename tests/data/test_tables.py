@@ -144,6 +144,15 @@ def test_a_mark_before_three_digits_is_read_as_the_other_numbers_show(
         assert read_table(path, **options)["a"].tolist() == [950, expected]
 
 
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("first", ["word " * 20_000, "well, then; " * 5_000, "a b"], ids=len)
+def test_texts_do_not_hide_the_separator(tmp_path, separator, first):
+    rows = [(text.strip(), 1.0) for text in (first, "c d", "e f")]
+    with (path := tmp_path / "rows.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=separator).writerows([("the text", "size"), *rows])
+    assert list(read_table(path).itertuples(index=False, name=None)) == rows
+
+
 words = st.text('ab ,;\t"\n=ü', min_size=1, max_size=8).map(lambda text: f"w{text}w")
 numbers = st.floats(allow_nan=False, allow_infinity=False)
 

@@ -94,8 +94,11 @@ def separator_of(file: TextFile, given: str | None) -> str:
         return separator
     if stated := re.match(r'"?sep=(.)', file.head[0]):
         return stated[1]
-    sample = "".join(file.head)[:SAMPLE_CHARACTERS]
-    dialect = Detector().detect(sample, delimiters=",;\t| ")
+    # One long text must not fill the sample, and its spaces must not pass for separators.
+    lines = [re.sub(r"[^,;\t|\"\n]{200,}", "a b", line) for line in file.head if line.strip()]
+    is_marked = 2 * sum(bool(re.search("[,;\t|]", line)) for line in lines) > len(lines)
+    sample = "".join(lines if is_marked else file.head)[:SAMPLE_CHARACTERS]
+    dialect = Detector().detect(sample, delimiters=",;\t|" if is_marked else " ")
     return dialect.delimiter if dialect and dialect.delimiter else ","
 
 
