@@ -136,7 +136,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--logs", type=int, default=50, help="in each of four conditions")
     parser.add_argument("--rows", type=int, default=1_500, help="a multiple of 500")
-    parser.add_argument("--runs", type=int, default=10, help="of the lift on `segments`")
+    parser.add_argument("--runs", type=int, default=20, help="of the lift on `segments`")
     options, start = parser.parse_args(), time.process_time()
     warnings.simplefilter("ignore", LogWarning)
     with tempfile.TemporaryDirectory() as folder:
