@@ -1,16 +1,13 @@
-"""One decision of `Bandit` beside the peers and beside version 0.1.0, and its memory."""
+"""One decision of `Bandit` beside the peers, its other calls, and its memory."""
 
 import argparse
 import itertools
-import os
 import statistics
-import subprocess
-import sys
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 
+import numpy as np
 import psutil
 import real_data
 import timing
@@ -25,7 +22,7 @@ from torchbandits.environments import Digits
 
 DECISIONS = 64  # for each timed call
 EARLY, LATE = 300, 5_000
-BATCH = 1000
+BATCH, PREDICTED, LOG_ROWS = 1000, 10_000, 20_000
 PEERS = {
     "Vowpal Wabbit, ε-greedy": ("vowpalwabbit", VOWPAL_SETTINGS["ε 0.02"]),
     "Vowpal Wabbit, SquareCB": ("vowpalwabbit", VOWPAL_SETTINGS["squarecb 1000"]),
@@ -83,20 +80,24 @@ def speed(arguments: argparse.Namespace) -> str:
     return timing.markdown_table(["", *columns], zip(names, *columns.values(), strict=True))
 
 
-def beside_release(arguments: argparse.Namespace) -> str:
-    if arguments.release is None:
-        return "To compare with version 0.1.0, give --release."
+def defaults(arguments: argparse.Namespace) -> str:
+    """With the default maps, on digits."""
 
-    def seconds(case: str, **variables: str) -> float:
-        options = ["--threads", str(arguments.threads), "--clock", arguments.clock]
-        command = [sys.executable, use_defaults.__file__, case, *options]
-        return float(subprocess.check_output(command, env=os.environ | variables))
+    def seconds(work: Callable[[], object]) -> float:
+        return timing.measure(work, 3, warmups=0, clock=arguments.clock).seconds
 
-    rows = []
-    for case, title in use_defaults.TITLES.items():
-        now, then = seconds(case), seconds(case, PYTHONPATH=str(arguments.release))
-        rows.append([title, timing.duration(now), timing.duration(then), f"{then / now:.1f}×"])
-    return timing.markdown_table(["Work", "Now", "0.1.0", "Ratio"], rows)
+    bandit, rows = Bandit(range(10)), itertools.cycle(use_defaults.digits())
+    decide(bandit, rows, EARLY)
+    log = use_defaults.uniform_log(LOG_ROWS)
+    contexts = np.array([context for context, *_ in log[:PREDICTED]])
+    found = {
+        "a decision and its reward": seconds(lambda: decide(bandit, rows, 500)) / 500,
+        f"`predict` on {PREDICTED:,} rows": seconds(lambda: bandit.predict(contexts)),
+        f"`warm_start` on {LOG_ROWS:,} rows": seconds(lambda: Bandit(range(10)).warm_start(log)),
+    }
+    return timing.markdown_table(
+        ["Work", "Time"], [[k, timing.duration(t)] for k, t in found.items()]
+    )
 
 
 def mixed_widths(arguments: argparse.Namespace) -> str:
@@ -138,10 +139,9 @@ def memory(arguments: argparse.Namespace) -> str:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (speed, beside_release, mixed_widths, memory)}
+    tables = {table.__name__: table for table in (speed, defaults, mixed_widths, memory)}
     options = timing.parser(__doc__)
     real_data.add_data_option(options)
-    options.add_argument("--release", type=Path, help="a folder that holds version 0.1.0")
     timing.print_tables(options, tables)
 
 

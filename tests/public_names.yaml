@@ -5,7 +5,7 @@ torchbandits.Decision: [id, arm, propensity, probabilities, scores, bounds, cert
 torchbandits.UnknownError: []
 torchbandits.data.Log: [arms, arm, reward, propensity, available, contexts, text, vectors, left_out]
 torchbandits.data.read_log: [path, arm, reward, propensity, text, context, ignore, available, categories,
-  last_rows, section, table_options]
+  last_rows, table_options]
 torchbandits.environments.Digits: [features, options]
 torchbandits.environments.Drifting: [dim, arms, norm, period, runs, seed, horizon, dtype]
 torchbandits.environments.Environment: [args, kwargs]

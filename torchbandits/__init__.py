@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from torchbandits.harness.api import run
 
 __all__ = ["Bandit", "Decision", "StoreError", "UnknownError", "run"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> Any:

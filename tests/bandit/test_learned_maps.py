@@ -112,7 +112,7 @@ def test_loading_names_a_learned_map_that_is_missing_or_differs(tmp_path):
         Bandit.load(path, {"plain": nn.Identity()})
     with pytest.raises(ValueError, match="'net' was saved as a learned one"):
         Bandit.load(path, features | {"net": nn.Identity()})
-    with pytest.raises(ValueError, match="size mismatch"):
+    with pytest.raises(ValueError, match="does not fit the policy"):
         Bandit.load(path, features | {"net": LearnedMap()})
 
 

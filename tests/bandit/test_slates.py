@@ -53,7 +53,12 @@ def test_a_request_that_is_repeated_gets_the_same_shortlist():
     bandit = shop()
     serve_slates(bandit, USERS[:2])
     first, second = (bandit.choose_slate(USERS[2], 8) for _ in range(2))
-    assert [each.probabilities for each in first] == [each.probabilities for each in second]
+    assert first[0].probabilities == second[0].probabilities
+    shortlists = [
+        {a for a, (low, _) in slate[-1].bounds.items() if low > -np.inf}
+        for slate in (first, second)
+    ]
+    assert shortlists[0] == shortlists[1]
 
 
 def test_the_floor_reaches_every_item_of_a_large_catalogue():

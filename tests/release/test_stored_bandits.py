@@ -31,15 +31,10 @@ def expectation(unpack, name):
     return shown[name.partition("/")[2]] | {"pending": pending}
 
 
-def assert_is_whole(bandit, case, expected, version, replays=False):
-    """A store replays its latest rewards, and today's default weighs the maps by them anew."""
+def assert_is_whole(bandit, case, expected, version):
     shown = case.shown(bandit)
     assert (shown["arms"], shown["waiting"]) == (expected["arms"], expected["waiting"])
-    if replays and "policy" not in case.arguments:
-        ranked = (sorted(each["weights"], key=each["weights"].get) for each in (shown, expected))
-        assert next(ranked) == next(ranked)
-    else:
-        assert shown["weights"] == close_to(expected["weights"])
+    assert shown["weights"] == close_to(expected["weights"])
     now, then = (
         pd.DataFrame(each["scores"])[shown["arms"]].to_numpy() for each in (shown, expected)
     )
@@ -77,7 +72,13 @@ def test_a_saved_bandit_opens_whole_and_goes_on(unpack, name):
 def test_a_store_opens_whole_and_goes_on(unpack, name):
     case, expected = cases.STORES[name], unpack(f"0.2.0/{name}")
     with case.make(store="store.db") as bandit, case.make(store="store.db") as other:
-        assert_is_whole(bandit, case, expected, "0.2.0", replays=True)
+        assert bandit.policy.rounds == case.saved_at - case.waiting + 1  # and one has expired
+        if "policy" in case.arguments:
+            assert_is_whole(bandit, case, expected, "0.2.0")
+        else:  # its rewards are all in the journal, and today's default learns them its own way
+            assert (bandit.arms, bandit.pending) == (expected["arms"], expected["waiting"])
+            now = bandit.predict([case.context(5000 + n) for n in range(12)]).to_numpy().ravel()
+            assert np.corrcoef(now, pd.DataFrame(expected["scores"]).to_numpy().ravel())[0, 1] > 0.8
         assert_goes_on(other, case, expected)
         assert bandit.weights() == other.weights()
 

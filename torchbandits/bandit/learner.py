@@ -277,10 +277,12 @@ class Learner:
 
     def is_crowded(self, ended: int = 0) -> bool:
         """Whether too many decisions wait, once that many have ended."""
-        settings, waiting = self.settings, len(self.pending.waiting) - ended
-        if settings.max_pending is None:
-            return waiting > LEAST_ROOM and settings.expire_after is None and waiting > self._room()
-        return waiting > settings.max_pending
+        waiting = len(self.pending.waiting) - ended
+        if (limit := self.settings.max_pending) is not None:
+            return waiting > limit
+        return (
+            waiting > LEAST_ROOM and self.settings.expire_after is None and waiting > self._room()
+        )
 
     def _room(self) -> int:
         """Less for contexts that are large arrays or images."""

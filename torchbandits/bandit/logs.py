@@ -134,7 +134,7 @@ def _fair_order(count: int, times: Any, seed: int) -> list[int]:
 
 
 def _open_in(address: Any, learner: Learner) -> tuple[dict[str, Ticket], dict[str, Ticket], bool]:
-    """A store's decisions that are new here: the waiting and the later ones; and if any has paid."""
+    """A store's waiting decisions, the later ones that have ended, and whether any has paid."""
     from torchbandits.data.journal.journal import Journal
 
     waiting, ended = dict[str, Ticket](), dict[str, Ticket]()

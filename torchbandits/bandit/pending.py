@@ -179,8 +179,8 @@ class Timing:
     """`ages` has the misses' and then the hits'. `known` counts both in what was learned before.
 
     `run` counts the latest rewards while they are all hits, or all misses. `jumps` counts those of
-    them that came before the reward of the decision just before theirs. An *upload* is all the hits
-    between two decisions, and `uploads` has the ages of their youngest.
+    them that came before the reward of the decision just before theirs. An *upload* is the hits of
+    such a run between two decisions, and `uploads` has the ages of their youngest.
     """
 
     patience: Patience
@@ -200,7 +200,7 @@ class Timing:
         self.run += 1
         self.jumps += jumped
         self.last_heard = decisions
-        if is_hit and (self.youngest is None or age < self.youngest):
+        if is_hit and self.jumps and (self.youngest is None or age < self.youngest):
             self.youngest = age
         (ages := self.ages[is_hit]).add(age, self.patience.half_life)
         if ages.total % self.patience.half_life == 0:  # so that both cover the same time
@@ -234,7 +234,7 @@ class Timing:
         return self.ages[is_hit].usual(self.patience.usual_deviations)
 
     def hears_only_hits(self, decisions: int) -> bool:
-        """A policy that learns no miss may stay on an arm that never pays, so silence counts too."""
+        """A long silence counts too, as a policy that learns no miss may stay on a dead arm."""
         patience, silence = self.patience, decisions - self.last_heard
         if self.run >= patience.hits_to_infer:  # one upload shows nothing of the delays
             return self.is_one_sided(True) and decisions - self.run_began > self.usual_age(True) / 2
@@ -295,16 +295,17 @@ class Pending:
         self.waiting[ticket.id] = self.by_serial[ticket.serial] = ticket
         self.counts.decisions += 1
         if ticket.kept is not None:
-            (recent := self.recent).append(ticket)
-            while len(recent) > KEPT or len(recent) * ticket.kept[1].nbytes > KEPT_BYTES:
-                (oldest := recent.popleft()).kept = None
-                if oldest is ticket:
-                    break
-        if self.timing.jumps and self.timing.run_is_hits and not self.inference.is_on:
-            self._consider_inferring()
-        if self.inference.is_on:
-            self._infer(ticket.time)
-        if self.timing.youngest is not None:
+            recent = self.recent
+            while recent and (
+                len(recent) >= KEPT or len(recent) * ticket.kept[1].nbytes > KEPT_BYTES
+            ):
+                recent.popleft().kept = None
+            recent.append(ticket)
+        if self.timing.jumps or self.inference.is_on:
+            if self.timing.run_is_hits and not self.inference.is_on:
+                self._consider_inferring()
+            if self.inference.is_on:
+                self._infer(ticket.time)
             self.timing.end_upload()
 
     def close(self, outcome: Outcome) -> Ticket:

@@ -297,7 +297,8 @@ class OneRun:
     """
 
     def __init__(self, policy: Policy) -> None:
-        self.policy = policy
+        self.policy, self.arms, width = policy, policy.problem.arms, policy.offer_width
+        self.shapes = (1 if policy.problem.per_arm else self.arms, width), (1, width)
 
     @torch.no_grad()
     def answer(self, columns: ndarray, available: ndarray | None) -> HostAnswer:
@@ -366,14 +367,12 @@ class OneRun:
         self, columns: ndarray, available: ndarray | None = None, arm: int = 0, reward: float = 0.0
     ) -> None:
         """The checks of `Policy.update`, for a subclass whose kernels do not go through that."""
-        problem, width = self.policy.problem, self.policy.offer_width
-        wanted = 1 if problem.per_arm else problem.arms, width
-        if columns.shape not in (wanted, (1, width)):
-            raise ValueError(f"the columns have shape {[*columns.shape]}, not {[*wanted]}")
-        if available is not None and available.shape != (problem.arms,):
-            raise ValueError(f"`available` must be booleans of shape [{problem.arms}]")
-        if not 0 <= arm < problem.arms:
-            raise ValueError(_bad_arm(problem.arms))
+        if columns.shape not in self.shapes:
+            raise ValueError(f"the columns have shape {[*columns.shape]}, not {[*self.shapes[0]]}")
+        if available is not None and available.shape != (self.arms,):
+            raise ValueError(f"`available` must be booleans of shape [{self.arms}]")
+        if not 0 <= arm < self.arms:
+            raise ValueError(_bad_arm(self.arms))
         if not math.isfinite(reward):
             raise ValueError(BAD_REWARD)
 
