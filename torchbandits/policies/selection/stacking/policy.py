@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -23,10 +23,16 @@ from torchbandits.problem import Layout, Offer, Problem
 from torchbandits.reindexing import Change, Reindex
 from torchbandits.state import Stateful, Tensors, prefixed, restore, stored, under, uninterrupted
 
-RECENTRE_AT = (1, 8, 32)  # rewards after which real ones are learned again, about a new centre
-RESCALE_AT = (8, 32, 128, 256, 512, 1024)  # and after which kernels learn again, with new scales
-REVIEW_EVERY = 16  # rewards, between fits of the trackers' priors and samples of the means' sum
 ALL_ARMS = np.empty((0, 0), bool)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The work that is done now and then, in counts of rewards."""
+
+    recentre: tuple[int, ...] = (1, 8, 32)  # real rewards are learned again, about a new centre
+    rescale: tuple[int, ...] = (8, 32, 128, 256, 512, 1024)  # kernels learn again, with new scales
+    review: int = 16  # between fits of the trackers' priors, and samples of the means' sum
 
 
 class Stacking(Policy):
@@ -49,9 +55,13 @@ class Stacking(Policy):
         self.recentres, self.units = self.units is not None, None  # the tally finds the units
         self.reward_dtype = torch.float64
         self.tuning = problem.recipe.resolve("stacking", Tuning()).for_problem(problem, optimism)
+        self.schedule = problem.recipe.resolve("stacking schedule", Schedule())
         self.agents, self.tally = Agents(problem, budget), Tally(problem, self.tuning)
         self.mixture = Mixture(self.agents, self.tally)
-        length = max(bool(self.agents.rescaled) * RESCALE_AT[-1], self.recentres * RECENTRE_AT[-1])
+        length = max(
+            bool(self.agents.rescaled) * self.schedule.rescale[-1],
+            self.recentres * self.schedule.recentre[-1],
+        )
         self.first_rounds = FirstRounds(problem, length)
 
     @property
@@ -119,9 +129,9 @@ class Stacking(Policy):
         rounds, first, mixture = self.rounds, self.first_rounds, self.mixture
         if rounds > len(first.arms):
             return
-        if self.recentres and rounds in RECENTRE_AT:
+        if self.recentres and rounds in self.schedule.recentre:
             self._recentre()
-        for block, part in self.agents.rescaled if rounds in RESCALE_AT else ():
+        for block, part in self.agents.rescaled if rounds in self.schedule.rescale else ():
             targets = first.targets[:rounds, :, None, None] - mixture.level[:, None, part]
             noise = mixture.noise[:, None, part].expand_as(targets)
             block.relearn(first.played[:rounds], first.arms[:rounds], targets, noise)
@@ -183,19 +193,17 @@ class Stacking(Policy):
             restore(self.tally, under("tally/", tensors))
             self.first_rounds.refill(under("first_rounds/", tensors))
             self.mixture.start_at_noise(self.tally)
-            in_order, mixture = (by_agent[f"process/{n}/"] for n in itertools.count()), self.mixture
+            mixture, in_order = self.mixture, (f"process/{n}/" for n in itertools.count())
             for key, block, model, part in self.agents.each_map():
-                if key not in by_agent and "process/0/" in by_agent and type(block) is Trackers:
-                    mixture.weights[:, part] = mixture.shares[:, part] = mixture.leads[:, part] = 0
-                    continue
-                own = (
-                    by_agent[key]
-                    if "process/0/" not in by_agent
-                    else by_agent.get(key) or next(in_order)
-                )
-                block.restore_map(model, own)
+                if key not in by_agent and "process/0/" in by_agent:
+                    if isinstance(block, Trackers):
+                        for shares in mixture.weights, mixture.shares, mixture.leads:
+                            shares[:, part] = 0
+                        continue
+                    key = next(in_order)
+                block.restore_map(model, by_agent[key])
                 for name in LEARNED:
-                    getattr(mixture, name)[..., part] = own[name]
+                    getattr(mixture, name)[..., part] = by_agent[key][name]
         except (KeyError, IndexError, RuntimeError) as error:
             raise ValueError(
                 f"the stored state does not fit this stacking policy: {error}"
@@ -230,7 +238,7 @@ class Stacking(Policy):
         """Learn the reward of round `number`, counted from 1."""
         if self._fits_kernels(columns, arm, reward):
             given = (kernels.array(part)[None] for part in (columns, arm, reward))
-            kernels.stack.teach(self.views, *given, number, REVIEW_EVERY)
+            kernels.stack.teach(self.views, *given, number, self.schedule.review)
             return
         tally, mixture = self.tally, self.mixture
         played, target = Offer(columns, self.layout_index).played(arm), tally.target(reward)
@@ -241,14 +249,14 @@ class Stacking(Policy):
         found = self.agents.learn(played, arm, target, of_agents, of_arm)
         mixture.record(tally, arm, reward, target, found)
         self.first_rounds.keep(number, played, arm, reward, target)
-        if number % REVIEW_EVERY == 0:
+        if number % self.schedule.review == 0:
             for block, part in self.agents.each_block():
                 if isinstance(block, Trackers):
                     block.fit_priors(
                         mixture.noise[:, part].unflatten(1, (len(block.columns), -1)) + TINY
                     )
             if tally.samples_total:
-                tally.record_total(self._sums(columns)[0].sum(-1), REVIEW_EVERY)
+                tally.record_total(self._sums(columns)[0].sum(-1), self.schedule.review)
 
     def _recentre(self) -> None:
         """Learn the first real rewards again, now that their level and their outliers show."""
@@ -353,6 +361,11 @@ class KernelRun(OneRun):
 
     policy: Stacking
 
+    def __init__(self, policy: Stacking) -> None:
+        super().__init__(policy)
+        schedule = policy.schedule
+        self.stops, self.review = {*schedule.recentre, *schedule.rescale}, schedule.review
+
     @property
     def held(self) -> Any:
         return self.policy.views if kernels.kernels_enabled() else None
@@ -381,7 +394,7 @@ class KernelRun(OneRun):
             self.check(columns[0], None, arm, reward)
         given = np.ascontiguousarray(columns), arms.astype(np.int64), rewards.astype(float)
         done = self.policy.rounds
-        ends = sorted({at - done for at in RECENTRE_AT + RESCALE_AT if 0 < at - done < len(arms)})
+        ends = sorted({at - done for at in self.stops if 0 < at - done < len(arms)})
         for start, stop in zip([0, *ends], [*ends, len(arms)], strict=True):
             self._teach(*(part[start:stop, None] for part in given))
         return None
@@ -427,13 +440,13 @@ class KernelRun(OneRun):
         """Only the last of these rounds may be one after which all is learned again."""
         policy = self.policy
         first, last = policy.rounds + 1, policy.rounds + len(arms)
-        if last in RESCALE_AT or last in RECENTRE_AT:
+        if last in self.stops:
             with uninterrupted():
-                kernels.stack.teach(policy.views, columns, arms, rewards, first, REVIEW_EVERY)
+                kernels.stack.teach(policy.views, columns, arms, rewards, first, self.review)
                 policy.rounds = last
                 policy.learn_again()
             return
         teach, held = kernels.stack.teach, policy.views
         # Python hears Ctrl-C only after a call, so nothing comes between the count and the kernel.
         vars(policy)["rounds"] = last
-        teach(held, columns, arms, rewards, first, REVIEW_EVERY)
+        teach(held, columns, arms, rewards, first, self.review)
