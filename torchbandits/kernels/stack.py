@@ -5,7 +5,7 @@ one entry, `Stacking.views`. Its dozens of arrays would otherwise be unpacked at
 """
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy import ndarray
@@ -18,8 +18,8 @@ from torchbandits.kernels.trackers import chance, common_part, fit_priors, own_p
 
 TINY = 1e-100
 # What sums are for. Numba would compile a function again for each of Python's own integers.
-MEANS, BOUNDS, ITEMS = np.arange(3)
-FIRST_RUN: Any = np.int64(0)
+MEANS, BOUNDS, ITEMS = cast(list[int], np.arange(3))
+FIRST_RUN = cast(int, np.int64(0))
 
 
 @kernel
@@ -210,7 +210,8 @@ def _choose(
         if of_arms and c.imagined_rewards:
             usual = tally.squares[run, arm] / (noise + TINY) + c.imagined_rewards
             variance *= max(usual / (tally.pulls[run, arm] + c.imagined_rewards), 1.0)
-            variance *= 1 + c.unvaried / (1 + tally.wins[run, arm] ** 2)
+            waited = tally.pulls[run, arm] / c.unvaried_plays
+            variance *= 1 + c.unvaried / (1 + tally.wins[run, arm] ** 2 + waited**2)
         youth = tally.youth[run, arm] if of_arms else 0.0
         variances[arm] = variance
         spreads[arm] = math.sqrt(variance + TINY) * (1 + c.youth_bonus * youth)

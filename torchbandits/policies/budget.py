@@ -90,13 +90,13 @@ class Pacer(Stateful):
 def values_of(scores: Tensor, lows: Tensor, highs: Tensor, available: Tensor) -> Tensor:
     """Hopeful estimates, so that a dear arm is still explored. Either bound may have been cut.
 
-    An arm that is far less known than another is raised toward the best by up to two more
-    deviations, since its score is mostly the prior's.
+    Each is half a deviation above its score. An arm that is far less known than another is raised
+    toward the best by up to two more, since its score is mostly the prior's.
     """
     deviations = (highs - scores).maximum(scores - lows).double().nan_to_num(0, 0) / 2
     least, best = _ends(deviations, available)[0], _ends(scores.double(), available)[1]
     unknown = 1 - (least[:, None] / deviations).nan_to_num(1).clamp_max(1).square()
-    return scores + deviations + unknown * (best[:, None] - scores).minimum(2 * deviations)
+    return scores + deviations / 2 + unknown * (best[:, None] - scores).minimum(2 * deviations)
 
 
 def _ends(values: Tensor, available: Tensor) -> tuple[Tensor, Tensor]:

@@ -36,6 +36,7 @@ class Tuning:
     clip: float = 3.0  # times the largest deviation so far, to which a real reward is cut
     imagined_rewards: float = 6.0  # of the usual noise, in the estimate of an arm's own
     unvaried: float = 10.0  # more variance, for an arm whose real rewards have all been alike
+    unvaried_plays: float = 15.0  # after which half of that is left
     # The choice.
     bonus: float = 0.5  # spreads
     width: float = 0.16  # spreads
@@ -243,7 +244,8 @@ def choose(tally: Tally, sums: Tensor, available: Tensor | None, of_arms: bool =
         usual = tally.squares / (noise + TINY) + tuning.imagined_rewards
         variances = variances * (usual / (tally.pulls + tuning.imagined_rewards)).clamp_min(1)
     if of_arms and tuning.unvaried:
-        variances = variances * (1 + tuning.unvaried / (1 + tally.wins.square()))
+        known = tally.wins.square() + (tally.pulls / tuning.unvaried_plays).square()
+        variances = variances * (1 + tuning.unvaried / (1 + known))
     spreads = (variances + TINY).sqrt()
     if of_arms:
         spreads = spreads * (1 + tuning.youth_bonus * tally.youth)
