@@ -102,9 +102,8 @@ def main() -> None:
     parser.add_argument("kinds", nargs="*", default=names, help=", ".join(names))
     parser.add_argument("--seeds", type=int, nargs="+", default=range(8))
     arguments = parser.parse_args()
-    print(
-        "| Context | As given | By hand, or with the range known | Ratio |\n| --- | --- | --- | --- |"
-    )
+    print("| Context | As given | By hand, or with the range known | Ratio |")
+    print("| --- | --- | --- | --- |")
     for name in arguments.kinds:
         found = np.array([compared(name, seed) for seed in arguments.seeds])
         (given, other), errors = found.mean(0), found.std(0, ddof=1) / len(found) ** 0.5

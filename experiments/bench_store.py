@@ -176,7 +176,7 @@ def workers_cell(store: str, workers: int, rows: Rows) -> str:
 
 
 def throughput(arguments: argparse.Namespace) -> str:
-    """Decisions a second, of which a tenth are rewarded, and in brackets the workers' CPU time for each."""
+    """Decisions a second, a tenth of them rewarded, and in brackets the CPU time for each."""
     table, rows = [], digits()
     stores: dict[str, Any] = {"SQLite": (new_file, nullcontext)}
     if arguments.postgres:
