@@ -57,8 +57,8 @@ def test_the_information_rule_plays_the_least_ratio_among_the_available_arms(see
     rewards = teach(policy, environment, arms)
     features, weights = environment.offer().features[0].numpy(), policy.weights()[0].numpy()
     x = features[:, arms]
-    covariance = np.linalg.inv(2 * np.eye(2) + x.mT @ x / 0.05**2)
-    means = (features @ covariance @ x.mT @ rewards) / 0.05**2
+    covariance = np.linalg.inv(2 * np.eye(2) + x.swapaxes(-1, -2) @ x / 0.05**2)
+    means = (features @ covariance @ x.swapaxes(-1, -2) @ rewards) / 0.05**2
     within, mean = np.einsum("mkd,mde,mke->mk", features, covariance, features), weights @ means
     variance, available = weights @ (within + (means - mean) ** 2), np.arange(200) < 150
     gaps = (mean + 2 * variance**0.5)[available].max() - mean
