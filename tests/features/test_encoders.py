@@ -94,7 +94,8 @@ def test_siglip2_gets_its_masks_and_shapes(tmp_path):
     network = transformers.Siglip2Model(config)
     inputs = saved(network, tmp_path, "Siglip2ImageProcessor", patch_size=4, max_num_patches=17)
     assert not inputs.pixel_attention_mask.all()
-    assert_vectors(tmp_path, network.get_image_features(**inputs).pooler_output)
+    found = network.get_image_features(**inputs)  # a bare tensor before transformers 5
+    assert_vectors(tmp_path, getattr(found, "pooler_output", found))
 
 
 def test_segformer_gives_the_mean_of_its_pixels(tmp_path):
