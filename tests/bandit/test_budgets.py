@@ -28,6 +28,23 @@ def test_the_budget_is_spent_where_it_helps_most(unit, stated):
     assert (CONTEXTS[300:, 0] > 0.5)[large[300:]].mean() > 0.8  # blind routing has 0.3
 
 
+@pytest.mark.parametrize("floor", [0, 0.3])
+def test_propensities_match_frequencies_under_a_budget(floor):
+    costs = {"free": 0, "cheap": 0.2, "middle": 0.6, "dear": 2}
+    bandit, random = Bandit(costs, costs=costs, budget=0.5, floor=floor), np.random.default_rng(0)
+    decisions = []
+    for _ in range(8):
+        decisions += (batch := bandit.choose_batch([None] * 100))
+        rewards = [random.random() < 0.3 + 0.05 * costs[each.arm] for each in batch[:6]]
+        bandit.learn_batch([each.id for each in batch[:6]], rewards)
+    assert all(each.propensity == each.probabilities[each.arm] > 0 for each in decisions)
+    chances = np.array([list(each.probabilities.values()) for each in decisions])
+    counts = [sum(each.arm == arm for each in decisions) for arm in costs]
+    deviations = np.sqrt((chances * (1 - chances)).sum(0))
+    assert deviations.max() > 3
+    assert (np.abs(counts - chances.sum(0)) <= 4 * deviations + 1).all()
+
+
 @pytest.mark.parametrize("policy", ["stacking", "uniform", "thompson"])
 def test_the_mean_cost_never_passes_the_budget_even_without_rewards(policy):
     bandit = Bandit(COSTS, policy=policy, costs=COSTS, budget=0.2, floor=0.5)

@@ -28,6 +28,7 @@ def test_every_policy_fills_slates_and_learns_from_their_slots(policy, recwarn):
     [
         lambda: Bandit(range(6), policy="thompson", floor=0.3, options={"map": "mean"}),
         lambda: shop(ITEMS[:6], floor=0.5, shortlist=4),
+        lambda: Bandit(range(6), floor=0.3),
     ],
 )
 def test_each_slots_propensities_match_the_frequencies_given_the_slots_above(make):

@@ -81,7 +81,7 @@ def test_it_learns_from_pairs_whatever_the_unit_of_rewards(make):
 def test_it_costs_little_where_a_fixed_map_fits():
     def regret(features):
         fixed, learned = split_learned(features)
-        environment = Function("linear", features=fixed, runs=6)
+        environment = Function("linear", features=fixed, runs=64)
         make = partial(WithLearnedMaps, maps=learned, make=Stacking) if learned else Stacking
         return Simulation(make(environment.problem), environment).play(120).mean()
 
