@@ -122,6 +122,13 @@ def test_rewards_that_are_equally_late_are_learned_as_they_come():
     assert len(bandit.policy.taught) == status["rewards"]
 
 
+def test_a_bandit_that_is_always_right_infers_nothing_from_rewards_on_their_way():
+    bandit = witnessed()
+    play(bandit, 1000, lambda reward, random: random.exponential(4), rates=np.ones(3))
+    assert bandit.status()["inferred"] == 0
+    assert len(bandit.policy.taught) > 950
+
+
 @pytest.mark.parametrize("reward", [0, 1])
 def test_a_caller_who_rewards_at_once_sees_it_learned_at_once(reward):
     bandit = witnessed()

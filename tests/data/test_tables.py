@@ -164,3 +164,10 @@ def test_whatever_a_csv_writer_saves_is_read_back(tmp_path_factory, rows, separa
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, delimiter=separator).writerows([("first", "value", "last"), *rows])
     assert list(read_table(path).itertuples(index=False, name=None)) == rows
+
+
+def test_long_quoted_texts_of_many_lines_do_not_hide_the_separator(tmp_path):
+    question = "Pick one; say why | be brief:\n" + "".join(f"{n}; a|b; {n}\n" for n in range(40))
+    rows = "".join(f'"{question}{n}",0.{n},1.0\n' for n in range(9))
+    (path := tmp_path / "scores.csv").write_text("prompt,small,large\n" + rows)
+    assert read_table(path, as_text=["prompt"]).shape == (9, 3)

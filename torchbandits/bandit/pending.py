@@ -233,11 +233,13 @@ class Timing:
     def usual_age(self, is_hit: bool) -> float:
         return self.ages[is_hit].usual(self.patience.usual_deviations)
 
-    def hears_only_hits(self, decisions: int) -> bool:
+    def hears_only_hits(self, decisions: int, rewards: int) -> bool:
         """A long silence counts too, as a policy that learns no miss may stay on a dead arm."""
-        patience, silence = self.patience, decisions - self.last_heard
+        patience, silence, age = self.patience, decisions - self.last_heard, self.usual_age(True)
+        if decisions - rewards - age < self.run / 2:  # the others may all be on their way
+            return False
         if self.run >= patience.hits_to_infer:  # one upload shows nothing of the delays
-            return self.is_one_sided(True) and decisions - self.run_began > self.usual_age(True) / 2
+            return self.is_one_sided(True) and decisions - self.run_began > age / 2
         is_long = silence > patience.long_silence + 4 * self.ages[1].longest
         return is_long and not self.ages[0].total and self.is_one_sided(True, fewest_jumps=2)
 
@@ -425,7 +427,9 @@ class Pending:
         has_enough = timing.ages[1].total >= timing.patience.hits_to_infer
         if inference.is_certain and has_enough and timing.comes_sooner(True):
             inference.is_on = True
-        elif self.reported is None and timing.hears_only_hits(self.counts.decisions):
+        elif self.reported is None and timing.hears_only_hits(
+            self.counts.decisions, self.counts.rewards
+        ):
             inference.is_on = self.is_binary or inference.is_certain
             # Real rewards are learned as they come, but on trial, as their misses may be slow.
             if not inference.is_certain and (

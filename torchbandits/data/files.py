@@ -94,6 +94,9 @@ def separator_of(file: TextFile, given: str | None) -> str:
         return separator
     if stated := re.match(r'"?sep=(.)', file.head[0]):
         return stated[1]
+    # The detector can be misled by long quoted texts, so it is asked only where there is doubt.
+    if len(even := [each for each in ",;\t|" if _splits_evenly(file.head, each)]) == 1:
+        return even[0]
     # One long text must not fill the sample, and its spaces must not pass for separators.
     lines = [re.sub(r"[^,;\t|\"\n]{200,}", "a b", line) for line in file.head if line.strip()]
     is_marked = 2 * sum(bool(re.search("[,;\t|]", line)) for line in lines) > len(lines)
@@ -233,6 +236,13 @@ def require_small(rows: int, columns: int, name: str) -> None:
     require_within(limits.MAX_ROWS, rows, name, "rows")
     require_within(limits.MAX_COLUMNS, columns, name, "columns")
     require_within(limits.MAX_CELLS, rows * columns, name, "cells")
+
+
+def _splits_evenly(lines: list[str], separator: str) -> bool:
+    """Into as many cells in each row, and more than one. The last row may have been cut."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * limits.MAX_LINE_CHARACTERS))
+    widths = [len(row) for row in csv.reader(lines, delimiter=separator) if row]
+    return len(widths) > 2 and len(set(widths[:-1])) == 1 and widths[0] > 1
 
 
 def _quoting(file: TextFile, separator: str) -> int:
