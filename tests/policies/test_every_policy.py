@@ -136,9 +136,11 @@ def test_a_block_with_a_bad_row_teaches_nothing_and_ctrl_c_waits_for_a_whole_upd
 def test_evidence_compiles_whole_and_once_and_learns_what_it_does_uncompiled(kind):
     eager, compiled = (simulation(kind, "evidence", dtype=torch.float64) for _ in range(2))
     compiled.policy.compile_rounds()
-    offer, agree = eager.environment.offer(), []
+    offer, agree, random = eager.environment.offer(), [], torch.Generator().manual_seed(0)
     for step in range(70):  # the same arms for both, since rounding may break a tie differently
-        arm, reward = (torch.arange(4) + step) % 3, (torch.arange(4) * step % 3 > 0).double()
+        # Drawn at random, as a pattern would leave arms exactly tied.
+        arm, reward = (torch.randint(n, (4,), generator=random) for n in (3, 2))
+        reward = reward.double()
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             chances = [game.policy.distribution(offer) for game in (eager, compiled)]
             agree += torch.isclose(*chances).all(-1).tolist()
