@@ -98,6 +98,16 @@ def test_clicks_need_not_wait_for_their_misses_to_expire(monkeypatch, reward, si
     assert np.count_nonzero(bandit.policy.taught[:20]) < 10
 
 
+def test_silence_that_is_said_to_be_a_miss_counts_from_the_first_clicks():
+    play(
+        bandit := witnessed(expire_after=600, expired_reward=0),
+        60,
+        lambda paid, _: 0 if paid else None,
+    )
+    assert bandit.status()["rewards"] < 16
+    assert bandit.policy.rounds > 50
+
+
 def test_a_rare_dislike_changes_nothing_where_silence_is_said_to_be_a_miss():
     def delay(reward, random):
         return 0 if reward or random.random() < 0.005 else None

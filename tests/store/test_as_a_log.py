@@ -95,6 +95,14 @@ def test_a_late_click_puts_the_record_right_once(worker, address):
     assert first.policy.rounds == 3
 
 
+def test_a_click_is_taken_even_by_the_call_that_expires_its_decision(worker, address, monkeypatch):
+    bandit = worker(expire_after=60, expired_reward=0)
+    late = bandit.choose(CONTEXTS[0])
+    pass_time(monkeypatch, 61)
+    bandit.learn(late.id, 1)
+    assert [row.reward for row in read_store(address)] == [1]
+
+
 def test_a_warm_start_from_a_store_is_one_from_its_rows(worker, address):
     bandit, decisions, rewards = worker(policy="uniform"), [], []
     for context in CONTEXTS[:40]:  # each at a time of its own

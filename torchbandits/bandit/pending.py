@@ -233,13 +233,17 @@ class Timing:
     def usual_age(self, is_hit: bool) -> float:
         return self.ages[is_hit].usual(self.patience.usual_deviations)
 
-    def hears_only_hits(self, decisions: int, rewards: int) -> bool:
+    def hears_only_hits(self, decisions: int, rewards: int, is_certain: bool) -> bool:
         """A long silence counts too, as a policy that learns no miss may stay on a dead arm."""
         patience, silence, age = self.patience, decisions - self.last_heard, self.usual_age(True)
-        if decisions - rewards - age < self.run / 2:  # the others may all be on their way
+        if (
+            decisions - rewards - age < max(self.run, patience.hits_to_infer) / 2
+        ):  # the others may all be on their way
             return False
-        if self.run >= patience.hits_to_infer:  # one upload shows nothing of the delays
-            return self.is_one_sided(True) and decisions - self.run_began > age / 2
+        if is_certain or self.run >= patience.hits_to_infer:
+            jumps = 1 if is_certain else None
+            # One upload shows nothing of the delays.
+            return self.is_one_sided(True, jumps) and decisions - self.run_began > age / 2
         is_long = silence > patience.long_silence + 4 * self.ages[1].longest
         return is_long and not self.ages[0].total and self.is_one_sided(True, fewest_jumps=2)
 
@@ -428,7 +432,7 @@ class Pending:
         if inference.is_certain and has_enough and timing.comes_sooner(True):
             inference.is_on = True
         elif self.reported is None and timing.hears_only_hits(
-            self.counts.decisions, self.counts.rewards
+            self.counts.decisions, self.counts.rewards, inference.is_certain
         ):
             inference.is_on = self.is_binary or inference.is_certain
             # Real rewards are learned as they come, but on trial, as their misses may be slow.

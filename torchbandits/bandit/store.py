@@ -70,6 +70,7 @@ class Store:
         self.mark: tuple[Any, ...] | None = None
         self.listener: Callable[[Sequence[Event], Learner], None] | None = None
         self.tidied, self.arrivals = -math.inf, 0
+        self.just_expired: dict[str | None, dict[str, float | None]] = {}  # not yet in the journal
         self.renew_randomness()
         journal, pending, arms = self.journal, learner.pending, _digest(learner.source.arms.names)
         try:
@@ -163,7 +164,7 @@ class Store:
         """Whether this decision was given `expired_reward`, and has had no reward since."""
         if not (isinstance(id, str) and self.learner.pending.is_done(id)):
             return False
-        earlier = self.journal.rewards_by_kind(id)
+        earlier = self.journal.rewards_by_kind(id) | self.just_expired.get(id, {})
         return earlier.get(EXPIRY, earlier.get(DROP)) is not None and CORRECTION not in earlier
 
     def has_added(self, name: str, module: Any) -> bool:
@@ -268,7 +269,7 @@ class Store:
         with journal.transaction(lock, seconds) as is_locked:
             if not is_locked:
                 return
-            learner, now = self.current(), journal.now()
+            learner, now, self.just_expired = self.current(), journal.now(), {}
             start, stage, is_rebuilt = self.position, learner.stage, False
             learner.is_following, steps = False, plan(learner, now)
             self._record([self._event_of(e) for e in journal.take_arrivals()], entries, now)
@@ -295,7 +296,9 @@ class Store:
         if events:
             self.is_stale = True
             self._apply(events)
-            entries += _entries_of(events, now)
+            entries += (new := list(_entries_of(events, now)))
+            expiries = (entry for entry in new if entry.kind in (EXPIRY, DROP))
+            self.just_expired |= {entry.id: {entry.kind: entry.reward} for entry in expiries}
 
     def _apply(self, events: Sequence[Event]) -> None:
         self.learner.apply(events)
