@@ -50,7 +50,7 @@ def test_any_value_comes_back(value):
         ({"age": 30}, '{"age":30}'),
         (np.float32([[0.1], [2]]), '{"float32":[[0.1],[2.0]]}'),
     ],
-    ids=ascii,
+    ids=lambda value: ascii(sorted(value) if isinstance(value, set) else value),
 )
 def test_the_spelling_is_the_stored_one(value, text):
     assert encode(value) == text

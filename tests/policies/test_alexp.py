@@ -136,7 +136,10 @@ def test_with_a_discount_the_weight_moves_to_the_map_that_has_become_the_best(ma
 
 
 @pytest.mark.parametrize("options", [{}, {"credit": "next", "rule": "draw"}])
-def test_on_a_catalogue_in_a_store_it_finds_the_map_that_tells_the_items_apart(options, tmp_path):
+def test_on_a_catalogue_in_a_store_it_finds_the_map_that_tells_the_items_apart(
+    options, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("secrets.randbits", lambda bits: 0)  # a store's workers ignore the seed
     items = {f"item {n}": [n % 2 - 0.5, n / 8] for n in range(8)}
     maps = {"plain": torch.nn.Identity(), "noise": Noise(3)}
     settings = {"arm_features": items, "shortlist": 3, "store": tmp_path / "store.db"}
