@@ -47,7 +47,7 @@ def test_the_cache_serves_the_same_weights_and_no_others(monkeypatch, tmp_path):
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-1] + b"\x01"])
 def test_a_damaged_entry_is_not_used(damage):
     cache, keys = EmbeddingCache("encoder"), [b"a" * 32, b"b" * 32]
-    cache.complete(keys, lambda keys: torch.ones(len(keys), 3))
+    cache.complete(keys, lambda keys: iter(torch.ones(len(keys), 3)))
     assert list(cache.read(keys)) == keys
     (shard,) = cache.folder.glob("*.safetensors")
     shard.write_bytes(damage(shard.read_bytes()))
@@ -59,7 +59,7 @@ def test_parallel_jobs_compute_each_row_once():
 
     def compute(keys):
         computed.extend(keys)
-        return torch.rand(len(keys), 3)
+        return iter(torch.rand(len(keys), 3))
 
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda _: EmbeddingCache("e").complete(keys, compute), range(4)))

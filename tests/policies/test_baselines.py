@@ -36,8 +36,8 @@ def game_of(make, kind="legendre", rounds=0):
 def twin_of(policy, run):
     """The network of one run, as ordinary torch modules."""
     modules = []
-    for layer in policy.network.layers:
-        matrix, bias = (part[run].clone() for part in layer.parts())
+    for layer in policy.network.layers.by_layer():
+        matrix, bias = (part[run].clone() for part in layer)
         modules += [linear := nn.Linear(*matrix.shape), nn.ReLU()]
         linear.weight.data, linear.bias.data = matrix.T, bias[0]
     return nn.Sequential(*modules[:-1])

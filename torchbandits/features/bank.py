@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -22,10 +22,11 @@ from torchbandits.features.contexts import (
 )
 from torchbandits.features.encoders import Pretrained, uncached
 from torchbandits.features.maps.compose import (
-    Chain,
     Composite,
     Evaluation,
     IfNumbers,
+    Learn,
+    first_of,
     keeps_length,
     kernel_of,
     wrong_shape,
@@ -72,18 +73,14 @@ class FeatureBank(Stateful):
         self.register_buffer("like", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)
         for step in self._steps():
             step.to(dtype)
-        self._parts = [
-            part for part in self.maps.modules() if not isinstance(part, Step | Composite)
-        ]
+        self._parts = [m for m in self.maps.modules() if not isinstance(m, Step | Composite)]
 
     @property
     def layout(self) -> Layout:
         """Known once the bank has been fitted, called or loaded."""
         if not len(self.widths):
             raise ValueError("the widths of the maps are not known before the first context")
-        kept = {
-            n: width for n, width in zip(self.names, self.widths.tolist(), strict=True) if width
-        }
+        kept = {n: w for n, w in zip(self.names, self.widths.tolist(), strict=True) if w}
         named = zip(self.names, map(kernel_of, self.maps), strict=True)
         kernels = {name: kernel for name, kernel in named if kernel}
         return replace(Layout.side_by_side(list(kept), list(kept.values())), kernels=kernels)
@@ -93,24 +90,24 @@ class FeatureBank(Stateful):
 
     def fit(self, contexts: Any) -> Self:
         """Take the statistics of all fitted steps from a data set, for good."""
-        with self._undone_on_error():
-            if holds_rows(contexts):
-                self.rows.fit(contexts)
-            self._evaluate(contexts, "fit")
+        self._learn(contexts, "fit")
         return self
 
     def forward(self, contexts: Any, adapt: bool = False) -> Tensor:
         """With `adapt`, the steps that have no statistics yet take them from these contexts."""
-        if not adapt:
-            return self._evaluate(contexts, None)
-        with self._undone_on_error():
-            if holds_rows(contexts) and not self.rows.scale.seen:
-                self.rows.fit_open(contexts)
-            return self._evaluate(contexts, "adapt")
+        return self._learn(contexts, "adapt") if adapt else self._evaluate(contexts, None)
 
-    def one(self, context: Any) -> Tensor:
-        """The columns of a single context, `[layout.columns]`."""
-        return self.forward(context[None] if isinstance(context, Tensor) else [context])[0]
+    def _learn(self, batch: Any, learn: Learn) -> Tensor:
+        """An error undoes it. Steps replace their buffers, so no copy of those is needed."""
+        saved = [(part, part.state_dict()) for part in (self.rows, *self._steps())]
+        try:
+            if holds_rows(batch) and (learn == "fit" or not self.rows.scale.seen):
+                self.rows.fit(batch) if learn == "fit" else self.rows.fit_open(batch)
+            return self._evaluate(batch, learn)
+        except BaseException:
+            for part, state in saved:
+                part.load_state_dict(state, assign=True)
+            raise
 
     def is_calm(self, contexts: Contexts, bounded: bool) -> bool:
         """Whether a review of these contexts is sure to change nothing."""
@@ -160,14 +157,13 @@ class FeatureBank(Stateful):
         """The features, `[len(texts), width]`, of each map that needs nothing but text."""
         contexts, evaluation, blocks = Contexts(texts=list(texts)), Evaluation(self.like), {}
         require_sound(contexts)
-        for name, module in zip(self.names, self.maps, strict=True):
-            if not _needs_numbers(module):
-                with suppress(WrongKindError), self.evaluating():
-                    blocks[name] = self._features(name, module, contexts, evaluation)
+        for name, module in self._usable(contexts).items():
+            with suppress(WrongKindError), self.evaluating():
+                blocks[name] = self._features(name, module, contexts, evaluation)
         _blame(blocks, contexts)
         return blocks
 
-    def _evaluate(self, batch: Any, learn: Literal["fit", "adapt"] | None) -> Tensor:
+    def _evaluate(self, batch: Any, learn: Learn | None) -> Tensor:
         contexts = self.rows(batch) if holds_rows(batch) else as_contexts(batch)
         require_sound(contexts)
         evaluation = Evaluation(self.like, learn, self.split)
@@ -178,7 +174,10 @@ class FeatureBank(Stateful):
                 name: self._features(name, module, contexts, evaluation)
                 for name, module in self._usable(contexts).items()
             }
-        columns = _side_by_side(list(blocks.values()))
+        parts = list(blocks.values())
+        if len({part.shape[1] for part in parts}) > 1:  # as `Layout.side_by_side` has it
+            parts.append(parts[0].new_zeros(len(contexts), 1))
+        columns = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
         if first_bad_row(columns) is not None:
             _blame(blocks, contexts)
         self._record_widths(blocks, anew=learn == "fit")
@@ -209,10 +208,21 @@ class FeatureBank(Stateful):
     def _usable(self, contexts: Contexts) -> dict[str, nn.Module]:
         named = zip(self.names, self.maps, strict=True)
         numbers = contexts.numbers is not None
-        return {name: module for name, module in named if numbers or not _needs_numbers(module)}
+        return {name: each for name, each in named if numbers or not first_of(each, IfNumbers)}
 
-    def evaluating(self) -> "EvalMode":
-        return EvalMode(self._parts)
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """For the length of a block, the maps are in eval mode and no gradient is kept."""
+        # Through `vars`, since setting an attribute of a module takes longer than a small map.
+        training = [vars(part) for part in self._parts if part.training]
+        try:
+            for attributes in training:
+                attributes["training"] = False
+            with torch.set_grad_enabled(False):
+                yield
+        finally:
+            for attributes in training:
+                attributes["training"] = True
 
     def _features(
         self, name: str, module: nn.Module, contexts: Contexts, evaluation: Evaluation
@@ -241,37 +251,6 @@ class FeatureBank(Stateful):
 
     def _steps(self) -> list[Step]:
         return [module for module in self.modules() if isinstance(module, Step)]
-
-    @contextmanager
-    def _undone_on_error(self) -> Iterator[None]:
-        """Steps replace their buffers and never write into them, so no copy is needed."""
-        saved = [(step, step.state_dict()) for step in self._steps()]
-        schema = self.rows.get_extra_state()
-        try:
-            yield
-        except BaseException:
-            for step, state in saved:
-                step.load_state_dict(state, assign=True)
-            self.rows.set_extra_state(schema)
-            raise
-
-
-class EvalMode:
-    """For the length of a block, modules are in eval mode and no gradient is kept."""
-
-    def __init__(self, modules: list[nn.Module]) -> None:
-        # Through `vars`, since setting an attribute of a module takes longer than a small map.
-        self.training = [vars(module) for module in modules if module.training]
-
-    def __enter__(self) -> None:
-        self.gradients = torch.set_grad_enabled(False)
-        for attributes in self.training:
-            attributes["training"] = False
-
-    def __exit__(self, *error: Any) -> None:
-        self.gradients.__exit__(*error)
-        for attributes in self.training:
-            attributes["training"] = True
 
 
 def flatten(maps: Any, prefix: str = "") -> dict[str, nn.Module]:
@@ -311,20 +290,6 @@ def _differ(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape:
         return True
     return bool((first - second).norm() > ROUNDING * max(first.norm(), second.norm()))
-
-
-def _needs_numbers(module: nn.Module) -> bool:
-    """Whether this is an `IfNumbers`, or a chain that starts with one."""
-    while isinstance(module, Chain) and not isinstance(module, IfNumbers):
-        module = module.parts[0]
-    return isinstance(module, IfNumbers)
-
-
-def _side_by_side(blocks: list[Tensor]) -> Tensor:
-    """As `Layout.side_by_side` has it: unequal widths end in a column of zeros."""
-    if len({block.shape[1] for block in blocks}) > 1:
-        blocks.append(blocks[0].new_zeros(len(blocks[0]), 1))
-    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, -1)
 
 
 def _blame(blocks: dict[str, Tensor], contexts: Contexts) -> None:

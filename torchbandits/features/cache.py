@@ -4,7 +4,8 @@ import hashlib
 import os
 import uuid
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -20,7 +21,7 @@ VARIABLE = "TORCHBANDITS_CACHE"
 SHARD = 1_024  # rows in a file: the most work that a killed job loses
 KEY_BYTES = 32
 
-Compute = Callable[[Sequence[bytes]], Tensor]
+Compute = Callable[[Sequence[bytes]], Iterator[Tensor]]  # yields the vector of each key
 
 
 def cache_folder() -> Path:
@@ -49,25 +50,22 @@ class EmbeddingCache:
         return found
 
     def complete(self, keys: Sequence[bytes], compute: Compute) -> dict[bytes, Tensor]:
-        """Compute and store the keys that are missing. A parallel job waits, then reads them."""
-        lock = FileLock(self.folder / "lock")
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except OSError as error:
-            self._warn(error)
-            return dict(zip(keys, compute(keys), strict=True))
-        try:
-            found = self.read(keys)
-            missing = [key for key in keys if key not in found]
-            for start in range(0, len(missing), SHARD):
-                shard = missing[start : start + SHARD]
-                vectors = compute(shard)
-                self._write(shard, vectors)
-                found |= zip(shard, vectors, strict=True)
+        """The vectors of all keys. A parallel job waits for the missing ones, then reads them."""
+        if len(found := self.read(keys)) == len(keys):
             return found
-        finally:
-            lock.release()
+        with ExitStack() as held:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                held.enter_context(FileLock(self.folder / "lock"))
+            except OSError as error:
+                self._warn(error)
+            found |= self.read([key for key in keys if key not in found])
+            missing = [key for key in keys if key not in found]
+            vectors = compute(missing)
+            for start in range(0, len(missing), SHARD):
+                found |= (shard := dict(zip(missing[start : start + SHARD], vectors, strict=False)))
+                self._write(list(shard), torch.stack(list(shard.values())))
+        return found
 
     def _write(self, keys: Sequence[bytes], vectors: Tensor) -> None:
         packed = torch.frombuffer(bytearray().join(keys), dtype=torch.uint8).view(-1, KEY_BYTES)

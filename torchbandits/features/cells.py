@@ -21,6 +21,7 @@ from torch import Tensor
 from torchbandits.limits import MAX_CELLS, MAX_COLUMNS, MAX_TEXT_CHARACTERS, require_within
 
 Columns = dict[str, Sequence[Any]]  # a cell is None, a number, a string or a tuple of tags
+Plain = Collection[str | None]  # the columns that are never read as times or ids
 
 MAX_DEPTH = 8  # dicts and lists within one another, the row included
 MAX_TAGS = 1_000  # in one list
@@ -32,17 +33,6 @@ ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d(?:$|[T ]\d\d:\d\d)|\d\d:\d\d(?:$|:\d\d)"
 WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
 WORDS = "::words"  # follows the name of a column of texts, in that of their words
 GOLDEN = (5**0.5 - 1) / 2
-
-
-@dataclass(frozen=True)
-class CellConstants:
-    """The section "cells" of a recipe."""
-
-    time_parts: tuple[str, ...] = ("hour", "cos", "sin", "weekday", "month", "year")
-    id_names: str = r"(?:^|[_. -])(?i:id)$|[a-z]I[dD]$"  # whose whole numbers are categories
-    most_words: int = 128  # of one text
-    numeric_share: float = 0.5  # of a column's cells, from which it holds numbers
-    fewest_decimals: int = 5  # different strings such as "3.25", from which they are not codes
 
 
 def checked_row(row: Any) -> dict[str, Any]:
@@ -122,93 +112,108 @@ def _number(name: object, cell: Any) -> float | None:
     return None if math.isnan(cell) else float(cell)
 
 
-def as_columns(
-    rows: Any, constants: CellConstants | None = None, plain: Collection[str | None] = ()
-) -> Columns:
-    """From a DataFrame, or a list of dicts or pandas rows. A cell that a row lacks is None.
+@dataclass(frozen=True)
+class CellReader:
+    """The section "cells" of a recipe, and the reading of rows that it sets."""
 
-    The columns named in `plain` are never read as times or ids.
-    """
-    if hasattr(rows, "columns"):
-        given = {str(name): column.to_numpy() for name, column in rows.items()}
-    else:
-        rows = [row if isinstance(row, dict) else dict(row.items()) for row in rows]
-        names = dict.fromkeys(name for row in rows for name in row)
-        require_within(MAX_COLUMNS, len(names), "a row", "columns")
-        given = {str(name): [row.get(name) for row in rows] for name in names}
-    constants, columns = constants or CellConstants(), Columns()
-    for name, cells in given.items():
-        if _is_flat(cells) and not _is_id(constants.id_names, name):
-            parts = {name: cells}
+    time_parts: tuple[str, ...] = ("hour", "cos", "sin", "weekday", "month", "year")
+    id_names: str = r"(?:^|[_. -])(?i:id)$|[a-z]I[dD]$"  # whose whole numbers are categories
+    most_words: int = 128  # of one text
+    numeric_share: float = 0.5  # of a column's cells, from which it holds numbers
+    fewest_decimals: int = 5  # different strings such as "3.25", from which they are not codes
+
+    def columns(self, rows: Any, plain: Plain = ()) -> Columns:
+        """From a DataFrame, or a list of dicts or pandas rows. A cell that a row lacks is None."""
+        if hasattr(rows, "columns"):
+            given = {str(name): column.to_numpy() for name, column in rows.items()}
         else:
-            parts = _split(name, cells, constants, plain)
-        for part, values in parts.items():
-            columns[part] = _merged(part, columns[part], values) if part in columns else values
-    require_within(MAX_COLUMNS, len(columns), "a row", "columns")
-    return columns
+            rows = [row if isinstance(row, dict) else dict(row.items()) for row in rows]
+            names = dict.fromkeys(name for row in rows for name in row)
+            require_within(MAX_COLUMNS, len(names), "a row", "columns")
+            given = {str(name): [row.get(name) for row in rows] for name in names}
+        columns = Columns()
+        for name, cells in given.items():
+            is_flat = _is_flat(cells) and not _is_id(self.id_names, name)
+            for part, own in (
+                {name: cells} if is_flat else self._split(name, cells, plain)
+            ).items():
+                columns[part] = _merged(part, columns[part], own) if part in columns else own
+        require_within(MAX_COLUMNS, len(columns), "a row", "columns")
+        return columns
 
+    def _split(self, name: str, cells: Sequence[Any], plain: Plain) -> Columns:
+        parts: dict[str, Any] = {}
+        for row, cell in enumerate(cells):
+            for part, value in self.parts(name, _Copier().cell(name, cell, 1), plain):
+                if part not in parts:
+                    subject = f"the column {name!r}"
+                    require_within(MAX_COLUMNS, len(parts) + 1, subject, "parts")
+                    require_within(MAX_CELLS, len(parts) * len(cells), subject, "cells")
+                    parts[part] = [None] * len(cells)
+                parts[part][row] = value
+        return parts or {name: [None] * len(cells)}
 
-def flat_cells(row: dict[str, Any], constants: CellConstants) -> dict[str, Any]:
-    """The same for one row that has been checked."""
-    flat = {}
-    for name, cell in row.items():
-        if _is_flat([cell]) and not _is_id(constants.id_names, name):
-            flat[name] = cell
-        else:
-            flat.update(_parts(name, cell, constants, ()))
-    return flat
+    def parts(self, name: str, cell: Any, plain: Plain = ()) -> Iterator[tuple[str, Any]]:
+        """The flat columns of one checked cell, with their values."""
+        if isinstance(cell, dict):
+            for key, value in cell.items():
+                yield from self.parts(f"{name}.{key}", value, plain)
+        elif isinstance(cell, list) and _is_vector(cell):
+            yield from ((f"{name}.{at}", value) for at, value in enumerate(cell))
+        elif isinstance(cell, list):
+            yield from _gathered(name, (p for each in cell for p in self.parts(name, each, plain)))
+        elif name in plain:
+            yield name, cell
+        elif self.time_parts and (time := _as_time(cell)) is not None:
+            told = _told_by(time)
+            yield from ((f"{name}::{part}", told[part]) for part in self.time_parts if part in told)
+        elif isinstance(cell, int | float) and cell % 1 == 0 and _is_id(self.id_names, name):
+            yield name, str(int(cell))
+        elif cell is not None:
+            yield name, cell
+
+    def words(self, cell: Any) -> tuple[str, ...] | None:
+        """The different words of a text, in lower case and without those that hold digits."""
+        if not isinstance(cell, str):
+            return None
+        words = filter(str.isalpha, WORD.findall(cell[: 16 * self.most_words].casefold()))
+        return tuple(dict.fromkeys(words))[: self.most_words] or None
+
+    def is_text(self, cells: Sequence[Any]) -> bool:
+        """Whether the cells seldom repeat, but their words do. A few cells are judged by length."""
+        given = [cell for cell in cells[:: len(cells) // 512 + 1] if isinstance(cell, str)]
+        texts = [self.words(text) or () for text in set(given)]
+        counts = Counter(word for text in texts for word in text)
+        if len(given) < 16:
+            return counts.total() >= 4 * len(texts) > 0
+        shared = sum(count for count in counts.values() if 1 < count < 0.95 * len(texts))
+        varied = len(texts) > min(len(given) / 2, 32)
+        return varied and counts.total() >= 2 * len(texts) and 2 * shared >= len(texts)
+
+    def holds_numbers(self, cells: Sequence[Any]) -> bool:
+        """Strings of digits alone are codes, unless they have decimals and seldom repeat."""
+        if _is_typed(cells) or all(isinstance(c, Real | np.bool_) or not as_word(c) for c in cells):
+            return True
+        present = [cell for cell in cells if as_word(cell)]
+        numbers = [cell for cell in present if not math.isnan(as_number(cell))]
+        least = self.numeric_share * len(present)
+        if all(isinstance(cell, str) for cell in numbers):
+            decimals = len({cell for cell in numbers if "." in cell})
+            return decimals >= self.fewest_decimals and decimals > least
+        return len(numbers) >= least
 
 
 def _is_flat(cells: Sequence[Any]) -> bool:
-    if _is_typed(cells):
-        return True
-    for cell in cells:
-        if ISO_TIME.match(cell) if type(cell) is str else type(cell) not in NUMBER_TYPES:
-            return False
-    return True
+    """Whether there are only numbers, and strings that are not times."""
+    return _is_typed(cells) or all(
+        type(cell) in NUMBER_TYPES or (type(cell) is str and not ISO_TIME.match(cell))
+        for cell in cells
+    )
 
 
 @lru_cache(maxsize=MAX_COLUMNS)
 def _is_id(pattern: str, name: str) -> bool:
     return bool(pattern and re.search(pattern, name))
-
-
-def _split(
-    name: str, cells: Sequence[Any], constants: CellConstants, plain: Collection[str | None]
-) -> Columns:
-    parts: dict[str, list[Any]] = {}
-    for row, cell in enumerate(cells):
-        for part, value in _parts(name, _Copier().cell(name, cell, 1), constants, plain):
-            if part not in parts:
-                require_within(MAX_COLUMNS, len(parts) + 1, f"the column {name!r}", "parts")
-                require_within(MAX_CELLS, len(parts) * len(cells), f"the column {name!r}", "cells")
-                parts[part] = [None] * len(cells)
-            parts[part][row] = value
-    return dict(parts) or {name: [None] * len(cells)}
-
-
-def _parts(
-    name: str, cell: Any, constants: CellConstants, plain: Collection[str | None]
-) -> Iterator[tuple[str, Any]]:
-    """The flat columns of one checked cell, with their values."""
-    if isinstance(cell, dict):
-        for key, value in cell.items():
-            yield from _parts(f"{name}.{key}", value, constants, plain)
-    elif isinstance(cell, list) and _is_vector(cell):
-        yield from ((f"{name}.{at}", value) for at, value in enumerate(cell))
-    elif isinstance(cell, list):
-        yield from _gathered(name, cell, constants, plain)
-    elif name in plain:
-        yield name, cell
-    elif constants.time_parts and (time := _as_time(cell)) is not None:
-        told = _told_by(time)
-        yield from (
-            (f"{name}::{part}", told[part]) for part in constants.time_parts if part in told
-        )
-    elif isinstance(cell, int | float) and cell % 1 == 0 and _is_id(constants.id_names, name):
-        yield name, str(int(cell))
-    elif cell is not None:
-        yield name, cell
 
 
 def _is_vector(cells: list[Any]) -> bool:
@@ -217,14 +222,11 @@ def _is_vector(cells: list[Any]) -> bool:
     return float in types and types <= NUMBER_TYPES
 
 
-def _gathered(
-    name: str, entries: list[Any], constants: CellConstants, plain: Collection[str | None]
-) -> Iterator[tuple[str, Any]]:
+def _gathered(name: str, parts: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     """A list's entries as tags. Of dicts, each field gives tags, or the mean of its numbers."""
     found: dict[str, list[Any]] = {}
-    for entry in entries:
-        for part, value in _parts(name, entry, constants, plain):
-            found.setdefault(part, []).extend(value if type(value) is tuple else [value])
+    for part, value in parts:
+        found.setdefault(part, []).extend(value if type(value) is tuple else [value])
     for part, values in found.items():
         if part != name and all(isinstance(value, int | float) for value in values):
             yield part, sum(values) / len(values)
@@ -271,34 +273,11 @@ def with_whole_cycles(columns: Columns) -> Columns:
         return columns
     turns, start = range(len(columns[names[0]])), dt.datetime(2001, 1, 1)
     days = (7 * (turn * 19 % 52) + turn % 7 + turn * GOLDEN % 1 for turn in turns)
-    told = [_told_by(start + dt.timedelta(day)) for day in days]
-    spread = {name: [each[name.rpartition("::")[2]] for each in told] for name in names}
-    for name, values in spread.items():
-        pairs = zip(columns[name], values, strict=True)
-        spread[name] = [value if cell is not None else None for cell, value in pairs]
+    told, spread = [_told_by(start + dt.timedelta(day)) for day in days], Columns()
+    for name in names:
+        part, pairs = name.rpartition("::")[2], zip(columns[name], told, strict=True)
+        spread[name] = [None if cell is None else time[part] for cell, time in pairs]
     return columns | spread
-
-
-def words_of(cell: Any, most: int) -> tuple[str, ...] | None:
-    """The different words of a text, in lower case and without those that hold digits."""
-    if not isinstance(cell, str):
-        return None
-    words = filter(str.isalpha, WORD.findall(cell[: 16 * most].casefold()))
-    return tuple(dict.fromkeys(words))[:most] or None
-
-
-def is_text(cells: Sequence[Any], most_words: int) -> bool:
-    """Whether the cells seldom repeat, but their words do. A few cells are judged by length."""
-    if _is_typed(cells):
-        return False
-    given = [cell for cell in cells[:: len(cells) // 512 + 1] if isinstance(cell, str)]
-    texts = [words_of(text, most_words) or () for text in set(given)]
-    counts = Counter(word for text in texts for word in text)
-    if len(given) < 16:
-        return counts.total() >= 4 * len(texts) > 0
-    shared = sum(count for count in counts.values() if 1 < count < 0.95 * len(texts))
-    varied = len(texts) > min(len(given) / 2, 32)
-    return varied and counts.total() >= 2 * len(texts) and 2 * shared >= len(texts)
 
 
 def as_word(cell: Any) -> str:
@@ -344,19 +323,6 @@ def values_in(cells: Sequence[Any], beside_numbers: bool = False) -> list[str]:
 
 def is_blank(cells: Sequence[Any]) -> bool:
     return not any(map(as_word, cells))
-
-
-def holds_numbers(cells: Sequence[Any], constants: CellConstants) -> bool:
-    """Strings of digits alone are codes, unless they have decimals and seldom repeat."""
-    if _is_typed(cells) or all(isinstance(c, Real | np.bool_) or not as_word(c) for c in cells):
-        return True
-    present = [cell for cell in cells if as_word(cell)]
-    numbers = [cell for cell in present if not math.isnan(as_number(cell))]
-    least = constants.numeric_share * len(present)
-    if all(isinstance(cell, str) for cell in numbers):
-        decimals = len({cell for cell in numbers if "." in cell})
-        return decimals >= constants.fewest_decimals and decimals > least
-    return len(numbers) >= least
 
 
 def _is_typed(cells: Sequence[Any]) -> bool:

@@ -64,6 +64,7 @@ class Pretrained(nn.Module, ABC):
     """
 
     reads: str
+    example: Any  # any input
     batches_itself = True
 
     def __init__(
@@ -103,19 +104,11 @@ class Pretrained(nn.Module, ABC):
     def encode_layers(self, items: Sequence[Any]) -> list[Tensor]:
         """Each hidden state's mean over tokens or pixels, `[batch, width]`, from one pass."""
 
-    @abstractmethod
-    def example(self) -> Any:
-        """Any input."""
-
     @cached_property
     def layer_widths(self) -> list[int]:
         """Layer 0 is the input's embedding, and layer n the output of block n."""
         with torch.device("cpu"), torch.no_grad():
-            return [layer.shape[1] for layer in self.encode_layers([self.example()])]
-
-    def size(self, item: Any) -> int:
-        """Inputs are batched in order of size, which saves padding."""
-        return 0
+            return [layer.shape[1] for layer in self.encode_layers([self.example])]
 
     def follow(self, device: torch.device | str) -> None:
         """Run on `device`, unless this encoder was given one."""
@@ -147,41 +140,28 @@ class Pretrained(nn.Module, ABC):
             return self._encode(items, layers)
         keys = [self.key(item) for item in items]
         distinct = dict(zip(keys, items, strict=True))
-        cache = EmbeddingCache(self._cache_name(layers)) if self.cache and MAY_CACHE.get() else None
-        found = cache.read(keys) if cache else {}
-        if missing := {key: item for key, item in distinct.items() if key not in found}:
-            found |= self._embed(missing, layers, cache)
+
+        def compute(keys: Sequence[bytes]) -> Iterator[Tensor]:
+            starts, title = range(0, len(keys), self.batch_size), f"Embedding with {self.name}"
+            for start in tqdm(starts, title, unit="batch", delay=1, leave=False, disable=None):
+                batch = keys[start : start + self.batch_size]
+                yield from self._encode([distinct[key] for key in batch], layers)
+
+        order = list(distinct)
+        if self.reads == "texts":  # those of a like length share a batch, which saves padding
+            order.sort(key=lambda key: len(distinct[key]))
+        if self.cache and MAY_CACHE.get():
+            found = EmbeddingCache(self._cache_name(layers)).complete(order, compute)
+        else:
+            found = dict(zip(order, compute(order), strict=True))
         return torch.stack([found[key] for key in keys])
-
-    def _embed(
-        self, items: dict[bytes, Any], layers: tuple[int, ...], cache: EmbeddingCache | None
-    ) -> dict[bytes, Tensor]:
-        keys = sorted(items, key=lambda key: self.size(items[key]))
-        title = f"Embedding with {Path(self.name).name}"
-        with tqdm(desc=title, total=len(keys), delay=1, leave=False, disable=None) as progress:
-
-            def compute(keys: Sequence[bytes]) -> Tensor:
-                vectors = []
-                for start in range(0, len(keys), self.batch_size):
-                    batch = keys[start : start + self.batch_size]
-                    vectors.append(self._encode([items[key] for key in batch], layers))
-                    progress.update(len(batch))
-                return torch.cat(vectors)
-
-            if cache:
-                return cache.complete(keys, compute)
-            return dict(zip(keys, compute(keys), strict=True))
 
     def _encode(self, items: Sequence[Any], layers: tuple[int, ...]) -> Tensor:
         with torch.device("cpu"), torch.no_grad():
             if not self._is_checked:
                 self._check(items[:1])
-            if not layers:
-                return self.encode(items).to("cpu", torch.float32, copy=True)
-            every = self.encode_layers(items)
-            return torch.cat([every[layer] for layer in layers], -1).to(
-                "cpu", torch.float32, copy=True
-            )
+            every = self.encode_layers(items) if layers else [self.encode(items)]
+            return torch.cat([every[layer] for layer in layers or [0]], -1).to("cpu", torch.float32)
 
     def _check(self, items: Sequence[Any]) -> None:
         first, second = self.encode(items), self.encode(items)
@@ -195,10 +175,9 @@ class Pretrained(nn.Module, ABC):
         self._is_checked = True
 
     def _cache_name(self, layers: tuple[int, ...]) -> str:
-        settings = json.dumps(
-            [type(self).__name__, self.preprocessing(), *layers], sort_keys=True, default=str
-        )
-        return hashlib.sha256(self.weights_digest + settings.encode()).hexdigest()[:32]
+        settings = [type(self).__name__, self.preprocessing(), *layers]
+        text = json.dumps(settings, sort_keys=True, default=str)
+        return hashlib.sha256(self.weights_digest + text.encode()).hexdigest()[:32]
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -269,7 +248,7 @@ class TextEmbedding(Pretrained):
     were trained. The model cuts a text at its own limit of tokens.
     """
 
-    reads = "texts"
+    reads, example = "texts", "a"
 
     def __init__(
         self,
@@ -282,8 +261,7 @@ class TextEmbedding(Pretrained):
         revision: str | None = None,
     ) -> None:
         super().__init__(model, batch_size, cache, device, revision)
-        self.has_given_prefix = prefix is not None
-        self.prefix = ("query: " if _is_e5(self.name) else "") if prefix is None else prefix
+        self.prefix = prefix
 
     def load(self) -> nn.Module:
         library = encoder_library("sentence_transformers")
@@ -294,20 +272,16 @@ class TextEmbedding(Pretrained):
         # Not the whole tokenizer: each call changes the padding that it would save.
         tokenizer = getattr(network.tokenizer, "backend_tokenizer", network.tokenizer)
         steps = [getattr(tokenizer, step, None) for step in ("normalizer", "pre_tokenizer")]
+        configs = [part.auto_model.config for part in network if hasattr(part, "auto_model")]
         return {
             "prefix": self._openings(),
             "tokens": [network.max_seq_length, tokenizer.get_vocab(), steps],
             "modules": repr(network),
-            "models": [
-                model_settings(m.auto_model.config) for m in network if hasattr(m, "auto_model")
-            ],
+            "models": list(map(model_settings, configs)),
         }
 
     def key(self, item: str) -> bytes:
         return hashlib.sha256(item.encode(errors="replace")).digest()
-
-    def size(self, item: str) -> int:
-        return len(item)
 
     def encode(self, items: Sequence[str]) -> Tensor:
         prefix, prompt = self._openings()
@@ -325,16 +299,15 @@ class TextEmbedding(Pretrained):
         states = network[0].auto_model(**tokens, output_hidden_states=True).hidden_states
         return [mean_of(state, tokens["attention_mask"]) for state in states]
 
-    def example(self) -> str:
-        return "a"
-
     def _openings(self) -> tuple[str, str | None]:
         """The prefix, and the model's own prompt, which its pooling may leave out."""
         prompts = self.network.prompts
         prompt = prompts.get(self.network.default_prompt_name)
-        if not self.has_given_prefix and (own := prompt or prompts.get("query")):
+        if self.prefix is not None:
+            return self.prefix, prompt
+        if own := prompt or prompts.get("query"):
             return "", own
-        return self.prefix, prompt
+        return "query: " if _is_e5(self.name) else "", prompt
 
     def forward(self, items: Sequence[str], layers: tuple[int, ...] = ()) -> Tensor:
         if isinstance(items, str) or not all(isinstance(item, str) for item in items):
@@ -356,7 +329,7 @@ class ImageEmbedding(Pretrained):
     it is the last layer's class token, or without one the mean of its tokens or pixels.
     """
 
-    reads = "images"
+    reads, example = "images", Image.new("RGB", (224, 224))
     opens_files = True
 
     def __init__(
@@ -396,46 +369,38 @@ class ImageEmbedding(Pretrained):
             return hashlib.file_digest(file, "sha256").digest()
 
     def encode(self, items: Sequence[Picture]) -> Tensor:
-        return torch.cat([self._vectors(inputs) for inputs in self._batches(items)])
+        return torch.cat([self._vectors(self.network(**batch)) for batch in self._batches(items)])
 
     def encode_layers(self, items: Sequence[Picture]) -> list[Tensor]:
         found = []
-        for inputs in self._batches(items):
-            arguments = self._arguments(inputs)
-            states = self.network(**arguments, output_hidden_states=True).hidden_states
-            mask = arguments.get("pixel_attention_mask", arguments.get("attention_mask"))
+        for batch in self._batches(items):
+            states = self.network(**batch, output_hidden_states=True).hidden_states
+            mask = batch.get("pixel_attention_mask", batch.get("attention_mask"))
             found.append([mean_of(state, mask) for state in states])
         return [torch.cat(layer) for layer in zip(*found, strict=True)]
 
-    def example(self) -> Picture:
-        return Image.new("RGB", (224, 224))
-
-    def _batches(self, items: Sequence[Picture]) -> list[list[Any]]:
-        """What the processor makes of each image. Those of unequal shape go one by one."""
+    def _batches(self, items: Sequence[Picture]) -> Iterator[dict[str, Tensor]]:
+        """What the processor makes, as far as the network takes it. Unequal shapes go singly."""
         inputs = [self.processor(upright_rgb(item), return_tensors="pt") for item in items]
+        taken = inspect.signature(self.network.forward).parameters
+        names = {key: key for key in inputs[0] if key in taken or key == "pixel_values"}
+        if "pixel_attention_mask" in inputs[0].keys() - taken:  # SigLIP2 in transformers 4
+            names["attention_mask"] = "pixel_attention_mask"
         is_even = len({each.pixel_values.shape for each in inputs}) == 1
-        return [inputs] if is_even else [[each] for each in inputs]
+        for group in [inputs] if is_even else [[each] for each in inputs]:
+            batch = {name: torch.cat([each[key] for each in group]) for name, key in names.items()}
+            if self.network.config.model_type == MASKED_AUTOENCODER:
+                patches = self.network.embeddings.patch_embeddings.num_patches
+                batch["noise"] = torch.arange(patches).expand(len(group), -1)  # their order
+            yield {key: part.to(self.device) for key, part in batch.items()}
 
-    def _vectors(self, inputs: Sequence[Any]) -> Tensor:
-        output = self.network(**self._arguments(inputs))
+    def _vectors(self, output: Any) -> Tensor:
         pooled = getattr(output, "pooler_output", None)
         if pooled is not None and not pooled.isnan().all():
             return pooled.flatten(1)
         if (hidden := getattr(output, "last_hidden_state", None)) is None:
             raise ValueError(f"{self.name!r} returns no hidden state to take as an image's vector")
         return hidden[:, 0] if hidden.ndim == 3 and self._has_class_token else mean_of(hidden)
-
-    def _arguments(self, inputs: Sequence[Any]) -> dict[str, Tensor]:
-        """What the processor made, joined into a batch, as far as the network takes it."""
-        taken = inspect.signature(self.network.forward).parameters
-        names = {key: key for key in inputs[0] if key in taken or key == "pixel_values"}
-        if "pixel_attention_mask" in inputs[0].keys() - taken:  # SigLIP2 in transformers 4
-            names["attention_mask"] = "pixel_attention_mask"
-        batch = {name: torch.cat([each[key] for each in inputs]) for name, key in names.items()}
-        if self.network.config.model_type == MASKED_AUTOENCODER:
-            patches = self.network.embeddings.patch_embeddings.num_patches
-            batch["noise"] = torch.arange(patches).expand(len(inputs), -1)  # their order
-        return {key: part.to(self.device) for key, part in batch.items()}
 
     @property
     def _has_class_token(self) -> bool:

@@ -19,7 +19,7 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from torchbandits.features import cells
-from torchbandits.features.cells import WORDS, CellConstants, Columns, as_numbers, values_of
+from torchbandits.features.cells import WORDS, CellReader, Columns, as_numbers, values_of
 from torchbandits.features.contexts import Contexts
 from torchbandits.features.maps.steps import Standardise, use_recipe
 from torchbandits.recipe import Recipe
@@ -105,7 +105,7 @@ class RowEncoder(nn.Module):
         super().__init__()
         recipe = recipe or Recipe()
         self.constants = recipe.resolve("rows", RowConstants())
-        self.reading = recipe.resolve("cells", CellConstants())
+        self.reader = recipe.resolve("cells", CellReader())
         self.text, self.scaled = text, scaled
         self.layout, self.late = ColumnLayout(), LateColumns() if late else None
         self.scale, self.late_scale = Standardise().double(), Standardise().double()
@@ -130,7 +130,7 @@ class RowEncoder(nn.Module):
         """Take the columns and their statistics from a data set, with no slot to spare."""
         columns = self._first_columns(rows)
         layout, most = self.layout, self.constants.fitted_slots
-        layout.numeric = [n for n, c in columns.items() if cells.holds_numbers(c, self.reading)]
+        layout.numeric = [n for n, c in columns.items() if self.reader.holds_numbers(c)]
         numbers = as_numbers(columns, layout.numeric, len(rows))
         gaps = zip(layout.numeric, np.isnan(numbers).any(0), strict=True)
         layout.flagged = [name for name, gap in gaps if gap]
@@ -138,9 +138,7 @@ class RowEncoder(nn.Module):
         layout.places = {name: self._commonest(name, columns[name], most) for name in others}
         layout.slots = {name: len(places) for name, places in layout.places.items()}
         self._leave_out([name for name, slots in layout.slots.items() if not slots])
-        self.scale.fit(torch.from_numpy(numbers))
-        self._place_the_rest(columns, len(rows))
-        return self
+        return self._settled(columns, numbers)
 
     def fit_open(self, rows: Any, like: "RowEncoder | None" = None) -> Self:
         """The same from a stream's first rows, with slots to spare; or with those of `like`."""
@@ -151,9 +149,7 @@ class RowEncoder(nn.Module):
             layout.slots = like.layout.slots
         slots = layout.slots.items()
         layout.places = {n: self._commonest(n, columns.get(n, ()), most) for n, most in slots}
-        self.scale.fit(torch.from_numpy(as_numbers(columns, layout.numeric, len(rows))))
-        self._place_the_rest(columns, len(rows))
-        return self
+        return self._settled(columns, as_numbers(columns, layout.numeric, len(rows)))
 
     def forward(self, rows: Any, with_raw: bool = False, whole_cycles: bool = False) -> Contexts:
         """`whole_cycles` is for taking statistics: see `with_whole_cycles`."""
@@ -198,7 +194,8 @@ class RowEncoder(nn.Module):
         changed = self.scale.review(torch.from_numpy(numbers))
         if self.late is not None:
             self._find_texts(columns)
-        return self._place(columns, len(rows)) or changed
+            changed |= self._place(self.late, columns, len(rows))
+        return changed
 
     def stored(self) -> Tensors:
         scales = {"scale/": self.scale, "late_scale/": self.late_scale}
@@ -225,7 +222,7 @@ class RowEncoder(nn.Module):
     # Laying out the columns
 
     def _columns(self, rows: Any) -> tuple[Columns, list[str] | None]:
-        columns = cells.as_columns(rows, self.reading, (self.text, *self.layout.plain))
+        columns = self.reader.columns(rows, (self.text, *self.layout.plain))
         texts = columns.pop(self.text, None) if self.text is not None else None
         for name in self.layout.texts:
             self._add_words(columns, name)
@@ -241,20 +238,19 @@ class RowEncoder(nn.Module):
 
     def _find_texts(self, columns: Columns) -> None:
         for name in [n for n in columns if n not in self.layout.texts and not n.endswith(WORDS)]:
-            if cells.is_text(columns[name], self.reading.most_words):
+            if self.reader.is_text(columns[name]):
                 self.layout.texts.append(name)
                 self._add_words(columns, name)
 
     def _add_words(self, columns: Columns, name: str) -> None:
-        most = self.reading.most_words
         if name in columns:
-            columns[name + WORDS] = [cells.words_of(cell, most) for cell in columns[name]]
+            columns[name + WORDS] = list(map(self.reader.words, columns[name]))
 
     def _open(self, columns: Columns) -> ColumnLayout:
         """Lay out the columns with no data set to go by. One with only gaps may hold anything."""
         layout, constants = self.layout, self.constants
         filled = (name for name, column in columns.items() if not cells.is_blank(column))
-        layout.numeric = [n for n in filled if cells.holds_numbers(columns[n], self.reading)]
+        layout.numeric = [n for n in filled if self.reader.holds_numbers(columns[n])]
         layout.flagged, numeric = list(layout.numeric), set(layout.numeric)
         layout.slots = {
             name: constants.word_slots if name.endswith(WORDS) else constants.open_slots
@@ -282,22 +278,22 @@ class RowEncoder(nn.Module):
         if names := [name for name in names if name not in layout.texts]:
             warnings.warn(f"left out {', '.join(map(repr, names))}: {why}", stacklevel=2)
 
+    def _settled(self, columns: Columns, numbers: ndarray) -> Self:
+        self.scale.fit(torch.from_numpy(numbers))
+        if self.late is not None:
+            self._place(self.late, columns, len(numbers))
+            self.late.counts.clear()  # or a row of the sample would count twice when it came
+        return self
+
     # Places for what comes late
 
-    def _place_the_rest(self, columns: Columns, count: int) -> None:
-        if self.late is not None:
-            self._place(columns, count)
-            self.late.counts.clear()  # or a row of the sample would count twice when it came
-
-    def _place(self, columns: Columns, count: int) -> bool:
+    def _place(self, late: LateColumns, columns: Columns, count: int) -> bool:
         """Give a free slot or a late place to what has none. Says if anything changed."""
-        if (late := self.late) is None:
-            return False
         before, numeric, changed = late.used, {*self.layout.numeric, *late.numbers}, False
         for name, column in columns.items():
             if name not in numeric and (cells.is_blank(column) or not _recurs(name, column)):
                 continue
-            if name not in numeric and cells.holds_numbers(column, self.reading):
+            if name not in numeric and self.reader.holds_numbers(column):
                 numeric.add(name)
                 self._place_number(late, name)
             changed |= self._place_values(late, name, cells.values_in(column, name in numeric))
@@ -375,10 +371,9 @@ class RowEncoder(nn.Module):
         encoded = np.zeros((count, max(late.used, late.width)), dtype=np.float32)
         if late.numbers:
             numbers = self._late_numbers(columns, count)
-            numbers = (self.late_scale.of_array(numbers) if self.scaled else numbers)[
-                :, : len(late.numbers)
-            ]
-            encoded[:, list(late.numbers.values())] = np.where(np.isnan(numbers), 0, numbers)
+            scaled = self.late_scale.of_array(numbers) if self.scaled else numbers
+            filled = np.where(np.isnan(numbers), 0, scaled)
+            encoded[:, list(late.numbers.values())] = filled[:, : len(late.numbers)]
         for name, known in late.places.items():
             _mark(encoded, name, columns, known, 0)
         return encoded[:, : late.width]
@@ -428,7 +423,7 @@ class HashedRows(NamedTuple):
 
     Each column of numbers has a place, and holds the distance from its entry in `centres`. Other
     values, gaps and columns that come later are hashed into the `slots` after them. Its fields
-    are JSON values; `reading` holds those of `CellConstants`.
+    are JSON values; `reading` holds those of its `CellReader`.
     """
 
     centres: dict[str, float]
@@ -451,7 +446,7 @@ class HashedRows(NamedTuple):
             layout.left_out if text is None else [*layout.left_out, text],
             min(max(slots, FEWEST_HASHED), MOST_HASHED),
             layout.texts,
-            asdict(encoder.reading),
+            asdict(encoder.reader),
         )
 
     @property
@@ -460,12 +455,12 @@ class HashedRows(NamedTuple):
 
     def encode(self, rows: Sequence[dict[str, Any]], dtype: str) -> ndarray:
         """`[rows, width]`"""
-        encoded, reading = np.empty((len(rows), self.width), dtype), CellConstants(**self.reading)
+        encoded, reader = np.empty((len(rows), self.width), dtype), CellReader(**self.reading)
         with np.errstate(over="ignore"):  # the caller refuses what is not finite
             for target, row in zip(encoded, rows, strict=True):
-                flat = cells.flat_cells(row, reading)
+                flat = dict(part for entry in row.items() for part in reader.parts(*entry))
                 for name in self.texts:
-                    flat[name + WORDS] = cells.words_of(flat.get(name), reading.most_words)
+                    flat[name + WORDS] = reader.words(flat.get(name))
                 target[:] = self._vector(flat)
         return encoded
 

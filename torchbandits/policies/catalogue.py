@@ -6,22 +6,12 @@ from functools import partial
 from typing import Any
 
 from torchbandits.checks import require_choice
-from torchbandits.policies import (
-    UCB,
-    AgentKind,
-    Greedy,
-    Oracle,
-    Policy,
-    SingleAgent,
-    Thompson,
-    Uniform,
-    default_estimator,
-    logistic,
-    neural,
-    ridge,
-    selection,
-)
-from torchbandits.policies.defaults import agent_defaults
+from torchbandits.policies import logistic, neural, selection
+from torchbandits.policies.agents import AgentKind
+from torchbandits.policies.base import Policy, Uniform
+from torchbandits.policies.defaults import agent_defaults, default_estimator, ridge
+from torchbandits.policies.exploration import UCB, Greedy, Thompson
+from torchbandits.policies.single import Oracle, SingleAgent
 from torchbandits.problem import Problem
 
 PolicyFactory = Callable[[Problem], Policy]

@@ -45,6 +45,16 @@ def agent_defaults(problem: Problem) -> AgentDefaults:
     return problem.recipe.resolve("agents", AgentDefaults())
 
 
+def is_logistic(problem: Problem) -> bool:
+    """Clicks with a bound on θ*: agents are ECOLog, and the lasso has the log loss."""
+    return problem.reward == "binary" and problem.noise is None and problem.norm_bound is not None
+
+
+def is_data(problem: Problem) -> bool:
+    """Neither the noise nor a bound on θ* is known."""
+    return problem.noise is None and problem.norm_bound is None
+
+
 @dataclass(frozen=True)
 class Regime:
     """A kind of problem, by what is known of its rewards."""
@@ -93,7 +103,7 @@ def ridge(
 @saved_defaults
 def default_estimator(problem: Problem, discount: float = 1.0) -> OnlineEstimator:
     """ECOLog for logistic problems, and ridge for the rest."""
-    if regime_of(problem).logistic:
+    if is_logistic(problem):
         return ecolog(problem, discount=discount, radius="none")
     return ridge(problem, discount=discount)
 
@@ -107,7 +117,7 @@ def agent_parts(
     """
     estimator, defaults = (make or default_estimator)(problem), agent_defaults(problem)
     row = defaults.for_ridge(problem) if isinstance(estimator, Ridge) else None
-    unset = getattr(make, "func", make) in (None, default_estimator) and regime_of(problem) is DATA
+    unset = getattr(make, "func", make) in (None, default_estimator) and is_data(problem)
     calibration = defaults.calibration if unset else None
     if rule is None or rule == UCB():
         rule = UCB(None if row is None or calibration else row.bonus)

@@ -30,9 +30,6 @@ class Rows(NamedTuple):
     def last(self, count: int) -> "Rows":
         return self.at(slice(max(self.size - count, 0), None))
 
-    def blocks(self) -> list["Rows"]:
-        return [self.at(slice(start, start + BLOCK)) for start in range(0, self.size, BLOCK)]
-
 
 class History(Stateful):
     """The last `memory` rounds, or with None all of them, each of `columns` numbers.
@@ -60,7 +57,8 @@ class History(Stateful):
 
     @property
     def rows(self) -> Rows:
-        return self._buffered().at(slice(self.filled - self.size, self.filled))
+        in_use = slice(self.filled - self.size, self.filled)
+        return Rows(self.columns, self.arms, self.rewards).at(in_use)
 
     def append(self, columns: Tensor, arm: Tensor, reward: Tensor) -> None:
         """`columns` is `[runs, columns]`, and the others are `[runs]`."""
@@ -73,8 +71,7 @@ class History(Stateful):
     def sample(self, count: int, random: Randomness) -> Rows:
         """`count` rounds, drawn with replacement."""
         picks = (random.uniform((count,), self.rewards) * self.size).long()
-        skipped = self.filled - self.size
-        return self._buffered().at(picks + skipped if skipped else picks)
+        return self.rows.at(picks)
 
     def keep_last(self, count: int) -> None:
         if self.size > count:
@@ -108,6 +105,3 @@ class History(Stateful):
         self.columns = functional.pad(rows.columns, (0, lacking, 0, room))
         self.arms, self.rewards = (functional.pad(part, (0, room)) for part in rows[1:])
         self.filled = rows.size
-
-    def _buffered(self) -> Rows:
-        return Rows(self.columns, self.arms, self.rewards)

@@ -14,7 +14,13 @@ from numpy import ndarray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchbandits.features.maps.learned import ACTIONS, INPUTS, LearnedMap, feeds_a_network
+from torchbandits.features.maps.learned import (
+    ACTIONS,
+    INPUTS,
+    LearnedMap,
+    feeds_a_network,
+    linear_or_first,
+)
 from torchbandits.policies.base import (
     SPREAD,
     Answer,
@@ -25,7 +31,7 @@ from torchbandits.policies.base import (
     Records,
     Round,
 )
-from torchbandits.policies.history import History, Rows
+from torchbandits.policies.history import BLOCK, History, Rows
 from torchbandits.policies.selection import Evidence
 from torchbandits.policies.training import (
     RewardNetworks,
@@ -38,9 +44,7 @@ from torchbandits.policies.training import (
 from torchbandits.problem import LastOffer, Layout, Offer, Problem
 from torchbandits.randomness import continue_streams, seeded_generator
 from torchbandits.reindexing import Change, inherit_state
-from torchbandits.state import Stateful, Tensors, prefixed, restore, stored, under, uninterrupted
-
-__all__ = ["Train", "WithLearnedMaps", "train_in_torch"]
+from torchbandits.state import Stateful, Tensors, restore, stored, under, uninterrupted
 
 
 class WithLearnedMaps(Policy):
@@ -175,10 +179,8 @@ class WithLearnedMaps(Policy):
         self.compiles = True
 
     def stored(self) -> Tensors:
-        tensors: Tensors = {}
-        for key, part in self._parts().items():
-            tensors |= prefixed(key, stored(part))
-        return tensors
+        parts = self._parts().items()
+        return {key + name: each for key, part in parts for name, each in stored(part).items()}
 
     def restore(self, tensors: Tensors) -> None:
         for key, part in self._parts().items():
@@ -211,26 +213,19 @@ class WithLearnedMaps(Policy):
             return
         for trained in changed:
             trainees = self._policy_for(_alone(self.problem, trained.name)).to(self.kept.device)
-            blocks = trained.history.rows.blocks()
-            past = (rows._replace(columns=trained.features(rows.columns)) for rows in blocks)
-            self.policy.renew_maps(trainees, _rounds(past, trainees))
+            self.policy.renew_maps(trainees, _rounds(trained.past(), trainees))
 
     def _rebuild(self, history: History) -> None:
         policy = self._policy_for(self.problem).to(self.kept.device)
         history.keep_last(min(trained.history.size for trained in self.trained_maps))
-        for past in _rounds(self._joined_blocks(history.rows), policy):
+        fixed = history.rows
+        learned = [trained.past().last(fixed.size).columns for trained in self.trained_maps]
+        for past in _rounds(fixed._replace(columns=self._joined(fixed.columns, learned)), policy):
             policy.update(*past)
         continue_streams(policy, self.policy)
         policy.rounds, self.policy = self.policy.rounds, policy
         if self.compiles:
             policy.compile_rounds()
-
-    def _joined_blocks(self, fixed: Rows) -> Iterator[Rows]:
-        inputs = [trained.history.rows.last(fixed.size).blocks() for trained in self.trained_maps]
-        for rows, *blocks in zip(fixed.blocks(), *inputs, strict=True):
-            pairs = zip(self.trained_maps, blocks, strict=True)
-            learned = [trained.features(block.columns) for trained, block in pairs]
-            yield rows._replace(columns=self._joined(rows.columns, learned))
 
     def _parts(self) -> dict[str, nn.Module]:
         parts: dict[str, nn.Module] = {"policy/": self.policy}
@@ -285,14 +280,12 @@ def _require_selecting(policy: Policy, change: Change) -> None:
         raise ValueError("with learned maps, only a policy that selects can add or remove maps")
 
 
-def _rounds(blocks: Iterator[Rows], policy: Policy) -> Iterator[Round]:
+def _rounds(rows: Rows, policy: Policy) -> Iterator[Round]:
     """Only the played arm's columns were kept, so in the shared form every arm shows those."""
-    problem, index = policy.problem, policy.layout_index
-    for columns, arms, rewards in blocks:
-        columns = columns.unsqueeze(2).expand(-1, -1, 1 if problem.per_arm else problem.arms, -1)
-        rewards = rewards.to(policy.reward_dtype)
-        for row, arm, reward in zip(*(p.unbind(1) for p in (columns, arms, rewards)), strict=True):
-            yield Offer(row, index), arm, reward
+    shown = 1 if policy.problem.per_arm else policy.problem.arms
+    for columns, arm, reward in zip(*(part.unbind(1) for part in rows), strict=True):
+        offer = Offer(columns.unsqueeze(1).expand(-1, shown, -1), policy.layout_index)
+        yield offer, arm, reward.to(policy.reward_dtype)
 
 
 def _built(name: str, *arguments: Any) -> "TrainedMap":
@@ -356,6 +349,14 @@ class TrainedMap(Stateful):
         shared = inputs[..., count:]
         return torch.cat([features, shared], -1) if shared.numel() else features
 
+    def past(self) -> Rows:
+        """The history, with the features that the networks give now."""
+        rows = self.history.rows
+        if not rows.size:
+            return rows._replace(columns=rows.columns.new_zeros(*rows.arms.shape, self.width))
+        blocks = [self.features(block) for block in rows.columns.split(BLOCK, 1)]
+        return rows._replace(columns=torch.cat(blocks, 1))
+
     def remember(self, columns: Tensor, arm: Tensor, reward: Tensor) -> None:
         """Store a round that the policy has been scored on. `columns` is the played arms'."""
         self.history.append(self.source(columns), arm, reward)
@@ -366,25 +367,19 @@ class TrainedMap(Stateful):
         if self.began == self.learned:
             if self.seen < self.due:
                 return False
-            self.begin()
+            self.history.keep_last(self.options.memory)
+            self.began, self.taken = self.seen, self.history.size
+            self.due = self.seen + math.ceil(self.taken * self.options.growth) - self.taken
+        self._outcome = self._outcome or self._start()  # a saved state holds no thread
         delay = 0 if self.background is None else self.options.delay
         if self.seen < min(self.began + delay, self.due - 1):
-            self._outcome = self._outcome or self._start()  # a saved state holds no thread
             return False
-        self.finish()
-        return True
-
-    def begin(self) -> None:
-        self.history.keep_last(self.options.memory)
-        self.began, self.taken = self.seen, self.history.size
-        self.due = self.seen + math.ceil(self.taken * self.options.growth) - self.taken
-
-    def finish(self) -> None:
-        trained = (self._outcome or self._start())()
+        trained = self._outcome()
         self.networks, self.learned, self._outcome = trained.networks, self.began, None
         self.losses = torch.stack([trained.training_loss, trained.validation_loss])
         if trained.fault is not None:
             self._warn(f"{trained.fault} after {self.began:,} rewards: it keeps its last weights")
+        return True
 
     def inherit(self, old: Self, change: Change) -> None:
         """A training that was under way begins again, on the arms that there are now."""
@@ -400,25 +395,18 @@ class TrainedMap(Stateful):
         return dict(zip(tags, self.losses, strict=True))
 
     def _start(self) -> Callable[[], Trained]:
-        if self.background is None:
-            return partial(self._training().run, self.train_networks)
-        return self.background(self._training(), self.train_networks)
-
-    def _training(self) -> Training:
         columns, arms, rewards = self.history.rows.at(slice(self.taken))
-        rows = Rows(columns[..., : self.source.inputs], arms, self._targets(rewards).to(columns))
+        if self.problem.reward == "real":  # in standard units, whatever their own
+            spread, mean = torch.std_mean(rewards, -1, correction=0, keepdim=True)
+            rewards = (rewards - mean) * SPREAD / spread.where(spread > 0, 1)
+        rows = Rows(columns[..., : self.source.inputs], arms, rewards.to(columns))
         generator = seeded_generator(self.problem.seed, f"{self.name}/at {self.began}")
         with torch.inference_mode(False):
             networks = copy.deepcopy(self.networks)
-        unseen = self.began - self.learned
-        return Training(networks, rows, unseen, self.options, generator)
-
-    def _targets(self, rewards: Tensor) -> Tensor:
-        """Real rewards in standard units, whatever their own."""
-        if self.problem.reward == "binary":
-            return rewards
-        spread, mean = torch.std_mean(rewards, -1, correction=0, keepdim=True)
-        return (rewards - mean) * SPREAD / spread.where(spread > 0, 1)
+        training = Training(networks, rows, self.began - self.learned, self.options, generator)
+        if self.background is None:
+            return partial(training.run, self.train_networks)
+        return self.background(training, self.train_networks)
 
     def _warn(self, fault: str) -> None:
         warnings.warn(f"learned map {self.name!r} {fault}", stacklevel=2)
@@ -463,8 +451,7 @@ def source_names(names: Sequence[str], name: str, learned: LearnedMap) -> list[s
         return own
     if learned.inputs is not None:
         raise ValueError("nothing evaluates its inputs: pass the features through split_learned")
-    fixed = [each for each in names if not feeds_a_network(each)]
-    return [next((each for each in fixed if each.rpartition(".")[2] == "linear"), fixed[0])]
+    return [linear_or_first([each for each in names if not feeds_a_network(each)])]
 
 
 def _joined_problem(problem: Problem, widths: Mapping[str, int]) -> tuple[Problem, Tensor]:

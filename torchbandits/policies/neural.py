@@ -6,18 +6,19 @@ gives those of every arm in one pass, and works where a `Bandit` has switched au
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import pairwise
 from math import inf
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
 from torchbandits.devices import require_memory
+from torchbandits.features.maps.learned import linear_or_first
 from torchbandits.policies.base import Answer, Policy, share_best
 from torchbandits.policies.history import History
-from torchbandits.problem import Layout, Offer, Problem
+from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import Randomness
 from torchbandits.reindexing import Change, Reindex, inherit_state
 from torchbandits.state import Stateful
@@ -27,112 +28,87 @@ __all__ = ["EpsilonGreedy", "NeuralPolicy", "NeuralTS", "NeuralUCB", "SquareCB"]
 MOMENTUM, SQUARES_MOMENTUM, EPSILON = 0.9, 0.999, 1e-8  # Adam's usual constants
 NEGLIGIBLE = 1e-12
 
-
-class Gradient(NamedTuple):
-    """For each row, a layer's weights have the gradient inputs ⊗ outputs, and its bias outputs."""
-
-    inputs: Tensor  # `[runs, rows or 1, inputs]`
-    outputs: Tensor  # `[runs, rows, outputs]`
-
-    def squared(self) -> "Gradient":
-        return Gradient(self.inputs.square(), self.outputs.square())
+# A layer's inputs, `[runs, rows or 1, inputs]`, and the slopes at its outputs, `[runs, rows,
+# outputs]`. For each row, its matrix has the gradient inputs ⊗ slopes, and its bias the slopes.
+Gradient = tuple[Tensor, Tensor]
 
 
-class Weights(nn.Module):
-    """A number for each weight of a layer, and one for each bias.
+class Weights(nn.ModuleList):
+    """A number for each weight and each bias of a network.
 
-    `matrix` is `[runs, groups, inputs, outputs]`. Its inputs come in groups, so that a layer with
-    a group for each arm can follow a change of arms.
+    A layer's `matrix` is `[runs, groups, inputs, outputs]`. Its inputs come in groups, so that a
+    layer with a group for each arm can follow a change of arms. Its `bias` is `[runs, 1, outputs]`.
     """
 
-    matrix: Tensor
-    bias: Tensor  # `[runs, 1, outputs]`
-
-    def __init__(self, matrix: Tensor, bias: float = 0.0) -> None:
-        super().__init__()
-        self.register_buffer("matrix", matrix)
-        self.register_buffer("bias", torch.full_like(matrix[:, 0, :1], bias))
+    def __init__(self, matrices: Sequence[Tensor], bias: float = 0.0) -> None:
+        super().__init__(nn.Module() for _ in matrices)
+        for layer, matrix in zip(self, matrices, strict=True):
+            layer.register_buffer("matrix", matrix)
+            layer.register_buffer("bias", torch.full_like(matrix[:, 0, :1], bias))
 
     def filled(self, value: float) -> "Weights":
-        return Weights(torch.full_like(self.matrix, value), value)
+        return Weights([torch.full_like(matrix, value) for matrix, _ in self._layers()], value)
 
-    def parts(self) -> tuple[Tensor, Tensor]:
-        """Views of the matrix, with its groups joined, and of the bias."""
-        return self.matrix.flatten(1, 2), self.bias
+    def by_layer(self) -> list[tuple[Tensor, Tensor]]:
+        """Views of each matrix, with its groups joined, and of its bias."""
+        return [(matrix.flatten(1, 2), bias) for matrix, bias in self._layers()]
+
+    def parts(self) -> list[Tensor]:
+        return [part for layer in self.by_layer() for part in layer]
+
+    def _layers(self) -> list[Any]:
+        return [layer._buffers.values() for layer in self]
+
+
+def summed(gradients: Sequence[Gradient]) -> list[Tensor]:
+    """The sum of the rows' gradients, in the order of `Weights.parts`."""
+    return [part for x, slopes in gradients for part in (x.mT @ slopes, slopes.sum(1, True))]
 
 
 class Network(Stateful):
-    """`[runs, rows, groups·inputs]` -> `[runs, rows, outputs]`, with `hidden` units between."""
+    """`[runs, rows, groups·sizes[0]]` -> `[runs, rows, sizes[-1]]`, by ReLU layers between."""
 
     counters = ("steps",)
 
-    def __init__(
-        self,
-        groups: int,
-        inputs: int,
-        hidden: Sequence[int],
-        outputs: int,
-        like: Tensor,
-        random: Randomness,
-    ) -> None:
+    def __init__(self, groups: int, sizes: Sequence[int], like: Tensor, random: Randomness) -> None:
         """`like` is `[runs]`. Only one group of the inputs is to be other than zero in a row."""
         super().__init__()
-        layers = []
-        for size in (*hidden, outputs):
-            reach = inputs**-0.5  # as in `nn.Linear`
-            draws = random.uniform((len(like), groups, inputs, size), like)
-            layers.append(Weights(reach * (2 * draws - 1)))
-            groups, inputs = 1, size
-        self.layers, self.steps = listed(layers), 0
-        self.means = listed([layer.filled(0) for layer in layers])
-        self.squares = listed([layer.filled(0) for layer in layers])
+        matrices = []
+        for inputs, outputs in pairwise(sizes):
+            draws = random.uniform((len(like), 1 if matrices else groups, inputs, outputs), like)
+            matrices.append(inputs**-0.5 * (2 * draws - 1))  # as in `nn.Linear`
+        self.layers, self.steps = Weights(matrices), 0
+        self.means, self.squares = self.layers.filled(0), self.layers.filled(0)
 
     def activations(self, x: Tensor) -> list[Tensor]:
         """Each layer's inputs, and then the outputs."""
         values = [x]
-        for layer in self.layers:
-            matrix, bias = layer.parts()
-            if len(values) > 1:
-                values[-1].relu_()
-            values.append(torch.baddbmm(bias, values[-1], matrix))
+        for matrix, bias in self.layers.by_layer():
+            inputs = values[-1].relu_() if len(values) > 1 else x
+            values.append(torch.baddbmm(bias, inputs, matrix))
         return values
 
-    def gradients(self, activations: Sequence[Tensor], outputs: Tensor) -> list[Gradient]:
-        """Of each row's outputs, weighted by `outputs`, `[runs, rows, outputs]`; by layer."""
-        found = [Gradient(activations[-2], outputs)]
-        for layer, inputs in zip(list(self.layers)[:0:-1], activations[-3::-1], strict=True):
-            later = found[-1]
-            outputs = (later.outputs @ layer.parts()[0].mT).mul_(later.inputs.sign())
-            found.append(Gradient(inputs, outputs))
-        return found[::-1]
+    def gradients(self, activations: Sequence[Tensor], slopes: Tensor) -> list[Gradient]:
+        """Of each row's outputs, weighted by `slopes`, `[runs, rows, outputs]`; by layer."""
+        found, layers = [(activations[-2], slopes)], self.layers.by_layer()
+        for layer in range(len(layers) - 1, 0, -1):
+            slopes = (slopes @ layers[layer][0].mT).mul_(activations[layer].sign())
+            found.insert(0, (activations[layer - 1], slopes))
+        return found
 
     def descend(self, gradients: Sequence[Gradient], learning_rate: float, decay: float) -> None:
         """One step of Adam along the sum of the rows' gradients, plus `decay` times the weights."""
         self.steps += 1
         correction = (1 - SQUARES_MOMENTUM**self.steps) ** 0.5
         rate = learning_rate * correction / (1 - MOMENTUM**self.steps)
-        for *state, (inputs, outputs) in zip(
-            self.layers, self.means, self.squares, gradients, strict=True
-        ):
-            slopes = inputs.mT @ outputs, outputs.sum(1, keepdim=True)
-            for weight, mean, square, slope in zip(
-                *(s.parts() for s in state), slopes, strict=True
-            ):
-                mean.lerp_(slope.add_(weight, alpha=decay), 1 - MOMENTUM)
-                square.lerp_(slope.square_().clamp_min_(EPSILON**2), 1 - SQUARES_MOMENTUM)
-                weight.addcdiv_(mean, torch.sqrt(square, out=slope), value=-rate)
-        if self.steps % 64 == 0:
-            self._flush()
-
-    def _flush(self) -> None:
-        """What belongs to an idle unit decays into subnormal numbers, on which a CPU is slow."""
-        for layer in (*self.layers, *self.means):
-            for part in layer.parts():
-                part.masked_fill_(part.abs() < NEGLIGIBLE, 0)
-
-
-def listed(layers: list[Weights]) -> Sequence[Weights]:
-    return nn.ModuleList(layers)  # type: ignore[return-value]
+        state = (each.parts() for each in (self.layers, self.means, self.squares))
+        for weight, mean, square, slope in zip(*state, summed(gradients), strict=True):
+            mean.lerp_(slope.add_(weight, alpha=decay), 1 - MOMENTUM)
+            square.lerp_(slope.square_().clamp_min_(EPSILON**2), 1 - SQUARES_MOMENTUM)
+            weight.addcdiv_(mean, torch.sqrt(square, out=slope), value=-rate)
+            if self.steps % 64 == 0:  # an idle unit decays into subnormal numbers, which are slow
+                for part in weight, mean:
+                    part.masked_fill_(part.abs() < NEGLIGIBLE, 0)
 
 
 class NeuralPolicy(Policy):
@@ -176,7 +152,7 @@ class NeuralPolicy(Policy):
         self.batch_size, self.steps, self.train_every = batch_size, steps, train_every
         self.has_heads = problem.per_arm and encoding == "heads"
         self.is_disjoint = problem.per_arm and encoding == "disjoint"
-        self.map = _default_map(problem.layout) if map is None else str(map)
+        self.map = linear_or_first(problem.layout.names) if map is None else str(map)
         source = problem.layout.index[problem.layout.position(self.map)]
         self.register_buffer("source", source[source >= 0], persistent=False)
         inputs, like = len(self.source), source.new_ones(problem.runs, dtype=problem.dtype)
@@ -187,7 +163,7 @@ class NeuralPolicy(Policy):
         weights = (groups * inputs + depth * width) * max(width, outputs)
         require_memory(f"{problem.runs:,} networks", 6 * problem.runs * weights * like.itemsize)
         self.random = Randomness(problem.seed, "network")
-        self.network = Network(groups, inputs, [width] * depth, outputs, like, self.random)
+        self.network = Network(groups, [inputs, *[width] * depth, outputs], like, self.random)
         self.history = History(problem, inputs, memory)
 
     @abstractmethod
@@ -243,11 +219,9 @@ class NeuralPolicy(Policy):
         self.network.descend(gradients, self.learning_rate, self.weight_decay)
 
     def reliance(self) -> Tensor:
-        layout = self.problem.layout
-        shares = functional.one_hot(
-            self.source.new_tensor(layout.position(self.map)), layout.models
-        )
-        return shares.cpu().double().expand(self.problem.runs, -1)
+        shares = super().reliance().zero_()
+        shares[:, self.problem.layout.position(self.map)] = 1
+        return shares
 
     def inherit(self, old: Self, change: Change) -> None:
         if self.map != old.map:
@@ -257,11 +231,6 @@ class NeuralPolicy(Policy):
             )
         inputs = Reindex.between(range(len(old.source)), range(len(self.source)))
         inherit_state(self, old, change, inputs)
-
-
-def _default_map(layout: Layout) -> str:
-    linear = (name for name in layout.names if name.rpartition(".")[2] == "linear")
-    return next(linear, layout.names[0])
 
 
 class NeuralUCB(NeuralPolicy):
@@ -278,23 +247,17 @@ class NeuralUCB(NeuralPolicy):
         require_positive("penalty", penalty)
         super().__init__(problem, **options)
         self.scale = scale
-        self.precisions = listed([layer.filled(penalty) for layer in self.network.layers])
+        self.precisions = self.network.layers.filled(penalty)
 
     def spreads(self, activations: list[Tensor]) -> Tensor:
         """√(gᵀZ⁻¹g), `[runs, arms]`. No arm's g is formed: by layer, it is an outer product."""
-        outputs = activations[-1]
-        marks = (
-            self.identity.expand(len(outputs), -1, -1)
-            if self.has_heads
-            else torch.ones_like(outputs)
-        )
-        total = outputs.new_zeros(marks.shape[:2])
-        for precision, gradient in zip(
-            self.precisions, self.network.gradients(activations, marks), strict=True
-        ):
-            (matrix, bias), squares = precision.parts(), gradient.squared()
-            weighted = torch.baddbmm(bias.reciprocal(), squares.inputs, matrix.reciprocal())
-            total += (weighted * squares.outputs).sum(-1)
+        ones = torch.ones_like(activations[-1])
+        marks = ones * self.identity if self.has_heads else ones
+        layers = zip(self.precisions.by_layer(), self._squares(activations, marks), strict=True)
+        total = ones.new_zeros(marks.shape[:2])
+        for (matrix, bias), (inputs, slopes) in layers:
+            weighted = torch.baddbmm(bias.reciprocal(), inputs, matrix.reciprocal())
+            total += (weighted * slopes).sum(-1)
         return total.sqrt_()
 
     def scores(self, activations: list[Tensor]) -> Tensor:
@@ -310,13 +273,14 @@ class NeuralUCB(NeuralPolicy):
 
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         played = self.evaluate(offer.played(arm)[:, None, self.source], arm[:, None])
-        for precision, gradient in zip(
-            self.precisions, self.network.gradients(*played), strict=True
-        ):
-            (matrix, bias), squares = precision.parts(), gradient.squared()
-            matrix.addcmul_(squares.inputs.mT, squares.outputs)
-            bias.add_(squares.outputs)
+        squares = summed(self._squares(*played))
+        for precision, square in zip(self.precisions.parts(), squares, strict=True):
+            precision += square
         super().learn(offer, arm, reward)
+
+    def _squares(self, activations: list[Tensor], marks: Tensor) -> list[Gradient]:
+        gradients = self.network.gradients(activations, marks)
+        return [(inputs.square(), slopes.square()) for inputs, slopes in gradients]
 
 
 class NeuralTS(NeuralUCB):

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchbandits.features.maps.learned import LearnedMap, TrainingOptions
 from torchbandits.features.maps.steps import unit_length
-from torchbandits.policies.history import Rows
+from torchbandits.policies.history import BLOCK, Rows
 from torchbandits.problem import Problem
 from torchbandits.randomness import seeded_generator
 from torchbandits.reindexing import Change
@@ -100,22 +100,23 @@ class RewardNetworks(nn.Module):
 
     def forward(self, x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
         """The sum of the runs' mean losses. `arm` and `reward` are `[runs, batch]`."""
-        return self._loss(self._played(x, arm), reward, "mean") * len(reward)
+        return self.losses(x, arm, reward).mean(-1).sum()
 
     def losses(self, x: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
         """Of each row, `[runs, batch]`."""
-        return self._loss(self._played(x, arm), reward, "none")
+        scores, arm = self._evaluate(x)[1], arm.unsqueeze(-1)
+        played = (scores.gather(-1, arm) if self.per_arm else scores).squeeze(-1)
+        if self.exclusive:  # the log odds of the played arm under a softmax
+            played = played - scores.scatter(-1, arm, -torch.inf).logsumexp(-1)
+        return self.loss(played, reward)
 
-    def blank_loss(self, reward: Tensor) -> Tensor:
-        """The mean loss of a score of 0, `[runs]`."""
-        return self._loss(torch.zeros_like(reward), reward, "none").mean(-1)
+    def loss(self, scores: Tensor, reward: Tensor) -> Tensor:
+        loss = functional.binary_cross_entropy_with_logits if self.binary else functional.mse_loss
+        return loss(scores, reward, reduction="none")
 
     def is_finite(self, run: int) -> bool:
         state = [*self.bodies[run].state_dict().values(), *self.heads[run].parameters()]
         return all(part.isfinite().all() for part in state if isinstance(part, Tensor))
-
-    def take_run(self, other: "RewardNetworks", run: int) -> None:
-        self.bodies[run], self.heads[run] = other.bodies[run], other.heads[run]
 
     @torch.no_grad()
     def inherit(self, old: Self, change: Change) -> None:
@@ -134,19 +135,6 @@ class RewardNetworks(nn.Module):
             self.load_state_dict({key.replace("/", "."): value for key, value in tensors.items()})
         except RuntimeError as error:
             raise ValueError(str(error)) from None
-
-    def _played(self, x: Tensor, arm: Tensor) -> Tensor:
-        scores, arm = self._evaluate(x)[1], arm.unsqueeze(-1)
-        if not self.per_arm:
-            return scores.squeeze(-1)
-        played = scores.gather(-1, arm).squeeze(-1)
-        if self.exclusive:  # the log odds of the played arm under a softmax
-            played = played - scores.scatter(-1, arm, -torch.inf).logsumexp(-1)
-        return played
-
-    def _loss(self, scores: Tensor, reward: Tensor, reduction: str) -> Tensor:
-        loss = functional.binary_cross_entropy_with_logits if self.binary else functional.mse_loss
-        return loss(scores, reward, reduction=reduction)
 
     def _evaluate(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if self.is_batched:
@@ -223,7 +211,7 @@ class Training:
 
     @torch.inference_mode(False)
     def run(self, train: Train, drawing: Drawing = drawing_from) -> Trained:
-        old = self.networks
+        old, rewards = self.networks, self.rows.rewards
         losses, new = self._losses(old), copy.deepcopy(old)
         before, validation = losses.mean(-1), losses[:, -self.unseen :].mean(-1)
         try:
@@ -232,12 +220,11 @@ class Training:
             cause = str(error).strip().partition("\n")[0]
             return Trained(old, before, validation, f"failed in training ({cause})")
         after = self._losses(new).mean(-1)
-        rise = self.options.allowed_rise * old.blank_loss(self.rows.rewards)
-        limit = before.nan_to_num(math.inf) + rise
-        is_good = after.isfinite() & ~(after > limit)
+        rise = self.options.allowed_rise * old.loss(torch.zeros_like(rewards), rewards).mean(-1)
+        is_good = after.isfinite() & (after <= before.nan_to_num(math.inf) + rise)
         diverged = [run for run, good in enumerate(is_good) if not (good and new.is_finite(run))]
         for run in diverged:
-            new.take_run(old, run)
+            new.bodies[run], new.heads[run] = old.bodies[run], old.heads[run]
             after[run] = before[run]
         fault = "diverged or gave NaN (try a lower learning_rate)" if diverged else None
         return Trained(new, after, validation, fault)
@@ -246,9 +233,8 @@ class Training:
         options, rows, generator = self.options, self.rows, self.generator.clone_state()
         passes = math.ceil(options.epochs * rows.size / options.batch_size)
         steps = min(max(passes, options.min_steps), options.max_steps)
-        picks = torch.randint(
-            rows.size, (steps, options.batch_size), generator=generator, device="cpu"
-        )
+        shape = steps, options.batch_size
+        picks = torch.randint(rows.size, shape, generator=generator, device="cpu")
         batches = (tuple(rows.at(batch)) for batch in picks.to(rows.arms.device))
         with drawing(generator, rows.arms.device):
             train(networks.train(), batches, steps, options.learning_rate)
@@ -256,7 +242,8 @@ class Training:
 
     @torch.no_grad()
     def _losses(self, networks: RewardNetworks) -> Tensor:
-        return torch.cat([networks.losses(*block) for block in self.rows.blocks()], -1)
+        blocks = zip(*(part.split(BLOCK, 1) for part in self.rows), strict=True)
+        return torch.cat([networks.losses(*block) for block in blocks], -1)
 
 
 # Begins a training, and returns a function that waits for its outcome.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchbandits.checks import require_choice
-from torchbandits.features.contexts import Contexts, Kind
+from torchbandits.features.contexts import Contexts
 from torchbandits.features.maps.steps import Fitted, Following, Numbers, Step
 from torchbandits.features.pictures import Pixels, upright_rgb
 from torchbandits.features.rows import Split
@@ -20,6 +20,8 @@ KERNELS = ("smooth", "forest", "embedding")
 BATCH = 256  # contexts that a module is given at a time
 IMAGE_BATCH = 16
 THUMBNAILS = Pixels(12)  # the numbers of an image; small enough for a linear map to take whole
+
+Learn = Literal["fit", "adapt"]  # the method of `Fitted` by which steps take their statistics
 
 
 class Composite(nn.Module):
@@ -87,11 +89,15 @@ class KernelMap(Chain):
         self.kernel = kernel
 
 
-def kernel_of(module: nn.Module) -> str | None:
-    """The kernel of a map that is a `KernelMap`, or a chain that starts with one."""
-    while isinstance(module, Chain | BothForms) and not isinstance(module, KernelMap):
+def first_of(module: nn.Module, kind: type) -> Any:
+    """The `kind` of chain that a map is or starts with, if any."""
+    while isinstance(module, Chain | BothForms) and not isinstance(module, kind):
         module = module.parts[0]
-    return module.kernel if isinstance(module, KernelMap) else None
+    return module if isinstance(module, kind) else None
+
+
+def kernel_of(module: nn.Module) -> str | None:
+    return getattr(first_of(module, KernelMap), "kernel", None)
 
 
 def keeps_length(module: nn.Module) -> bool:
@@ -137,10 +143,7 @@ class Evaluation:
     """
 
     def __init__(
-        self,
-        like: Tensor | None = None,
-        learn: Literal["fit", "adapt"] | None = None,
-        split: Split | None = None,
+        self, like: Tensor | None = None, learn: Learn | None = None, split: Split | None = None
     ) -> None:
         self.like, self.learn, self.split = like, learn, split
         self.done: dict[tuple[int, int], tuple[Any, Any]] = {}
@@ -157,7 +160,8 @@ class Evaluation:
         Without `follow`, modules are run only for the sake of steps with quiet inputs.
         """
         if isinstance(module, Fitted):
-            if module.has_quiet or (isinstance(module, Following) and _has_numbers(x)):
+            has_numbers = not isinstance(x, Contexts) or x.numbers is not None
+            if module.has_quiet or (isinstance(module, Following) and has_numbers):
                 yield module, self._suited(x, module)
         elif isinstance(module, Concatenate):
             for part in _in_use(module, x):
@@ -180,7 +184,7 @@ class Evaluation:
             return self._on_pairs(module, x)
         x = self._suited(x, module)
         if self.learn and isinstance(module, Fitted):
-            module.fit(x) if self.learn == "fit" else module.adapt(x)
+            getattr(module, self.learn)(x)
         return _in_batches(module, x)
 
     def _on_pairs(self, module: nn.Module, x: Any) -> Any:
@@ -198,15 +202,12 @@ class Evaluation:
 
     def _suited(self, x: Any, module: nn.Module) -> Any:
         if isinstance(x, Contexts):
-            x = self._read(x, getattr(module, "reads", None))
+            kind = getattr(module, "reads", None)
+            needs_pixels = kind == "numbers" and x.kind == "images"
+            x = self.run(THUMBNAILS, x) if needs_pixels else x.read(kind)
         if isinstance(x, Tensor):
             return self._rows(x) if isinstance(module, Step) else cast_for(x, module)
         return x
-
-    def _read(self, contexts: Contexts, kind: Kind | None) -> Any:
-        if kind == "numbers" and contexts.kind == "images":
-            return self.run(THUMBNAILS, contexts)
-        return contexts.read(kind)
 
     def _rows(self, x: Tensor) -> Tensor:
         x = x if x.ndim == 2 else x.reshape(len(x), -1)
@@ -238,10 +239,6 @@ def first_link(module: nn.Module) -> nn.Module:
     return module
 
 
-def _has_numbers(x: Any) -> bool:
-    return not isinstance(x, Contexts) or x.numbers is not None
-
-
 def cast_for(x: Tensor, module: nn.Module) -> Tensor:
     """A copy of `x`, which the module may overwrite, cast as the module's weights are."""
     weight = first_weight(module)
@@ -259,8 +256,6 @@ def first_weight(module: nn.Module) -> Tensor | None:
 def _in_batches(module: nn.Module, x: Any) -> Any:
     if isinstance(x, dict) or getattr(module, "batches_itself", False):
         return module(x)
-    if isinstance(x, Tensor) and x.shape[0] <= BATCH:
-        return _checked(module(x), x.shape[0], module)
     files = isinstance(x, list) and isinstance(x[0], PurePath)
     size = IMAGE_BATCH if files else BATCH
     outputs = []
@@ -269,10 +264,12 @@ def _in_batches(module: nn.Module, x: Any) -> Any:
         if files and not getattr(module, "opens_files", False):
             batch = [upright_rgb(file) for file in batch]
         outputs.append(_checked(module(batch), len(batch), module))
-    return outputs[0] if len(outputs) == 1 else _joined(outputs)
+    return _joined(outputs)
 
 
 def _joined(outputs: list[Any]) -> Any:
+    if len(outputs) == 1:
+        return outputs[0]
     if isinstance(outputs[0], Tensor):
         return torch.cat(outputs)
     if isinstance(outputs[0], dict):

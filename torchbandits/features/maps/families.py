@@ -32,6 +32,7 @@ from torchbandits.features.maps.steps import (
 from torchbandits.recipe import Recipe
 
 Family = dict[str, nn.Module]
+Models = str | Path | Sequence[str | Path]  # names on the Hugging Face hub, or folders
 
 AUTO = "auto"
 AUTO_KERNELS = "kernels"  # stands for "auto" where the policy has kernel agents
@@ -71,7 +72,7 @@ class DefaultMaps:
             for kernel, first in (("smooth", Rescale()), ("forest", Ranks()))
         }
 
-    def text(self, models: str | Sequence[str], seed: int, kernels: bool, **options: Any) -> Family:
+    def text(self, models: Models, seed: int, kernels: bool, **options: Any) -> Family:
         columns = Chain(Rescale(), Project(self.joined_width - 1, seed), Intercept(), UnitLength())
         maps: Family = {}
         for name, model in _by_name(models).items():
@@ -117,7 +118,7 @@ def noise_maps(count: int = 10, width: int = 256, seed: int = 0) -> Family:
     return {str(index): Noise(width, seed, f"noise/{index}") for index in range(count)}
 
 
-def text_maps(models: str | Sequence[str] = MINILM, seed: int = 0, **options: Any) -> Family:
+def text_maps(models: Models = MINILM, seed: int = 0, **options: Any) -> Family:
     """Each model's centred embedding. `options` are `TextEmbedding`'s.
 
     If rows have other columns too, these join each embedding, and compete by themselves.
@@ -125,7 +126,7 @@ def text_maps(models: str | Sequence[str] = MINILM, seed: int = 0, **options: An
     return DefaultMaps().text(models, seed, False, **options)
 
 
-def image_maps(models: str | Sequence[str] = DINOV2, **options: Any) -> Family:
+def image_maps(models: Models = DINOV2, **options: Any) -> Family:
     """Each model's centred embedding. `options` are `ImageEmbedding`'s."""
     return {name: _centred(ImageEmbedding(m, **options)) for name, m in _by_name(models).items()}
 
@@ -194,10 +195,10 @@ def _centred(encoder: nn.Module) -> nn.Module:
     return KernelMap(encoder, Centre(), kernel="embedding")
 
 
-def _by_name(models: str | Sequence[str]) -> dict[str, str]:
+def _by_name(models: Models) -> dict[str, str]:
     """Each model under the last part of its name, or under all of it if those clash."""
-    models = [models] if isinstance(models, str) else [str(model) for model in models]
+    models = [models] if isinstance(models, str | Path) else models
     if not models:
         raise ValueError("models must name at least one pretrained model")
-    short = {Path(model).name: model for model in models}
-    return short if len(short) == len(models) else {model: model for model in models}
+    short = {Path(model).name: str(model) for model in models}
+    return short if len(short) == len(models) else {str(model): str(model) for model in models}

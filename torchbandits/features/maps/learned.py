@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -161,6 +161,11 @@ class DefaultInputs(NetworkInputs):
 def feeds_a_network(name: str) -> bool:
     """Whether the map of this name is a learned map's inputs, or a twin of such a map."""
     return INPUTS in name
+
+
+def linear_or_first(names: Sequence[str]) -> str:
+    """Of these maps, the one that a network reads unless it is told another."""
+    return next((name for name in names if name.rpartition(".")[2] == "linear"), names[0])
 
 
 def input_maps(learned: Mapping[str, LearnedMap]) -> dict[str, nn.Module]:

@@ -4,10 +4,10 @@ One matrix product of the keys scores a whole catalogue.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from torchbandits import kernels
 from torchbandits.features.maps.families import Family
-from torchbandits.features.maps.steps import Fitted, OnArrays, Rescale, unit_length, use_recipe
+from torchbandits.features.maps.steps import Fitted, OnArrays, Rescale, use_recipe
 from torchbandits.randomness import seeded_generator
 from torchbandits.recipe import Recipe
 
@@ -62,7 +62,7 @@ class Summary(Fitted):
     ) -> None:
         super().__init__()
         self.parts, self.aligned, self.seed = parts if width else (), aligned, seed
-        self.scales = nn.ModuleList(Rescale() for _ in self.parts)
+        self.scales: Any = nn.ModuleList(Rescale() for _ in self.parts)
         self.width, self.sizes = width, sizes
         self.register_buffer("basis", self._random_basis() / max(width, 1) ** 0.5)
         self.register_buffer("length", torch.zeros((), device="cpu"))
@@ -78,57 +78,39 @@ class Summary(Fitted):
             length = (scaled @ basis.to(x)).square().sum(-1).mean().sqrt()
             self.basis = basis.to(x) / length.clamp_min(0.25)
 
-    @property
-    def has_quiet(self) -> bool:
-        return any(scale.has_quiet for scale in self.scales)
-
     def review(self, x: Tensor, bounded: bool = False) -> bool:
         """Quiet inputs wake, but none is bent: the kernel of the keys knows no ramps."""
         return any([scale.review(part, bounded=True) for scale, part in self._by_part(x)])  # noqa: C419
 
     def forward(self, x: Tensor) -> Tensor:
         """The key: the summary, a constant, how unusual the summary is, and the direction."""
+        constant, aligned = self.sizes.constant, x[:, x.shape[1] - self.aligned :]
         summary = self._scaled(x) @ self.basis if len(self.basis) else self._scaled(x)
-        distance = summary.square().sum(-1, keepdim=True).sub_(1).mul_(self.sizes.constant)
-        parts = [
-            functional.pad(summary, (0, 1), value=self.sizes.constant),
-            distance,
-            self._direction(x),
-        ]
-        return torch.cat(parts, -1)
+        distance = summary.square().sum(-1, keepdim=True).sub_(1).mul_(constant)
+        usual, longest = self._lengths()
+        direction = aligned / (aligned.norm(dim=-1, keepdim=True) / longest).clamp_min(usual)
+        return torch.cat([functional.pad(summary, (0, 1), value=constant), distance, direction], -1)
 
     def on_arrays(self, like: Tensor) -> OnArrays:
-        scalings = [scale.scaling.expand(3, size) for scale, size in self._sized_scales]
+        sized = zip(self.scales, self.parts, strict=True)
+        scalings = [scale.scaling.expand(3, size) for scale, size in sized]
         scaling = torch.cat([like.new_zeros(3, 0), *scalings], 1).to(like)
         scaling[1:] /= max(len(scalings), 1) ** 0.5
-        lengths = [float(self.length), self.sizes.longest] if self.length else [1e-12, 1.0]
-        basis, facts = (
-            self.basis.T.to(like).contiguous().numpy(),
-            np.array([self.sizes.constant, *lengths]),
-        )
+        basis = self.basis.T.to(like).contiguous().numpy()
+        facts = np.array([self.sizes.constant, *self._lengths()])
         arguments = scaling.numpy(), basis, self.aligned, facts
         return lambda x: kernels.matching.keys(np.ascontiguousarray(x), *arguments)
 
-    def _direction(self, x: Tensor) -> Tensor:
-        """The aligned numbers, at a usual length of 1."""
-        x = x[:, x.shape[1] - self.aligned :]
-        if not self.length:
-            return unit_length(x)
-        return x / (x.norm(dim=-1, keepdim=True) / self.sizes.longest).clamp_min(self.length)
+    def _lengths(self) -> tuple[float, float]:
+        """The aligned numbers' usual length, and the most times that which they may keep."""
+        return (float(self.length), self.sizes.longest) if self.length else (1e-12, 1.0)
 
-    @property
-    def _sized_scales(self) -> list[tuple[Rescale, int]]:
-        return list(zip(self.scales, self.parts, strict=True))  # type: ignore[arg-type]
-
-    def _by_part(self, x: Tensor) -> list[tuple[Rescale, Tensor]]:
-        parts = x.split(list(self.parts), -1) if self.parts else ()
-        return list(zip(self.scales, parts, strict=True))  # type: ignore[arg-type]
+    def _by_part(self, x: Tensor) -> Iterator[tuple[Rescale, Tensor]]:
+        return zip(self.scales, x.split(list(self.parts), -1) if self.parts else (), strict=True)
 
     def _scaled(self, x: Tensor) -> Tensor:
         parts = [scale.forward(part) for scale, part in self._by_part(x)]
-        if len(parts) > 1:
-            return torch.cat(parts, -1).div_(len(parts) ** 0.5)
-        return parts[0] if parts else x[:, :0]
+        return torch.cat([x[:, :0], *parts], -1).div_(len(parts) ** 0.5)
 
     def _random_basis(self) -> Tensor:
         inputs = sum(self.parts) * (sum(self.parts) > self.width)
@@ -173,10 +155,6 @@ class Bilinear(Fitted):
         self.context.fit(x[:, : self.split])
         self.item.fit(items if others is None else torch.cat([others.to(x), items]))
 
-    @property
-    def has_quiet(self) -> bool:
-        return self.context.has_quiet or self.item.has_quiet
-
     def review(self, x: Tensor, bounded: bool = False) -> bool:
         return self.context.review(x[:, : self.split]) | self.item.review(x[:, self.split :])
 
@@ -194,9 +172,8 @@ class Bilinear(Fitted):
     def on_arrays(self, like: Tensor) -> OnArrays:
         context, item, split = self.context.on_arrays(like), self.item.on_arrays(like), self.split
         arguments = self.aligned, self.gain, self.width
-        return lambda x: kernels.matching.products(
-            context(x[:, :split]), item(x[:, split:]), *arguments
-        )
+        products = kernels.matching.products
+        return lambda x: products(context(x[:, :split]), item(x[:, split:]), *arguments)
 
     def query(self, context: np.ndarray, theta: np.ndarray, similarity: float = 0.0) -> np.ndarray:
         """The q for which θ·φ(context, item) = q·key(item), from the context's key.
@@ -224,10 +201,8 @@ def matching_maps(
 
 def _summary_widths(context: int, item: int, sizes: MatchingConstants) -> tuple[int, int]:
     """What a narrow side does not need goes to the other."""
-    other = min(
-        (sizes.side + 1) ** 2 // (min(context, item, sizes.side) + 1) - 1, sizes.widest_side
-    )
-    return min(context, other), min(item, other)
+    other = (sizes.side + 1) ** 2 // (min(context, item, sizes.side) + 1) - 1
+    return min(context, other, sizes.widest_side), min(item, other, sizes.widest_side)
 
 
 def _main_directions(x: Tensor, start: Tensor) -> Tensor:

@@ -52,9 +52,6 @@ class Step(Stateful):
     reads: ClassVar[Kind] = "numbers"
     constants = StepConstants()
 
-    def use(self, constants: StepConstants) -> None:
-        self.constants = constants
-
     def on_arrays(self, like: Tensor) -> OnArrays | None:
         """A quicker `forward` for rows of `like`'s dtype, valid while the step is unchanged."""
         return None
@@ -65,7 +62,7 @@ def use_recipe(module: nn.Module, recipe: Recipe) -> None:
     constants = recipe.resolve("steps", StepConstants())
     for part in module.modules():
         if isinstance(part, Step):
-            part.use(constants)
+            part.constants = constants
 
 
 class Numbers(Step):
@@ -138,8 +135,8 @@ class Fitted(Step):
 
     @property
     def has_quiet(self) -> bool:
-        """Whether some input has hardly varied so far."""
-        return False
+        """Whether some input, of this step or of one within it, has hardly varied so far."""
+        return any(bool(part.quiet.any()) for part in self.modules() if isinstance(part, Scale))
 
     def usual_range(self, bounded: bool) -> ndarray | None:
         """`[2, inputs]`, between which values give a review no cause for change."""
@@ -149,9 +146,8 @@ class Fitted(Step):
         """Whether a review of `x` is sure to change nothing, given the step's `usual_range`."""
         if usual is None:
             return not self.has_quiet
-        return bool(
-            ((x < usual[0]) | (x > usual[1])).sum(0).max() < self.constants.fewest_to_change
-        )
+        outside = (x < usual[0]) | (x > usual[1])
+        return bool(outside.sum(0).max() < self.constants.fewest_to_change)
 
     def review(self, x: Tensor, bounded: bool = False) -> bool:
         """Take in what the rows `x`, in order of time, show. Says if the step has changed.
@@ -288,10 +284,6 @@ class Scale(Following):
         for column, start, stop, _ in reversed(self.ramps.tolist()):
             ends[int(stop > start), int(column)] = start
         return torch.from_numpy(ends)
-
-    @property
-    def has_quiet(self) -> bool:
-        return bool(self.quiet.any())
 
     def usual_range(self, bounded: bool) -> ndarray | None:
         if not self.seen or (bounded and not self.has_quiet):

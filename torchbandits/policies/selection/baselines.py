@@ -11,7 +11,7 @@ from torch import Tensor
 from torchbandits.checks import require_between, require_count, require_positive
 from torchbandits.policies.agents import AgentKind
 from torchbandits.policies.base import Policy, draw, share_best
-from torchbandits.policies.defaults import EstimatorFactory
+from torchbandits.policies.defaults import EstimatorFactory, is_data
 from torchbandits.policies.exploration import Exploration
 from torchbandits.policies.selection.base import Selector
 from torchbandits.policies.selection.lasso_model import LassoModel, Schedule
@@ -39,8 +39,7 @@ ON_DATA = Defaults(share=True, rate=10.0, confidence=0.03, least_regret=0.1)
 
 
 def defaults_for(problem: Problem) -> Defaults:
-    on_data = problem.noise is None and problem.norm_bound is None
-    return problem.recipe.resolve("baselines", ON_DATA if on_data else Defaults())
+    return problem.recipe.resolve("baselines", ON_DATA if is_data(problem) else Defaults())
 
 
 class Corral(Selector):
@@ -93,9 +92,8 @@ class Corral(Selector):
             agents = torch.arange(smoothed.shape[-1], device=arm.device)
             followed = agents == draw(followed, self.random).unsqueeze(-1)
         self.agents.learn(offer, arm, reward, None if self.share else followed)
-        self.shares.copy_(
-            barrier_step(self.shares, self.rates, followed * self._loss(reward)[:, None] / smoothed)
-        )
+        losses = followed * self._loss(reward)[:, None] / smoothed
+        self.shares.copy_(barrier_step(self.shares, self.rates, losses))
         inverse = 1 / self._smoothed()
         starved = inverse > self.thresholds
         self.thresholds.copy_(torch.where(starved, 2 * inverse, self.thresholds))
@@ -217,14 +215,12 @@ class ExploreThenCommit(Policy):
         self, problem: Problem, explore: int | None = None, penalty: Schedule | None = None
     ) -> None:
         super().__init__(problem)
-        self.explore = self.default_rounds() if explore is None else explore
-        require_count("explore", self.explore)
-        self.model = LassoModel(problem, penalty)
-
-    def default_rounds(self) -> int:
-        if self.problem.horizon is None:
-            raise ValueError("give the number of uniform rounds as explore=…, or a horizon")
-        return max(1, self.problem.horizon // 10)
+        if explore is None:
+            if problem.horizon is None:
+                raise ValueError("give the number of uniform rounds as explore=…, or a horizon")
+            explore = max(1, problem.horizon // 10)
+        require_count("explore", explore)
+        self.explore, self.model = explore, LassoModel(problem, penalty)
 
     def distribution(self, offer: Offer) -> Tensor:
         return self.uniform(offer) if self.rounds < self.explore else self.exploit(offer)
@@ -263,10 +259,8 @@ class ExploreThenSelect(ExploreThenCommit):
     ) -> None:
         super().__init__(problem, explore, penalty)
         columns = problem.layout.columns
-        joined = Layout.side_by_side(["support"], [columns])
-        self.agent = SingleAgent(
-            replace(problem, layout=joined, prior_mean=None), estimator, exploration
-        )
+        joined = replace(problem, layout=Layout.side_by_side(["all"], [columns]), prior_mean=None)
+        self.agent = SingleAgent(joined, estimator, exploration)
         support = torch.zeros(problem.runs, columns, dtype=problem.dtype, device="cpu")
         self.register_buffer("support", support)
 
@@ -290,9 +284,8 @@ class ExploreThenSelect(ExploreThenCommit):
         super().inherit(old, change)
 
     def _teach(self, columns: Tensor, arm: Tensor, reward: Tensor) -> None:
-        self.agent.learn(
-            self._masked(columns[:, None].to(self.support)), arm, reward.to(self.support)
-        )
+        offer = self._masked(columns[:, None].to(self.support))
+        self.agent.learn(offer, arm, reward.to(self.support))
 
     def _masked(self, columns: Tensor, available: Tensor | None = None) -> Offer:
         return Offer(columns * self.support[:, None], self.agent.own_index, available)
