@@ -14,6 +14,7 @@ from torchbandits.features import (
     Project,
     RandomFourier,
     UnitLength,
+    image_maps,
     layer_maps,
     load_weights,
     random_maps,
@@ -95,3 +96,28 @@ def test_weights_load_from_safetensors_and_a_wrong_shape_is_named(tmp_path):
     assert load_weights(nn.Linear(4, 3), path)(X).equal(trained(X))
     with pytest.raises(ValueError, match="'weight' has the shape"):
         load_weights(nn.Linear(4, 5), path)
+
+
+def test_weights_are_found_within_a_checkpoints_own_dicts(tmp_path):
+    trained, path = nn.Linear(4, 3), tmp_path / "model.pt"
+    torch.save({"epoch": 3, "model_state_dict": trained.state_dict()}, path)
+    assert load_weights(nn.Linear(4, 3), path)(X).equal(trained(X))
+
+
+@pytest.mark.parametrize("batch", [pd.DataFrame({"x": []}), {"x": [1, 2]}], ids=["empty", "dict"])
+def test_what_is_no_batch_is_refused(batch):
+    with pytest.raises(ValueError, match="a batch of contexts must be a list"):
+        FeatureBank({"all": nn.Identity()}).fit(batch)
+
+
+def test_a_fit_that_fails_leaves_the_bank_as_it_was():
+    table = pd.DataFrame({"x": [1.0, 2, 4, 8]})
+    maps = {"centred": Centre(), "fussy": Calls(lambda x: x.view(len(x), 1))}
+    before = (bank := FeatureBank(maps, unit_length=False).fit(table))(table)
+    with pytest.raises(ValueError, match="feature map 'fussy'"):
+        bank.fit(pd.DataFrame({"x": [5.0, 60, 7], "colour": list("aab")}))
+    assert bank(table).equal(before)
+
+
+def test_a_model_may_be_named_by_a_path(tmp_path):
+    assert list(image_maps(tmp_path / "mine")) == ["mine"]

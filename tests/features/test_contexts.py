@@ -5,7 +5,8 @@ import datetime as dt
 import json
 import pickle
 import uuid
-from dataclasses import replace
+from collections import namedtuple
+from dataclasses import make_dataclass, replace
 from decimal import Decimal
 
 import numpy as np
@@ -24,6 +25,7 @@ from torchbandits.recipe import Recipe
 AS_ENCODED = Preparation(centre_outputs=False, intercept=False, unit_length=False)
 MONDAY = dt.datetime(2026, 3, 2, 9)
 WORDS = [a + b + "n" for a in "bdgk" for b in "aeiou"]
+User, Home = make_dataclass("User", ["age", "home"]), namedtuple("Home", ["rooms"])
 
 
 def streamed(rows, maps=None, preparation=AS_ENCODED):
@@ -63,9 +65,12 @@ KINDS = {  # a row, and a fact that its features must hold
     "tags": lambda t: ({"tags": some_words(t, 3)}, "ban" in some_words(t, 3)),
     "tags that are ids": lambda t: ({"seen": [t % 5, 10 + t % 3]}, t % 5 == 2),
     "a list of floats": lambda t: ({"taste": [t % 4 / 3, t % 7 / 3]}, t % 7),
+    "a list of flags": lambda t: ({"owns": [t % 2 == 0, t % 3 == 0, 0]}, t % 3 == 0),
+    "a dataclass": lambda t: ({"user": User(t % 7, Home(t % 5))}, t % 7 + t % 5),
     "a list of dicts": lambda t: ({"cart": [{"sku": "ab"[t % 2], "price": t % 5}] * 2}, t % 5),
     "an hour": lambda t: ({"at": at(t)}, np.cos((at(t).hour + at(t).minute / 60) * np.pi / 12)),
     "a weekday as text": lambda t: ({"at": at(t).isoformat() + "Z"}, at(t).weekday() == 3),
+    "a time in UTC": lambda t: ({"at": f"{at(t)} UTC"}, at(t).weekday() == 3),
     "a date": lambda t: ({"on": at(t).date()}, at(t).weekday() == 5),
     "a time of day": lambda t: ({"at": f"{at(t):%H:%M}"}, at(t).hour + at(t).minute / 60),
     "a text": lambda t: ({"ask": " ".join(some_words(t, 5)).title()}, "ban" in some_words(t, 5)),
@@ -83,7 +88,16 @@ def test_each_kind_of_context_shows_its_fact_in_a_stream_a_table_and_a_catalogue
     assert unexplained(stream(rows), facts) < 1e-6
     assert unexplained(fitted(table)(table), facts) < 1e-6
     # Hashed values share slots, and here there are more ids than slots.
-    assert unexplained(hashed.encode(rows, "float32"), facts) < (0.7 if "an id" in kind else 0.1)
+    encoded = hashed.encode(list(map(checked_row, rows)), "float32")
+    assert unexplained(encoded, facts) < (0.7 if "an id" in kind else 0.1)
+
+
+@pytest.mark.parametrize(
+    "rows", [pd.DataFrame([[1, 2]], columns=["1", "1"]), [{1: 1, "1": 2}]], ids=["table", "dict"]
+)
+def test_two_columns_of_one_name_are_refused(rows):
+    with pytest.raises(ValueError, match="the column '1' twice"):
+        fitted(rows)
 
 
 def test_a_text_that_comes_late_is_read_by_its_words():

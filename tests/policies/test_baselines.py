@@ -150,3 +150,12 @@ def test_ed2rb_follows_its_formula_and_leaves_a_rule_that_explores_too_much():
         potentials[agent] = max(before, least * math.sqrt(len(seen)), min(regret, 2 * before))
         assert policy.potentials[0].tolist() == pytest.approx(potentials)
     assert len(rewards[1]) > 3 * len(rewards[0])
+
+
+@pytest.mark.parametrize(
+    ("policy", "options", "named"),
+    [("corral", {"share": "no"}, "share must be"), ("alexp", {"penalty": 3}, '"scale" and')],
+)
+def test_an_option_of_the_wrong_kind_is_named(policy, options, named):
+    with pytest.raises(ValueError, match=named):
+        Bandit(["a", "b"], linear_maps(), policy=policy, options=options, horizon=9)

@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +22,7 @@ from torchbandits.features.maps import learned
 from torchbandits.migrate.old import Old
 from torchbandits.migrate.policies import policy_state
 from torchbandits.policies import defaults
-from torchbandits.policies.catalogue import EVERY_POLICY, policy_factory
+from torchbandits.policies.catalogue import EVERY_POLICY, ONLY_IN_JOBS, policy_factory
 from torchbandits.policies.history import History
 from torchbandits.policies.neural import NeuralPolicy, NeuralUCB
 from torchbandits.policies.selection import Evidence
@@ -43,6 +44,13 @@ def test_each_policy_has_a_config_that_makes_it_with_its_own_defaults():
         for key, parameter in inspect.signature(make).parameters.items():
             if not isinstance(value := config.get(key), dict | None):
                 assert value == parameter.default, f"{name}: {key}"
+
+
+def test_the_manual_names_each_policy_and_those_that_a_bandit_does_not_take():
+    page = (CONFIGS.parents[1] / "docs" / "policies.md").read_text(encoding="utf-8")
+    (for_jobs,) = (part for part in page.split("\n\n") if "for jobs only" in part)
+    assert set(re.findall(r"`([a-z]\w+)`", page)) >= EVERY_POLICY.keys() | PRESETS
+    assert set(re.findall(r"`([a-z]\w+)`", for_jobs)) == {*ONLY_IN_JOBS, *PRESETS}
 
 
 def retune_agents(monkeypatch):

@@ -9,7 +9,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from decimal import Decimal
 from functools import lru_cache
 from numbers import Integral, Real
@@ -39,8 +39,8 @@ def checked_row(row: Any) -> dict[str, Any]:
     """An independent copy of a dict or a pandas row, or `ValueError` if it is past a limit.
 
     It holds None, ints, finite floats, strings, datetimes, dates, times, lists, and dicts by
-    strings. NaN becomes None, a tuple, a set or an array a list, a duration its seconds, and any
-    other single value its `str`.
+    strings. NaN becomes None, a dataclass or a named tuple a dict, a tuple, a set or an array a
+    list, a duration its seconds, and any other single value its `str`.
     """
     if hasattr(row, "columns"):
         raise ValueError("a context is one row; for a whole DataFrame use choose_batch")
@@ -78,6 +78,9 @@ class _Copier:
             return self.cell(name, float(cell) if type(cell) is np.longdouble else cell.item(), 1)
         if isinstance(cell, Real | Decimal):
             return _number(name, cell)
+        if is_dataclass(cell) or hasattr(cell, "_fields"):
+            names = getattr(cell, "_fields", None) or [field.name for field in fields(cell)]
+            cell = {field: getattr(cell, field) for field in names}
         if hasattr(cell, "__len__") and not isinstance(cell, bytes | bytearray):
             return self._collection(name, cell, depth + 1)
         if isinstance(cell, bytes | bytearray | Iterator):
@@ -125,18 +128,17 @@ class CellReader:
     def columns(self, rows: Any, plain: Plain = ()) -> Columns:
         """From a DataFrame, or a list of dicts or pandas rows. A cell that a row lacks is None."""
         if hasattr(rows, "columns"):
-            given = {str(name): column.to_numpy() for name, column in rows.items()}
+            given = [(str(name), column.to_numpy()) for name, column in rows.items()]
         else:
             rows = [row if isinstance(row, dict) else dict(row.items()) for row in rows]
             names = dict.fromkeys(name for row in rows for name in row)
             require_within(MAX_COLUMNS, len(names), "a row", "columns")
-            given = {str(name): [row.get(name) for row in rows] for name in names}
+            given = [(str(name), [row.get(name) for row in rows]) for name in names]
         columns = Columns()
-        for name, cells in given.items():
+        for name, cells in given:
             is_flat = _is_flat(cells) and not _is_id(self.id_names, name)
-            for part, own in (
-                {name: cells} if is_flat else self._split(name, cells, plain)
-            ).items():
+            parts = {name: cells} if is_flat else self._split(name, cells, plain)
+            for part, own in parts.items():
                 columns[part] = _merged(part, columns[part], own) if part in columns else own
         require_within(MAX_COLUMNS, len(columns), "a row", "columns")
         return columns
@@ -155,7 +157,9 @@ class CellReader:
 
     def parts(self, name: str, cell: Any, plain: Plain = ()) -> Iterator[tuple[str, Any]]:
         """The flat columns of one checked cell, with their values."""
-        if isinstance(cell, dict):
+        if type(cell) is float and cell % 1:  # most cells, and never an id
+            yield name, cell
+        elif isinstance(cell, dict):
             for key, value in cell.items():
                 yield from self.parts(f"{name}.{key}", value, plain)
         elif isinstance(cell, list) and _is_vector(cell):
@@ -205,10 +209,10 @@ class CellReader:
 
 def _is_flat(cells: Sequence[Any]) -> bool:
     """Whether there are only numbers, and strings that are not times."""
-    return _is_typed(cells) or all(
-        type(cell) in NUMBER_TYPES or (type(cell) is str and not ISO_TIME.match(cell))
-        for cell in cells
-    )
+    if _is_typed(cells) or NUMBER_TYPES.issuperset(types := set(map(type, cells))):
+        return True
+    strings = (cell for cell in cells if type(cell) is str)
+    return types - NUMBER_TYPES == {str} and not any(map(ISO_TIME.match, strings))
 
 
 @lru_cache(maxsize=MAX_COLUMNS)
@@ -217,9 +221,9 @@ def _is_id(pattern: str, name: str) -> bool:
 
 
 def _is_vector(cells: list[Any]) -> bool:
-    """Whole numbers alone are taken for ids."""
+    """Whole numbers alone are taken for ids, unless they are flags."""
     types = set(map(type, cells))
-    return float in types and types <= NUMBER_TYPES
+    return types <= NUMBER_TYPES and (float in types or (len(cells) > 1 and set(cells) <= {0, 1}))
 
 
 def _gathered(name: str, parts: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
@@ -237,7 +241,7 @@ def _gathered(name: str, parts: Iterator[tuple[str, Any]]) -> Iterator[tuple[str
 def _merged(name: str, first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
     """Some rows may give a field nested, and others under its dotted name."""
     if any(as_word(a) and as_word(b) for a, b in zip(first, second, strict=True)):
-        raise ValueError(f"a row gives the column {name!r} twice: nested, and by that name")
+        raise ValueError(f"a row gives the column {name!r} twice, by its name or nested")
     return [a if as_word(a) else b for a, b in zip(first, second, strict=True)]
 
 
@@ -246,7 +250,7 @@ def _as_time(cell: Any) -> dt.date | dt.time | None:
         return cell if isinstance(cell, dt.date | dt.time) else None
     kind: Any = dt.time if cell[2] == ":" else dt.date if len(cell) == 10 else dt.datetime
     try:
-        return kind.fromisoformat(cell.strip())
+        return kind.fromisoformat(cell.strip().removesuffix(" UTC"))
     except ValueError:
         return None
 

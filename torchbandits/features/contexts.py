@@ -91,17 +91,16 @@ def kind_of(context: Any, text: str | None = None) -> Kind:
 
 
 def holds_rows(batch: Any) -> bool:
-    """A DataFrame, or a list of dicts or pandas rows."""
-    if isinstance(batch, list | tuple):
-        return bool(batch) and all(map(is_row, batch))
-    return hasattr(batch, "columns")
+    """A DataFrame, or a list of dicts or pandas rows, that is not empty."""
+    is_list = isinstance(batch, list | tuple)
+    return (all(map(is_row, batch)) if is_list else hasattr(batch, "columns")) and len(batch) > 0
 
 
 def as_contexts(batch: Any) -> Contexts:
     """From a tensor or an array `[batch, ...]`, or a sequence of texts, images or vectors."""
     if isinstance(batch, Contexts):
         return batch
-    if isinstance(batch, str) or not hasattr(batch, "__len__") or len(batch) == 0:
+    if isinstance(batch, str | Mapping) or not hasattr(batch, "__len__") or len(batch) == 0:
         raise ValueError("a batch of contexts must be a list, an array or a tensor, and not empty")
     if isinstance(batch, Tensor):
         return Contexts(batch)

@@ -454,7 +454,7 @@ class HashedRows(NamedTuple):
         return len(self.centres) + self.slots
 
     def encode(self, rows: Sequence[dict[str, Any]], dtype: str) -> ndarray:
-        """`[rows, width]`"""
+        """`[rows, width]`, from rows that `checked_row` has given."""
         encoded, reader = np.empty((len(rows), self.width), dtype), CellReader(**self.reading)
         with np.errstate(over="ignore"):  # the caller refuses what is not finite
             for target, row in zip(encoded, rows, strict=True):

@@ -86,7 +86,11 @@ def _option(key: str, value: Any, problem: Problem) -> Any:
     if key == "agents" and value is not None:
         kinds = map(dict, value)
         return [AgentKind(**{k: _option(k, v, problem) for k, v in kind.items()}) for kind in kinds]
-    return selection.Decay(**value) if key in SCHEDULES and value is not None else value
+    if key not in SCHEDULES or value is None:
+        return value
+    if not isinstance(value, Mapping):
+        raise ValueError(f'options["{key}"] must be a dict of "scale" and "power", not {value!r}')
+    return selection.Decay(**value)
 
 
 def _part(key: str, value: Any, table: Table, problem: Problem) -> Callable[..., Any]:

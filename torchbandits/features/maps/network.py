@@ -31,11 +31,6 @@ class Activations(nn.Module):
 
     def __init__(self, network: nn.Module, layers: Sequence[str], pool: str) -> None:
         super().__init__()
-        known = [name for name, _ in network.named_modules() if name]
-        if unknown := [layer for layer in layers if layer not in known]:
-            shown = ", ".join(known[:20]) + (", …" if len(known) > 20 else "")
-            have = f"its layers are {shown}" if known else "it has no submodules"
-            raise ValueError(f"the network has no layer {unknown[0]!r}; {have}")
         self.network, self.layers, self.pool = network, tuple(layers), pool
         self.reads = getattr(network, "reads", None)
 
@@ -46,11 +41,10 @@ class Activations(nn.Module):
         if is_texts and any(x.shape[:2] not in masks for x in of_tokens):
             alone = [self.forward([text]) for text in contexts]
             return {name: torch.cat([each[name] for each in alone]) for name in outputs}
-        if self.pool == "mean":
-            outputs |= {
-                n: mean_of(x, masks.get(x.shape[:2])) for n, x in outputs.items() if x.ndim > 2
-            }
-        return {name: output.flatten(1) for name, output in outputs.items()}
+        for name, x in outputs.items():
+            is_pooled = self.pool == "mean" and x.ndim > 2
+            outputs[name] = mean_of(x, masks.get(x.shape[:2])) if is_pooled else x.flatten(1)
+        return outputs
 
     def _run(self, contexts: Any) -> tuple[dict[str, Tensor], dict[torch.Size, Tensor]]:
         """The layers' outputs, and by their shapes the masks of real tokens that were seen."""
@@ -59,9 +53,8 @@ class Activations(nn.Module):
         layers = {name: self.network.get_submodule(name) for name in self.layers}
         hooks = [m.register_forward_hook(partial(_keep, outputs, n)) for n, m in layers.items()]
         # A matrix of floats holds no tokens, and hooks would slow its small networks.
-        if not (
-            isinstance(contexts, Tensor) and contexts.is_floating_point() and contexts.ndim < 3
-        ):
+        is_floats = isinstance(contexts, Tensor) and contexts.is_floating_point()
+        if not (is_floats and contexts.ndim < 3):
             parts = (m for m in self.network.modules() if not isinstance(m, torch.jit.ScriptModule))
             watch = partial(_keep_mask, masks)
             hooks += [part.register_forward_pre_hook(watch, with_kwargs=True) for part in parts]
@@ -97,15 +90,8 @@ class EncoderLayers(nn.Module):
 
     batches_itself = opens_files = True
 
-    def __init__(self, encoder: Pretrained, layers: Sequence[str], pool: str) -> None:
+    def __init__(self, encoder: Pretrained, layers: Sequence[str]) -> None:
         super().__init__()
-        require_choice("the pool of a pretrained encoder", pool, ("mean",))
-        known = list(map(str, range(len(encoder.layer_widths))))
-        if unknown := [layer for layer in layers if layer not in known]:
-            raise ValueError(
-                f"{encoder.name!r} has no layer {unknown[0]!r}; its layers are {', '.join(known)}, "
-                "of which 0 comes before the first block"
-            )
         self.encoder, self.layers, self.reads = encoder, tuple(layers), encoder.reads
 
     def forward(self, items: Sequence[Any]) -> dict[str, Tensor]:
@@ -157,27 +143,33 @@ def layer_maps(
 def _one_pass(network: Any, layers: Layers | None, pool: str) -> Activations | EncoderLayers:
     if not isinstance(network, nn.Module):
         raise ValueError(f"a layer's network must be a torch module, not {network!r:.60}")
-    require_choice("pool", pool, ("mean", "flatten"))
-    layers = _default_layers(network) if layers is None else layers
+    is_encoder = isinstance(network, Pretrained)
+    require_choice("pool", pool, ("mean",) if is_encoder else ("mean", "flatten"))
+    if isinstance(network, Pretrained):
+        known = list(map(str, range(len(network.layer_widths))))
+    else:
+        known = [name for name, _ in network.named_modules() if name]
+    if layers is None:  # too many are thinned evenly, and the last one is kept
+        found = known[1:] if is_encoder else _default_layers(network)
+        layers = found[:: -max(math.ceil(len(found) / MOST_DEFAULT_LAYERS), 1)][::-1]
     if not (names := [str(layers)] if isinstance(layers, str | int) else list(map(str, layers))):
         raise ValueError("layers must name at least one submodule of the network")
+    if unknown := [name for name in names if name not in known]:
+        shown = ", ".join(known[:25]) + (", …" if len(known) > 25 else "")
+        have = f"its layers are {shown}" if known else "it has no submodules"
+        raise ValueError(f"the network has no layer {unknown[0]!r}; {have}")
     if isinstance(network, Pretrained):
-        return EncoderLayers(network, names, pool)
+        return EncoderLayers(network, names)
     return Activations(network, names, pool)
 
 
-def _default_layers(network: nn.Module) -> Layers:
-    """Where there are too many, they are taken evenly, and the last one is among them."""
-    found: Layers
-    if isinstance(network, Pretrained):
-        found = range(1, len(network.layer_widths))
-    else:
-        blocks = _blocks(network)
-        found = [name for name, block in blocks.items() if _is_activation(block)]
-        weighted = [name for name, block in blocks.items() if list(block.parameters())]
-        has_deep_blocks = any(list(blocks[name].children()) for name in weighted)
-        found = found if found and not has_deep_blocks else weighted or list(blocks)
-    return found[:: -max(math.ceil(len(found) / MOST_DEFAULT_LAYERS), 1)][::-1]
+def _default_layers(network: nn.Module) -> list[str]:
+    """The activations, or if there are none or some block has parts of its own, the blocks."""
+    blocks = _blocks(network)
+    activations = [name for name, block in blocks.items() if _is_activation(block)]
+    weighted = [name for name, block in blocks.items() if list(block.parameters())]
+    has_deep_blocks = any(list(blocks[name].children()) for name in weighted)
+    return activations if activations and not has_deep_blocks else weighted or list(blocks)
 
 
 def _blocks(network: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
@@ -225,7 +217,7 @@ def _read_weights(path: Path) -> Mapping[str, Any]:
         if path.suffix == ".safetensors":
             return load_file(path)
         saved = torch.load(path, map_location="cpu", weights_only=True)
-        return dict(saved.get("state_dict", saved))
+        return _flattened(saved.get("state_dict", saved))
     except pickle.UnpicklingError:
         raise ValueError(
             f"{path.name} is not plain tensors, and opening it could run code: "
@@ -233,6 +225,15 @@ def _read_weights(path: Path) -> Mapping[str, Any]:
         ) from None
     except (SafetensorError, RuntimeError, EOFError, LookupError, AttributeError, OSError):
         raise ValueError(f"{path.name} is neither a checkpoint nor a safetensors file") from None
+
+
+def _flattened(saved: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """A checkpoint may hold the weights in a dict of their own, such as "model"."""
+    flat: dict[str, Any] = {}
+    for key, value in saved.items():
+        name = f"{prefix}{key}"
+        flat |= _flattened(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+    return flat
 
 
 def _places(wanted: Mapping[str, Tensor], saved: Mapping[str, Any]) -> list[str]:

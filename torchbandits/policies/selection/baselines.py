@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -38,8 +38,15 @@ class Defaults:
 ON_DATA = Defaults(share=True, rate=10.0, confidence=0.03, least_regret=0.1)
 
 
-def defaults_for(problem: Problem) -> Defaults:
-    return problem.recipe.resolve("baselines", ON_DATA if is_data(problem) else Defaults())
+def _settings(problem: Problem, **given: Any) -> Defaults:
+    """Those that are given, and in place of None the defaults for this kind of problem."""
+    defaults = problem.recipe.resolve("baselines", ON_DATA if is_data(problem) else Defaults())
+    settings = replace(defaults, **{key: each for key, each in given.items() if each is not None})
+    require_positive("rate", settings.rate)
+    require_positive("confidence", settings.confidence)
+    if not isinstance(settings.share, bool):
+        raise ValueError(f"share must be true or false, not {settings.share!r:.60}")
+    return settings
 
 
 class Corral(Selector):
@@ -69,14 +76,12 @@ class Corral(Selector):
         agents: Sequence[AgentKind] | None = None,
         share: bool | None = None,
     ) -> None:
-        defaults = defaults_for(problem)
-        rate = defaults.rate if rate is None else rate
-        require_positive("rate", rate)
+        settings = _settings(problem, rate=rate, share=share)
         if problem.horizon is None:
             raise ValueError("corral needs to know the horizon; evidence and alexp do not")
         super().__init__(problem, estimator, exploration, agents)
         models, self.horizon = self.agents.shape[1], max(problem.horizon, 2)
-        self.share = defaults.share if share is None else share
+        self.share, rate = settings.share, settings.rate
         self.random = Randomness(problem.seed, "corral")
         self.register_buffer("shares", self.per_agent(1 / models))
         self.register_buffer("rates", self.per_agent(rate * math.sqrt(models / self.horizon)))
@@ -168,14 +173,11 @@ class ED2RB(Selector):
         share: bool | None = None,
         agents: Sequence[AgentKind] | None = None,
     ) -> None:
-        defaults = defaults_for(problem)
-        confidence = defaults.confidence if confidence is None else confidence
-        share = defaults.share if share is None else share
-        require_positive("confidence", confidence)
+        settings = _settings(problem, confidence=confidence, share=share)
         require_between("delta", delta, 1e-12, 1)
         super().__init__(problem, estimator, exploration, agents)
-        self.confidence, self.delta, self.share = confidence, delta, share
-        self.least_regret = defaults.least_regret
+        self.confidence, self.delta, self.share = settings.confidence, delta, settings.share
+        self.least_regret = settings.least_regret
         self.reward_unit = (problem.norm_bound or 1.0) if problem.noise is not None else 1.0
         for name, first in zip(self.precise, (0.0, 0.0, self.least_regret), strict=True):
             self.register_buffer(name, self.per_agent(first))
