@@ -209,6 +209,18 @@ def test_silence_among_graded_answers_is_forgotten_once_a_wrong_one_is_graded():
     assert bandit.policy.taught == grades
 
 
+@pytest.mark.parametrize(("all_graded", "final_rate"), [(0, 1.0), (0, 0.97), (600, 0.95)])
+def test_a_bandit_that_has_learned_to_be_right_takes_no_ungraded_answer_for_a_miss(
+    all_graded, final_rate
+):
+    bandit, random = witnessed(), np.random.default_rng(0)
+    for turn in range(2000):
+        decision = bandit.choose()
+        if turn < all_graded or random.random() < 0.2:
+            bandit.learn(decision.id, random.random() < min(0.2 + turn / 400, final_rate))
+        assert bandit.status()["inferred"] == 0
+
+
 def test_a_catalogue_forgets_refuted_misses_too():
     items, random = np.random.default_rng(0).normal(size=(30, 2)), np.random.default_rng(1)
     bandit = Bandit(range(30), arm_features=items, shortlist=4)

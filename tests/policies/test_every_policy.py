@@ -2,6 +2,7 @@ import copy
 import pickle
 import signal
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.policies.catalogue import ANYWHERE, BASELINES, ON_CLICKS, PAIRS, every_pair, simulation
+from torchbandits.bandit.learner import OwnChoices
 from torchbandits.environments import Legendre
 from torchbandits.evaluation import Simulation
 from torchbandits.kernels import use_kernels
@@ -101,7 +103,8 @@ def test_the_scores_of_a_block_are_those_of_its_answers_and_change_nothing(kind,
     game.play(8)
     run, before = game.policy.one_run(), copy.deepcopy(stored(game.policy))
     block = np.stack([game.environment.offer().columns[0].numpy() * gain for gain in (1, 0.5, -1)])
-    scores = run.scores(block)
+    with OwnChoices(0).of(SimpleNamespace(policy=game.policy, trained_maps=())):
+        scores = run.scores(block)
     assert_same_tensors(stored(game.policy), before)
     estimates = [run.answer(row, None).estimates for row in block]
     if estimates[0] is None:

@@ -14,14 +14,23 @@ from weakref import WeakSet
 
 import numpy as np
 import torch
+from torch import is_inference_mode_enabled
 
 from torchbandits.bandit import files, saving
 from torchbandits.bandit.adding import NewMap
 from torchbandits.bandit.assembly import GivenArms, assemble
 from torchbandits.bandit.board import Board
 from torchbandits.bandit.decisions import Decision, Request
-from torchbandits.bandit.inputs import Arm, ArmChange, as_name, snapshot, snapshots
-from torchbandits.bandit.learner import Erasure, Event, Learner, Make, OwnChoices, Rebuilt, Source
+from torchbandits.bandit.inputs import PLAIN, Arm, ArmChange, as_name, snapshot, snapshots
+from torchbandits.bandit.learner import (
+    Erasure,
+    Event,
+    Learner,
+    Make,
+    OwnChoices,
+    Rebuilt,
+    Source,
+)
 from torchbandits.bandit.logs import DecisionLog, warm_start
 from torchbandits.bandit.model import Model
 from torchbandits.bandit.settings import FREE_SETTINGS, Settings
@@ -54,7 +63,7 @@ def _locked(
     @wraps(method)
     def guarded(self: "Bandit", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         with self._lock:
-            if not torch.is_inference_mode_enabled():
+            if not is_inference_mode_enabled():
                 return method(self, *args, **kwargs)
             with _ordinary_tensors():
                 return method(self, *args, **kwargs)
@@ -126,6 +135,21 @@ class InMemory:
             self.listener(events, learner)
 
 
+class _Setting:
+    """An attribute of a `Bandit` that can be set while it is in use."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, bandit: "Bandit | None", owner: object = None) -> Any:
+        return self if bandit is None else getattr(bandit._keeper.learner.settings, self.name)
+
+    def __set__(self, bandit: "Bandit", value: Any) -> None:
+        with bandit._lock:
+            learner = bandit._keeper.learner
+            learner.settings = replace(learner.settings, **{self.name: value})
+
+
 class Bandit:
     """A contextual bandit that learns which of its feature maps to trust.
 
@@ -135,6 +159,7 @@ class Bandit:
     """
 
     _keeper: "InMemory | Store"
+    floor, max_pending, expire_after, expired_reward = map(_Setting, FREE_SETTINGS)
 
     def __init__(
         self,
@@ -222,10 +247,11 @@ class Bandit:
 
             with _ordinary_tensors():
                 self._keeper = Store(store, learner, maps, spares)
-        self._lock, self._board = threading.RLock(), None
+        self._lock, self._board, self._decide = threading.RLock(), None, self._keeper.decide
         if tensorboard is not None:
             self._board = Board(tensorboard, self._keeper.learner.pending.heard)
             self._keeper.listener = self._board.count_rewards
+            self._decide = self._charted
         _IN_USE.add(self)
 
     @_locked
@@ -476,6 +502,7 @@ class Bandit:
         if isinstance(self._keeper, InMemory):
             self._keeper.log = None
         self._board = self._keeper.listener = None
+        self._decide = self._keeper.decide
         self._keeper.disconnect()
 
     def __enter__(self) -> Self:
@@ -484,20 +511,11 @@ class Bandit:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in FREE_SETTINGS:
-            raise AttributeError(f"a Bandit has no attribute {name!r}")
-        return getattr(self._keeper.learner.settings, name)
-
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in FREE_SETTINGS:
-            with self._lock:
-                learner = self._keeper.learner
-                learner.settings = replace(learner.settings, **{name: value})
-        elif name in _ARGUMENTS and type(self) is Bandit:  # a subclass may keep its own
+        is_fixed = name in _ARGUMENTS and name not in FREE_SETTINGS
+        if is_fixed and type(self) is Bandit:  # a subclass may keep its own
             raise AttributeError(f"{name} cannot be set, only {', '.join(FREE_SETTINGS)}")
-        else:
-            super().__setattr__(name, value)
+        super().__setattr__(name, value)
 
     @_locked
     def __getstate__(self) -> tuple[Any, ...]:
@@ -518,9 +536,8 @@ class Bandit:
     def _current(self) -> Learner:
         return self._keeper.current()
 
-    def _decide(self, requests: Sequence[Request]) -> list[Decision]:
-        if self._board is None:
-            return self._keeper.decide(requests)
+    def _charted(self, requests: Sequence[Request]) -> list[Decision]:
+        assert self._board is not None
         start = time.perf_counter()
         decisions = self._keeper.decide(requests)
         seconds, waiting = time.perf_counter() - start, self._keeper.learner.pending.waiting
@@ -544,7 +561,9 @@ class Bandit:
         table, size = np.empty((len(contexts), len(source.arms.names))), 4 * source.model.block
         for start in range(0, len(contexts), size):
             rows = slice(start, start + size)
-            block = snapshots(getattr(contexts, "iloc", contexts)[rows])
+            part = getattr(contexts, "iloc", contexts)[rows]
+            is_matrix = type(part) is np.ndarray and part.ndim > 1 and part.dtype in PLAIN
+            block: Any = snapshot(part) if is_matrix else snapshots(part)
             source = source.started(Request(block[0])) if source.model.policy is None else source
             with uncached(), choices.of(source.model):
                 table[rows] = compute(source, block, rows)

@@ -1,15 +1,17 @@
 """From the arms on offer to decisions. One decision is a slate of one."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from itertools import accumulate
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchbandits.bandit.inputs import Arm, Names
-from torchbandits.bandit.pending import MOST_LISTED, Ids, Ticket
+from torchbandits.bandit.pending import MOST_LISTED, Ticket
 from torchbandits.data.codec import Context
 from torchbandits.limits import MAX_ARMS
 from torchbandits.policies.base import HostAnswer
@@ -18,8 +20,6 @@ from torchbandits.randomness import seeded_generator
 
 FINER = 2**-24  # a second uniform number fills the gaps between those of float32
 UNBOUNDED = np.array([[0.0], [-np.inf], [np.inf]])  # around a retriever's estimate
-
-_accumulate = np.add.accumulate
 
 Mask = np.ndarray | None  # over the arms of an offer; None stands for all
 
@@ -50,16 +50,12 @@ class Decision:
     def of(cls, ticket: Ticket, answer: HostAnswer, names: Names) -> Self:
         """The dictionaries are built from `answer` when they are first read."""
         decision = object.__new__(cls)
-        vars(decision).update(
-            id=ticket.id,
-            arm=ticket.arm,
-            propensity=ticket.propensity,
-            certified=answer.certified,
-            map=answer.map,
-            slate=ticket.slate,
-            slot=ticket.slot,
-            _found=(answer, names),
-        )
+        fields = decision.__dict__  # the class is frozen
+        fields["id"], fields["arm"], fields["propensity"] = ticket.id, ticket.arm, ticket.propensity
+        fields["certified"], fields["map"] = answer.certified, answer.map
+        fields["_found"] = answer, names
+        if ticket.slate is not None:
+            fields["slate"], fields["slot"] = ticket.slate, ticket.slot
         return decision
 
     def __getattr__(self, name: str) -> Any:
@@ -77,7 +73,8 @@ class Decision:
         return vars(self)[name]
 
 
-class Request(NamedTuple):
+@dataclass(slots=True)
+class Request:
     """`Bandit.choose_slate` explains each. `size` is None for a single decision."""
 
     context: Context
@@ -109,6 +106,8 @@ class Offer:
     costs: np.ndarray | None = None
     scored: np.ndarray | None = None
     rough: np.ndarray | None = None
+    slate: str | None = None  # the id of its first decision
+    filled: int = 0  # slots
 
     def among(self, left: Mask, pacer: Pacer | None) -> tuple[Mask, HostAnswer]:
         """Those of the arms `left` that can be afforded, and an answer that counts their cost."""
@@ -150,56 +149,54 @@ class Offer:
         return answer._replace(probabilities=(1 - floor) * answer.probabilities + floor * even)
 
     def draw(
-        self,
-        time: float,
-        floor: float,
-        ids: Ids,
-        random: "UniformNumbers",
-        pacer: Pacer | None,
-        decisions: list[Decision],
-        tickets: list[Any],
-    ) -> None:
-        """Fill each slot from the arms that are left, charge `pacer`, and add to the two lists.
+        self, id: str, time: float, floor: float, random: "UniformNumbers", pacer: Pacer | None
+    ) -> tuple[Ticket, Decision]:
+        """Draw one of the `available` arms, and charge `pacer`. A slate's arm leaves the offer.
 
         A share `floor` of the draws is uniform over all that can be afforded, scored or not.
         """
-        left, names, scored, size = self.available, self.names, self.scored, self.request.size
-        slate = None
-        for slot in range(size or 1):
-            allowed, answer = self.among(left, pacer)
-            if floor and random.next() < floor:
-                among = range(len(names)) if allowed is None else np.flatnonzero(allowed)
-                place = int(among[int((random.next() + FINER * random.next()) * len(among))])
-            else:  # as `policies.base.draw` does
-                cumulative = _accumulate(answer.probabilities, dtype=np.float64)
-                place = int(cumulative.searchsorted((1 - random.next()) * cumulative.item(-1)))
-                place = place if scored is None else scored.item(place)
-            if scored is None or len(names) <= MAX_ARMS:
-                places, listed, at = None, tuple(names), place
-            else:
-                places = np.union1d(scored, [place])
-                listed, at = _picked(names, places), int(places.searchsorted(place))
-            if floor or scored is not None:
-                answer = self.completed(answer, allowed, floor, places)
-            propensity = min(answer.probabilities.item(at), 1.0)
-            offered = listed if len(listed) <= MOST_LISTED else len(listed)
-            ticket = Ticket(
-                ids.new(), time, names[place], propensity, offered, self.request.context
-            )
-            ticket.kept = self.kept
-            if allowed is not None:
-                _note_offer(ticket, self, allowed, place)
-            if self.features_of is not None:
-                ticket.features = self.features_of(place)
-            if pacer is not None and self.costs is not None:
-                ticket.cost = self.costs.item(place)
-                pacer.charge(torch.from_numpy(self.costs[place : place + 1]))
-            if size is not None:
-                ticket.slate, ticket.slot = (slate := slate or ticket.id), slot
-                left = np.ones(len(names), bool) if left is None else left.copy()
-                left[place] = False
-            decisions.append(Decision.of(ticket, answer, listed))
-            tickets.append(ticket)
+        names, scored, allowed = self.names, self.scored, self.available
+        if pacer is None and scored is None:
+            answer = self.answer(allowed)
+        else:
+            allowed, answer = self.among(allowed, pacer)
+        chances = answer.probabilities.tolist()
+        if floor and random.next() < floor:
+            among = range(len(names)) if allowed is None else np.flatnonzero(allowed)
+            place = int(among[int((random.next() + FINER * random.next()) * len(among))])
+        else:  # as `policies.base.draw` does
+            cumulative = [*accumulate(chances)]
+            place = bisect_left(cumulative, (1 - random.next()) * cumulative[-1])
+            place = place if scored is None else scored.item(place)
+        if scored is None or len(names) <= MAX_ARMS:
+            places, listed, at = None, tuple(names), place
+        else:
+            places = np.union1d(scored, [place])
+            listed, at = _picked(names, places), int(places.searchsorted(place))
+        if floor or scored is not None:
+            answer = self.completed(answer, allowed, floor, places)
+            chances = answer.probabilities.tolist()
+        propensity = chances[at] if chances[at] < 1 else 1.0
+        offered = listed if len(listed) <= MOST_LISTED else len(listed)
+        ticket = Ticket(id, time, names[place], propensity, offered, self.request.context)
+        ticket.kept = self.kept
+        if allowed is not None:
+            _note_offer(ticket, self, allowed, place)
+        if self.features_of is not None:
+            ticket.features = self.features_of(place)
+        if pacer is not None and self.costs is not None:
+            ticket.cost = self.costs.item(place)
+            pacer.charge(torch.from_numpy(self.costs[place : place + 1]))
+        if self.request.size is not None:
+            self._fill_slot(ticket, place)
+        self.filled += 1
+        return ticket, Decision.of(ticket, answer, listed)
+
+    def _fill_slot(self, ticket: Ticket, place: int) -> None:
+        self.slate, left = self.slate or ticket.id, self.available
+        ticket.slate, ticket.slot = self.slate, self.filled
+        self.available = np.ones(len(self.names), bool) if left is None else left.copy()
+        self.available[place] = False
 
 
 class UniformNumbers:

@@ -5,8 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -16,8 +15,8 @@ from torchbandits.bandit.decisions import Decision, Offer, Request, UniformNumbe
 from torchbandits.bandit.inputs import ArmChange, UnknownError, as_cost
 from torchbandits.bandit.model import Example, Logged, Model
 from torchbandits.bandit.pending import (
+    INFERRED,
     MOST_PENDING,
-    Heard,
     Outcome,
     Patience,
     Pending,
@@ -67,29 +66,31 @@ class EveryArm:
         return replace(self, model=self.model.erased(is_erased))
 
     def offers(self, requests: Sequence[Request], spending: Spending | None) -> Iterable[Offer]:
-        model = self.model
-        features = model.features
-        arms, offers = features.arms, []
-        rows = features.columns([request.context for request in requests])
-        for at, request in enumerate(requests):
-            if request.candidates is not None:
-                raise ValueError(
-                    "candidates=… needs a catalogue: make the bandit with no arms, or with "
-                    "arm_features=… and shortlist=32"
-                )
-            mask = None if request.available is None else arms.mask_of(request.available)
-            if request.size is not None:
-                request.require_room(len(arms.names) if mask is None else int(mask.sum()))
-            row = rows[at] if len(requests) == 1 else rows[at].copy()
-            offer = Offer(
-                request, arms.names, mask, partial(model.answer, row), (features.stamp, row)
+        if len(requests) == 1:
+            return (
+                self._offer(requests[0], self.model.features.row(requests[0].context), spending),
             )
-            if arms.features is not None:
-                offer.features_of = arms.features_at
-            if spending is not None:
-                offer.costs = spending.expected(arms.names)
-            offers.append(offer)
-        return offers
+        rows = self.model.features.columns([request.context for request in requests])
+        # A ticket that kept a view would keep the whole batch.
+        return [self._offer(r, row.copy(), spending) for r, row in zip(requests, rows, strict=True)]
+
+    def _offer(self, request: Request, row: np.ndarray, spending: Spending | None) -> Offer:
+        model = self.model
+        arms, kept = model.features.arms, (model.features.stamp, row)
+        if request.candidates is not None:
+            raise ValueError(
+                "candidates=… needs a catalogue: make the bandit with no arms, or with "
+                "arm_features=… and shortlist=32"
+            )
+        mask = None if request.available is None else arms.mask_of(request.available)
+        if request.size is not None:
+            request.require_room(len(arms.names) if mask is None else int(mask.sum()))
+        offer = Offer(request, arms.names, mask, lambda left: model.answer(row, left), kept)
+        if arms.features is not None:
+            offer.features_of = arms.features_at
+        if spending is not None:
+            offer.costs = spending.expected(arms.names)
+        return offer
 
     def scores(self, contexts: Sequence[Context]) -> np.ndarray | None:
         features = self.model.features
@@ -112,7 +113,7 @@ class EveryArm:
             ):
                 then = arms.features | {ticket.arm: ticket.features}
                 shown = replace(features, arms=replace(arms, features=then))
-            ticket.kept = features.stamp, shown.columns([ticket.context])[0]
+            ticket.kept = features.stamp, shown.row(ticket.context)
         mask = None if ticket.offered is arms.names else arms.mask(ticket.offered)
         return ticket.context, ticket.kept[1], mask
 
@@ -222,9 +223,12 @@ class Learner:
         if source.model.policy is None:
             events.append(Rebuilt(source := source.started(requests[0])))
         pacer = None if spending is None else spending.trial_pacer()
-        floor, ids = self.settings.floor, self.pending.ids
         for offer in source.offers(requests, spending):
-            offer.draw(now, floor, ids, random, pacer, decisions, events)
+            while offer.filled < (offer.request.size or 1):
+                id = self.pending.ids.new()
+                ticket, decision = offer.draw(id, now, self.settings.floor, random, pacer)
+                events.append(ticket)
+                decisions.append(decision)
         if pacer is not None:
             events.append(pacer)
         return decisions, events
@@ -319,16 +323,19 @@ class Learner:
     def apply(self, events: Sequence[Event]) -> None:
         """A ticket, an outcome or a pacer can be applied twice. Any other is not tried again."""
         self.unfinished, pending = events, self.pending
-        for done, event in enumerate(events, 1):
+        for event in events:
             if type(event) is Ticket:
                 if event.id not in pending.waiting:
                     pending.add(event)
             elif type(event) is Outcome:
                 if event.id in pending.waiting and event.kind != CORRECTION:
-                    self._close(event)
+                    ticket = pending.close(event)
+                    if event.cost is not None:
+                        self._charge(ticket, event.cost)
             elif isinstance(event, Pacer):
                 self.spending.pacer = event  # type: ignore[union-attr]
             else:
+                done = next(at for at, each in enumerate(events, 1) if each is event)
                 self._teach()
                 # Arms that are refused leave nothing to finish.
                 self.unfinished = None if isinstance(event, ArmChange) else events[done:]
@@ -343,11 +350,10 @@ class Learner:
             self._teach()
             self.apply(self.unfinished)
 
-    def _close(self, outcome: Outcome) -> None:
-        ticket, spending = self.pending.close(outcome), self.spending
-        if outcome.cost is not None and spending is not None:
-            spending.correct(outcome.cost - (ticket.cost or 0))
-            spending.report(ticket.arm, outcome.cost)
+    def _charge(self, ticket: Ticket, cost: float) -> None:
+        if (spending := self.spending) is not None:
+            spending.correct(cost - (ticket.cost or 0))
+            spending.report(ticket.arm, cost)
             self.source.renew_costs([ticket.arm], spending)
 
     def _change(self, event: Any) -> None:
@@ -380,20 +386,19 @@ class Learner:
     def _teach(self) -> None:
         due = self.pending.due
         while True:
-            model = self.source.model
-            if len(model.history.unreviewed) >= model.history.due_at:
-                self.source.model = model.reviewed(self._fail)
+            if self.source.model.history.until_review <= 0:
+                self.source.model = self.source.model.reviewed(self._fail)
                 self.heartbeat()
             elif not due:
                 return
-            elif isinstance(heard := due[0], Trial):
-                self.source = self.source.in_trial(heard)
-                due.popleft()
-            else:
+            elif type(heard := due[0]) is Outcome:
                 self._teach_next(heard)
+            else:
+                self.source = self.source.in_trial(cast(Trial, heard))
+                due.popleft()
 
-    def _teach_next(self, heard: Heard) -> None:
-        ticket, reward, time, is_inferred = heard
+    def _teach_next(self, heard: Outcome) -> None:
+        ticket = heard.ticket
         try:
             self.source = source = self.source.settled(ticket)
             found = source.read(ticket)
@@ -404,10 +409,10 @@ class Learner:
             self.pending.due.popleft()
             return
         (context, columns, mask), tentative = found, source.model.fallback is not None
-        example = Example(
-            context, ticket.arm, reward, ticket.slot or 0, 0.0, ticket.id, time, tentative
+        reward, slot = heard.reward or 0.0, ticket.slot or 0
+        example = source.note(
+            Example(context, ticket.arm, reward, slot, 0.0, ticket.id, heard.time, tentative)
         )
-        example = source.note(example)
         if example.slot or example.record:
             source.model = source.model.with_room_for([example])
         policy, is_interrupted = source.model.policy, False
@@ -421,7 +426,7 @@ class Learner:
             if not is_interrupted:
                 self.pending.due.popleft()
         ticket.kept = None
-        if is_inferred:
+        if heard.kind == INFERRED:
             self.inferred.append(ticket)
 
     def _fail(self, message: str) -> None:

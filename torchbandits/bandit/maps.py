@@ -148,7 +148,7 @@ class Watch:
 
     def check(self) -> None:
         for name, (module, before) in self.known.items():
-            if (now := _sample(module)) != before:
+            if before and (now := _sample(module)) != before:
                 self.known[name] = module, now
                 name = name.removesuffix(INPUTS)
                 warnings.warn(

@@ -151,10 +151,13 @@ class Features:
 
     def columns(self, contexts: Sequence[Context]) -> np.ndarray:
         """`[contexts, arms or 1, columns]`"""
-        first = contexts[0]
-        if len(contexts) == 1 and type(first) is np.ndarray and self._takes_plain_vectors:
-            return self.pipeline.arrays(first[None])[None]
         return self._checked(self.pipeline.arrays(self._inputs(contexts)), len(contexts))
+
+    def row(self, context: Context) -> np.ndarray:
+        """`columns` of one context, `[arms or 1, columns]`."""
+        if type(context) is np.ndarray and self._takes_plain_vectors:
+            return self.pipeline.arrays(context[None])
+        return self.columns([context])[0]
 
     def with_appended(self, columns: np.ndarray, values: np.ndarray | float = 0.0) -> np.ndarray:
         """The columns that the policy sees. `values` broadcasts to `[..., APPENDED]`."""
@@ -225,7 +228,9 @@ class Features:
         return is_vector and self.arms.features is None and self.settings.steps.unit_length
 
     def _inputs(self, contexts: Sequence[Context]) -> Any:
-        if self._takes_plain_vectors and set(map(type, contexts)) == {np.ndarray}:
+        if self._takes_plain_vectors and (
+            isinstance(contexts, np.ndarray) or set(map(type, contexts)) == {np.ndarray}
+        ):
             return _batch(contexts)
         self._check_forms(contexts)
         return _batch([row for context in contexts for row in self.arms.inputs(context)])
@@ -255,7 +260,7 @@ def _batch(inputs: Sequence[Context]) -> Any:
     """Vectors as one array. If their shapes differ they stay a list, which the bank refuses."""
     if isinstance(inputs[0], np.ndarray):
         with suppress(ValueError):
-            return np.array(inputs)
+            return np.asarray(inputs)
     return inputs
 
 
@@ -305,7 +310,8 @@ class History:
     def __post_init__(self) -> None:
         count = len(self.unreviewed)
         review = count + REVIEW_EVERY - count % REVIEW_EVERY
-        self.due_at = review if self.settled else min(review, 1 << count.bit_length())
+        due_at = review if self.settled else min(review, 1 << count.bit_length())
+        self.until_review = due_at - count  # examples
 
     @classmethod
     def new(cls, memory: int, sample: Sequence[Context] = ()) -> Self:
@@ -313,12 +319,18 @@ class History:
         kept = [sample[step * len(sample) // count] for step in range(count)]
         return cls(deque(maxlen=memory), settled=bool(sample), sample=kept)
 
-    def remember(self, examples: Sequence[Example]) -> None:
-        self.memory += examples
-        self.unreviewed += examples
-        self.count += len(examples)
+    def remember(self, example: Example) -> None:
+        self.memory.append(example)
+        self.unreviewed.append(example)
+        self.count += 1
+        self.until_review -= 1
         if self.sample and len(self.memory) >= len(self.sample):
             self.sample = []
+
+    def note_review(self) -> None:
+        if self.settled or len(self.unreviewed) >= WARM_UP:
+            self.settled, self.unreviewed = True, []
+        self.__post_init__()
 
     def latest_contexts(self) -> list[Context]:
         return [*self.sample, *(example.context for example in self.memory)][-WARM_UP:]
@@ -332,8 +344,8 @@ class History:
 class Model:
     """A policy on its features. There is none before the first context gives the maps' widths.
 
-    Only `teach` changes a model. Every other change returns a new one, with a policy that has
-    inherited what this one learned. So a change that fails leaves no trace.
+    Only `teach` and a review change a model. Every other change returns a new one, with a policy
+    that has inherited what this one learned. So a change that fails leaves no trace.
     """
 
     features: Features
@@ -465,7 +477,7 @@ class Model:
         if features.appended_at is not None:
             columns = features.completed([example], columns[None])[0]
         self.run.update(columns, available, features.arms.positions[example.arm], example.reward)
-        self.history.remember((example,))
+        self.history.remember(example)
 
     def reviewed(self, on_failure: Callable[[str], None]) -> Self:
         """With the statistics brought up to date. If a map fails on new ones, the old ones stay."""
@@ -481,14 +493,10 @@ class Model:
                 if new.pipeline.late_width > features.pipeline.late_width:
                     model = self.changed(new, widened=True)
                 elif new is not features:
-                    (model := copy.copy(self)).features = new
+                    (model := copy.copy(self)).features = new  # which keeps its `run`
         except ValueError as error:
             on_failure(f"the features' statistics were not updated: {error}")
-        is_settled = history.settled or len(contexts) >= WARM_UP
-        model = copy.copy(model)  # which keeps its `run`
-        model.history = replace(
-            history, unreviewed=[] if is_settled else history.unreviewed, settled=is_settled
-        )
+        history.note_review()
         return model
 
     def in_trial(self, step: Trial) -> Self:
@@ -547,12 +555,14 @@ class Model:
         model, start = model.with_room_for(examples), 0
         while start < len(examples):
             history = model.history
-            stop = start + min(model.block, history.due_at - len(history.unreviewed))
+            stop = start + min(model.block, history.until_review)
             for block in model.blocks(examples[start:stop]):
-                for policy in filter(None, (model.policy, model.fallback)):
-                    policy.one_run().update_block(*block)
-            history.remember(examples[start:stop])
-            if len(history.unreviewed) >= history.due_at:
+                model.run.update_block(*block)
+                if model.fallback is not None:
+                    model.fallback.one_run().update_block(*block)
+            for example in examples[start:stop]:
+                history.remember(example)
+            if history.until_review <= 0:
                 model = model.reviewed(warnings.warn)
             start = stop
         return model

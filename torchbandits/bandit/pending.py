@@ -12,7 +12,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any
 
 from torchbandits.bandit.inputs import Arm, Names
 from torchbandits.data.codec import Context, ContextCodec
@@ -20,6 +20,7 @@ from torchbandits.data.journal.entries import DROP, EXPIRY, REWARD
 
 MOST_PENDING = 1_000_000  # unless the user has set a window or a limit
 KEPT, KEPT_BYTES = 4_096, 2**25  # limits on the latest decisions whose features are kept
+INFERRED = "inferred"  # the kind of an outcome that was never reported, and is in no journal
 MOST_LISTED = 100  # arms of an offer; more are only counted, so a ticket stays small
 
 Runs = list[tuple[int, int]]  # the starts and stops of sorted ranges that do not touch
@@ -67,7 +68,8 @@ _RECORDED = [each.name for each in fields(Ticket)[2:-2]]
 _PACKED = ("context", "features")
 
 
-class Outcome(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Outcome:
     """How a decision ended: the `kind` of its entry in a journal, and what it paid, if known."""
 
     kind: str
@@ -76,15 +78,7 @@ class Outcome(NamedTuple):
     reward: float | None = None
     cost: float | None = None
     silence_is_a_miss: bool = False  # the caller has said so, by `expired_reward=0`
-
-
-class Heard(NamedTuple):
-    """A reward that is to be learned."""
-
-    ticket: Ticket
-    reward: float
-    time: float
-    inferred: bool = False
+    ticket: Ticket = None  # type: ignore[assignment]  # once it is recorded
 
 
 class Trial(Enum):
@@ -128,6 +122,7 @@ class Patience:
     unlikely: float = 1e-4  # the chance below which a run of one outcome is no luck
     fewest_jumps: int = 4  # rewards of such a run that overtook the decision before theirs
     hits_to_infer: int = 16  # with no miss among them, before silence counts as one
+    fewest_grades: int = 3  # misses, from which on the rewards may be grades for a sample
     long_silence: int = 256  # decisions, after which fewer hits will do
     hits_to_judge: int = 32  # after the first miss, before the inferred misses are judged
     fewer_misses: float = 8.0  # times fewer than were inferred for each hit, which refutes them
@@ -147,10 +142,10 @@ class Ages:
     def add(self, age: int, half_life: int) -> None:
         self.total += 1
         self.count += 1
-        self.sum += age
-        self.squares += age * age
-        if age > self.longest:
-            self.longest = age
+        if age:
+            self.sum += age
+            self.squares += age * age
+            self.longest = max(self.longest, age)
         if self.total % half_life == 0:
             self.fade()
 
@@ -193,10 +188,15 @@ class Timing:
     jumps: int = 0
     run_began: int = 0  # the number of decisions at its first reward, and at its latest
     last_heard: int = 0
+    turned_at: int = 0  # the number of decisions at the reward before the run
+    longest_hits: int = 0  # of the runs that a miss has ended
 
     def note(self, is_hit: bool, age: int, jumped: bool, decisions: int) -> None:
         if is_hit is not self.run_is_hits:
-            self.run_is_hits, self.run, self.jumps, self.run_began = is_hit, 0, 0, decisions
+            if not is_hit and self.run > self.longest_hits:
+                self.longest_hits = self.run
+            self.run_is_hits, self.run, self.jumps = is_hit, 0, 0
+            self.turned_at, self.run_began = self.last_heard, decisions
         self.run += 1
         self.jumps += jumped
         self.last_heard = decisions
@@ -236,9 +236,10 @@ class Timing:
     def hears_only_hits(self, decisions: int, rewards: int, is_certain: bool) -> bool:
         """A long silence counts too, as a policy that learns no miss may stay on a dead arm."""
         patience, silence, age = self.patience, decisions - self.last_heard, self.usual_age(True)
-        if (
-            decisions - rewards - age < max(self.run, patience.hits_to_infer) / 2
-        ):  # the others may all be on their way
+        silent = decisions - rewards - age  # but for those that may be on their way
+        if silent < max(self.run, patience.hits_to_infer) / 2:
+            return False
+        if not is_certain and (self.run <= 2 * self.longest_hits or self._are_grades()):
             return False
         if is_certain or self.run >= patience.hits_to_infer:
             jumps = 1 if is_certain else None
@@ -246,6 +247,21 @@ class Timing:
             return self.is_one_sided(True, jumps) and decisions - self.run_began > age / 2
         is_long = silence > patience.long_silence + 4 * self.ages[1].longest
         return is_long and not self.ages[0].total and self.is_one_sided(True, fewest_jumps=2)
+
+    def _are_grades(self) -> bool:
+        """Whether as many decisions get a reward in the run of hits as before it.
+
+        Misses that are no longer reported would lower that share, and a bandit that has learned
+        to be right does not. This is the z-test of two proportions.
+        """
+        if self.ages[0].total < self.patience.fewest_grades:
+            return False
+        before, since = max(self.turned_at, 1), max(self.last_heard - self.turned_at, 1)
+        rewards = self.ages[0].total + self.ages[1].total
+        share = min(rewards / (before + since), 1)
+        deviation = math.sqrt(share * (1 - share) * (1 / before + 1 / since))
+        fall = (rewards - self.run) / before - self.run / since
+        return fall <= self.patience.deviations * deviation
 
     def end_upload(self) -> None:
         if self.youngest is not None:
@@ -269,9 +285,9 @@ class Pending:
     def __init__(self, patience: Patience, is_binary: bool) -> None:
         self.waiting: OrderedDict[str, Ticket] = OrderedDict()  # the oldest first
         self.by_serial: dict[int, Ticket] = {}
-        self.held: OrderedDict[int, Heard] = OrderedDict()
-        self.due: deque[Heard | Trial] = deque()
-        self.reported: deque[Heard] | None = None  # outside a trial
+        self.held: OrderedDict[int, Outcome] = OrderedDict()
+        self.due: deque[Outcome | Trial] = deque()
+        self.reported: deque[Outcome] | None = None  # outside a trial
         self.recent: deque[Ticket] = deque()  # whose features are kept
         self.ids, self.counts, self.is_binary = Ids(), Counts(), is_binary
         self.timing, self.inference = Timing(patience), Inference()
@@ -285,7 +301,7 @@ class Pending:
         """Whether this decision was rewarded, has expired, or was learned from a log."""
         return id in self.ids and id not in self.waiting
 
-    def rewards(self) -> list[Heard]:
+    def rewards(self) -> list[Outcome]:
         """Those that are held, or may be learned again."""
         return list({h.ticket: h for h in (*self.held.values(), *(self.reported or ()))}.values())
 
@@ -295,13 +311,13 @@ class Pending:
     # No function is called between the steps of a move below, so Ctrl-C cannot split one.
 
     def add(self, ticket: Ticket) -> None:
-        if not ticket.id.endswith(self.ids.token):
-            self.ids.add([ticket.id])
-        ticket.serial = self.counts.decisions
-        self.waiting[ticket.id] = self.by_serial[ticket.serial] = ticket
-        self.counts.decisions += 1
+        id, counts, recent = ticket.id, self.counts, self.recent
+        if not id.endswith(self.ids.token):
+            self.ids.add([id])
+        ticket.serial = counts.decisions
+        self.waiting[id] = self.by_serial[counts.decisions] = ticket
+        counts.decisions += 1
         if ticket.kept is not None:
-            recent = self.recent
             while recent and (
                 len(recent) >= KEPT or len(recent) * ticket.kept[1].nbytes > KEPT_BYTES
             ):
@@ -315,38 +331,32 @@ class Pending:
             self.timing.end_upload()
 
     def close(self, outcome: Outcome) -> Ticket:
-        kind, id, time, reward, _, silence_is_a_miss = outcome
-        ticket, counts, reported, inference = (
-            self.waiting[id],
-            self.counts,
-            self.reported,
-            self.inference,
-        )
-        serial, heard, is_held = ticket.serial, None, False
+        counts, inference, reward = self.counts, self.inference, outcome.reward
+        outcome.ticket = ticket = self.waiting[outcome.id]
+        serial, is_held = ticket.serial, False
         if reward is not None:
-            inference.is_certain, jumped = silence_is_a_miss, serial - 1 in self.by_serial
+            inference.is_certain, jumped = outcome.silence_is_a_miss, serial - 1 in self.by_serial
             self.timing.note(reward != 0, counts.decisions - 1 - serial, jumped, counts.decisions)
-            heard = Heard(ticket, reward, time)
             if jumped or self.held:
-                is_held = self._must_wait(heard)
-        del self.waiting[id], self.by_serial[serial]
-        if kind == REWARD:
+                is_held = self._must_wait(outcome)
+        del self.waiting[outcome.id], self.by_serial[serial]
+        if outcome.kind == REWARD:
             counts.rewards += 1
         else:
-            counts.expired += kind == EXPIRY
-            counts.dropped += kind == DROP
-            counts.filled_in += heard is not None
-        if heard is not None:
-            if reported is not None:
-                reported += (heard,)
+            counts.expired += outcome.kind == EXPIRY
+            counts.dropped += outcome.kind == DROP
+            counts.filled_in += reward is not None
+        if reward is not None:
+            if self.reported is not None:
+                self.reported += (outcome,)
             if is_held:
-                self.held[serial] = heard
+                self.held[serial] = outcome
             elif reward or serial >= inference.reached:
-                self.due += (heard,)
-            if reported is not None or inference.is_on:
-                self._judge(heard)
-        elif inference.is_on and kind != REWARD and serial >= inference.reached:
-            self._count_as_miss(ticket, time)
+                self.due += (outcome,)
+            if self.reported is not None or inference.is_on:
+                self._judge(outcome)
+        elif inference.is_on and outcome.kind != REWARD and serial >= inference.reached:
+            self._count_as_miss(ticket, outcome.time)
         if self.held:
             self._release_after(serial)
         if self.recent and self.recent[-1] is ticket:
@@ -378,22 +388,22 @@ class Pending:
         gone = set()
         self.recent.clear()
         for serial, heard in list(self.held.items()):
-            if is_erased(heard.ticket.id, heard.time):
+            if is_erased(heard.id, heard.time):
                 self._release(serial)
-                gone.add(heard.ticket.id)
+                gone.add(heard.id)
         for ticket in list(self.waiting.values()):
             if is_erased(ticket.id, ticket.time if self.is_inferred(ticket) else None):
                 self.close(Outcome(EXPIRY, ticket.id, ticket.time))
                 gone.add(ticket.id)
         if self.reported is not None:
-            gone |= {h.ticket.id for h in self.reported if is_erased(h.ticket.id, h.time)}
-            self.reported = deque(h for h in self.reported if h.ticket.id not in gone)
+            gone |= {h.id for h in self.reported if is_erased(h.id, h.time)}
+            self.reported = deque(h for h in self.reported if h.id not in gone)
         return gone
 
     def is_inferred(self, ticket: Ticket) -> bool:
         return ticket.serial < self.inference.reached
 
-    def _must_wait(self, heard: Heard) -> bool:
+    def _must_wait(self, heard: Outcome) -> bool:
         before, timing, is_hit = heard.ticket.serial - 1, self.timing, heard.reward != 0
         if before < self.inference.reached or not (before in self.by_serial or before in self.held):
             return False
@@ -406,7 +416,7 @@ class Pending:
         is_quick = timing.comes_sooner(is_hit) or (expects_other and timing.is_one_sided(is_hit))
         return is_quick and not self._is_overdue(heard)
 
-    def _is_overdue(self, heard: Heard) -> bool:
+    def _is_overdue(self, heard: Outcome) -> bool:
         """The decision before it may never end."""
         if heard.reward and self.inference.is_on:
             return False
@@ -462,11 +472,11 @@ class Pending:
             self._release_after(inference.reached - 1)
 
     def _count_as_miss(self, ticket: Ticket, time: float) -> None:
-        self.due += (Heard(ticket, 0.0, time, inferred=True),)
+        self.due += (Outcome(INFERRED, ticket.id, time, 0.0, ticket=ticket),)
         self.counts.inferred += 1
         self.inference.inferred += 1
 
-    def _judge(self, heard: Heard) -> None:
+    def _judge(self, heard: Outcome) -> None:
         """Once misses are reported, decide whether to go on inferring, and how the trial ends."""
         inference, timing, reported = self.inference, self.timing, self.reported
         if not (heard.reward or inference.is_certain or timing.comes_sooner(True)):
@@ -513,8 +523,8 @@ class Pending:
     def record(self) -> dict[str, Any]:
         """All but the `tickets`. Nothing is due between calls."""
 
-        def listed(rewards: Iterable[Heard]) -> list[dict[str, Any]]:
-            return [each._asdict() | {"ticket": each.ticket.id} for each in rewards]
+        def listed(rewards: Iterable[Outcome]) -> list[dict[str, Any]]:
+            return [{"id": each.id, "time": each.time, "reward": each.reward} for each in rewards]
 
         timing = {key: value for key, value in asdict(self.timing).items() if key != "patience"}
         return {
@@ -529,12 +539,12 @@ class Pending:
     def restore(self, record: dict[str, Any], tickets: Iterable[Ticket]) -> None:
         by_id = {ticket.id: ticket for ticket in tickets}
         held, reported = (
-            [Heard(**each | {"ticket": by_id[each["ticket"]]}) for each in record[key] or ()]
+            [Outcome(REWARD, **each, ticket=by_id[each["id"]]) for each in record[key] or ()]
             for key in ("held", "reported")
         )
         self.held = OrderedDict((heard.ticket.serial, heard) for heard in held)
         self.reported = None if record["reported"] is None else deque(reported)
-        ended = {heard.ticket.id for heard in held + reported}
+        ended = {heard.id for heard in held + reported}
         self.waiting = OrderedDict(each for each in by_id.items() if each[0] not in ended)
         self.by_serial = {ticket.serial: ticket for ticket in self.waiting.values()}
         self.ids.restore(record["ids"])
@@ -559,8 +569,8 @@ class Ids:
         self.token, self.issued = secrets.token_hex(8), 0
 
     def new(self) -> str:
-        self.issued += 1
-        return f"{self.issued - 1}-{self.token}"
+        serial, self.issued = self.issued, self.issued + 1
+        return f"{serial}-{self.token}"
 
     def __contains__(self, id: str) -> bool:
         if not (parts := _ID.fullmatch(id)):

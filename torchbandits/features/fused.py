@@ -17,6 +17,7 @@ from torchbandits import kernels
 from torchbandits.features.bank import FeatureBank
 from torchbandits.features.contexts import Contexts
 from torchbandits.features.maps.compose import (
+    BATCH,
     BothForms,
     Concatenate,
     Evaluation,
@@ -57,6 +58,7 @@ class FusedMaps:
         self.outputs: list[int] = []  # each map's slot
         self._slots: dict[tuple[int, int], int] = {}
         self._layers: dict[int, tuple[SmallLayers, int]] = {}  # by their input, with their slot
+        self._rows: set[int] = set()  # the slots that hold arrays `[batch, width]` of `dtype`
         self._inputs: dict[Fitted, int] = {}  # the slot that each fitted step reads
         scalings, constants, self.widths = [], [], []
         for module, width in zip(bank.maps, bank.widths.tolist(), strict=True):
@@ -73,14 +75,15 @@ class FusedMaps:
         steps = (part for part in bank.maps.modules() if isinstance(part, Fitted))
         ranges = {step: step.usual_range(bounded) for step in steps}
         self.ranges = {s: usual for s, usual in ranges.items() if usual is not None or s.has_quiet}
-        self.finish = kernels.features.finish
+        self.finish, self.is_direct = kernels.features.finish, self.outputs == [0]
+        self.most_rows = BATCH if self.calls_modules else math.inf  # as the bank promises them
 
     def __call__(self, numbers: ndarray, raw: ndarray | None = None) -> ndarray | None:
         """`[batch, *shape]` -> `[batch, columns]`"""
         if numbers.shape[1:] != self.shape:
             return None
         flat = numbers if numbers.ndim == 2 else numbers.reshape(len(numbers), -1)
-        if self.outputs != [0]:
+        if not self.is_direct:
             values = self._run(numbers, flat, self.outputs, raw) or []
             if [each.shape for each in values] != [(len(flat), width) for width in self.widths]:
                 return None
@@ -141,9 +144,17 @@ class FusedMaps:
             forms = [self._slot(self._unrolled(part)) for part in module.parts]
             self.calls.append((partial(_joined, module, forms, self.like), slice(None)))
             return len(self.calls) + 1
-        call = self._call(module)
         if isinstance(module, Fitted):
             self._inputs[module] = source
+        quick = module.on_arrays(self.like) if isinstance(module, Step) else None
+        if quick is np.asarray and source in self._rows:
+            return source
+        call: Callable[[Any], Any]
+        if quick is None:
+            self.calls_modules, call = True, partial(_on_tensor, self._call_on_tensors(module))
+        else:
+            call = quick if source in self._rows else partial(_on_rows, quick, self.dtype)
+            self._rows.add(len(self.calls) + 2)
         if is_small_layer(module, self.like.dtype):
             if source not in self._layers:
                 self.calls.append((layers := SmallLayers(self.dtype), source))
@@ -152,12 +163,6 @@ class FusedMaps:
             call = layers.add(module, call)
         self.calls.append((call, source))
         return len(self.calls) + 1
-
-    def _call(self, module: nn.Module) -> Callable[[Any], Any]:
-        if isinstance(module, Step) and (quick := module.on_arrays(self.like)):
-            return lambda x: quick(np.ascontiguousarray(_array(x).reshape(len(x), -1), self.dtype))
-        self.calls_modules, call = True, self._call_on_tensors(module)
-        return lambda x: call(torch.from_numpy(x) if type(x) is ndarray else x)
 
     def _call_on_tensors(self, module: nn.Module) -> Callable[[Any], Any]:
         like, split = self.like, self.bank.split
@@ -170,6 +175,14 @@ class FusedMaps:
         if first_weight(module) is None:
             return lambda x: module(x.clone() if isinstance(x, Tensor) else x)
         return lambda x: module(cast_for(x, module) if isinstance(x, Tensor) else x)
+
+
+def _on_rows(call: Callable[[ndarray], ndarray], dtype: np.dtype, x: Tensor | ndarray) -> ndarray:
+    return call(np.ascontiguousarray(_array(x).reshape(len(x), -1), dtype))
+
+
+def _on_tensor(call: Callable[[Any], Any], x: Any) -> Any:
+    return call(torch.from_numpy(x) if type(x) is ndarray else x)
 
 
 def _array(values: Tensor | ndarray) -> ndarray:

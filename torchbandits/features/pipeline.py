@@ -31,6 +31,7 @@ from torchbandits.features.maps.learned import NetworkInputs
 from torchbandits.features.maps.matching import Bilinear
 from torchbandits.features.maps.steps import Constant, Fitted, Intercept, Rescale, Step, use_recipe
 from torchbandits.features.rows import ActionColumns, RowEncoder, Split
+from torchbandits.kernels import kernels_enabled
 from torchbandits.limits import MAX_CELLS, require_within
 from torchbandits.problem import Layout
 from torchbandits.randomness import seeded_generator
@@ -228,14 +229,12 @@ class Pipeline:
         return torch.cat([columns[:, :own], late, columns[:, own:]], -1)
 
     def arrays(self, batch: Any) -> np.ndarray:
-        """The same on the host, and quicker for a few vectors or rows on a CPU."""
-        is_quick = len(batch) <= BATCH and kernels.kernels_enabled()
-        if (
-            is_quick
-            and (fused := self._fused)
-            and (found := self._quickly(fused, batch)) is not None
-        ):
-            return found
+        """The same on the host, and quicker for vectors or rows on a CPU."""
+        fused = self._fused
+        if fused is not None and len(batch) <= fused.most_rows and kernels_enabled():
+            found = fused(batch) if type(batch) is np.ndarray else self._quickly(fused, batch)
+            if found is not None:
+                return found
         contexts = self.encode(batch)
         columns = self(contexts).cpu().numpy()
         if self._fused is None and contexts.kind == "numbers" and kernels.applies(self.bank.like):
@@ -245,8 +244,6 @@ class Pipeline:
         return columns
 
     def _quickly(self, fused: FusedMaps, batch: Any) -> np.ndarray | None:
-        if type(batch) is np.ndarray:
-            return fused(batch)
         if not ((type(batch) is list and type(batch[0]) is dict) or holds_rows(batch)):
             numbers = as_contexts(batch).numbers
             return None if numbers is None else fused(numbers.numpy())

@@ -74,19 +74,26 @@ def scale(x: ndarray, scaling: ndarray) -> ndarray:
 
 @kernel
 def ranks(x: ndarray, knots: ndarray, unit: float, ramps: ndarray) -> ndarray:
-    """`Ranks` on `[rows, inputs]`, by a search without branches in `[inputs, count]`."""
-    found, count = np.empty_like(x), knots.shape[1]
-    for at in range(x.shape[1]):
-        for row in range(len(x)):
-            value, left = x[row, at], count
-            below = up_to = np.uint64(0)
-            while left > 1:
-                half = np.uint64(left >> 1)
-                below += half * np.uint64(knots[at, below + half] < value)
-                up_to += half * np.uint64(knots[at, up_to + half] <= value)
-                left -= left >> 1
-            last = int(knots[at, below] < value) + int(knots[at, up_to] <= value)
-            found[row, at] = (np.int64(below + up_to) + last - count) * unit + 0 * value
+    """`Ranks` on `[rows, inputs]`, by a search without branches in `[inputs, count]`.
+
+    All inputs take each step together, so that no load waits for the one before it.
+    """
+    found, (inputs, count) = np.empty_like(x), knots.shape
+    below, up_to = np.empty(inputs, np.uint64), np.empty(inputs, np.uint64)
+    for row in range(len(x)):
+        left = count
+        for at in range(inputs):
+            below[at] = up_to[at] = 0
+        while left > 1:
+            half = np.uint64(left >> 1)
+            for at in range(inputs):
+                below[at] += half * np.uint64(knots[at, below[at] + half] < x[row, at])
+                up_to[at] += half * np.uint64(knots[at, up_to[at] + half] <= x[row, at])
+            left -= left >> 1
+        for at in range(inputs):
+            value = x[row, at]
+            last = int(knots[at, below[at]] < value) + int(knots[at, up_to[at]] <= value)
+            found[row, at] = (np.int64(below[at] + up_to[at]) + last - count) * unit + 0 * value
     _climb(x, ramps, found)
     return found
 

@@ -1,11 +1,9 @@
 """The interface of every policy, and the one place where an arm is drawn."""
 
-import copy
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
@@ -266,21 +264,6 @@ def _checking_offers(method: Function) -> Function:
     return cast(Function, checked)
 
 
-@contextmanager
-def _choices_undone(policy: Policy) -> Iterator[None]:
-    parts = list(policy.modules())
-    streams = [(part, part.get_extra_state()) for part in parts if isinstance(part, Randomness)]
-    moved = [(part, name) for part in parts for name in getattr(part, "moved_by_choice", ())]
-    values = [copy.deepcopy(getattr(*entry)) for entry in moved]
-    try:
-        yield
-    finally:
-        for stream, state in streams:
-            stream.set_extra_state(state)
-        for entry, value in zip(moved, values, strict=True):
-            setattr(*entry, value)
-
-
 def _all_finite(values: ndarray) -> object:
     return np.isfinite(values).all()
 
@@ -326,9 +309,8 @@ class OneRun:
             self.update(row, None, arm, reward)
 
     def scores(self, columns: ndarray) -> ndarray | None:
-        """Those of `answer`, `[rows, arms or 1, columns]` -> `[rows, arms]`. No state changes."""
-        with _choices_undone(self.policy):
-            found = [self.answer(row, None).estimates for row in columns]
+        """Those of `answer`, `[rows, arms or 1, columns]` -> `[rows, arms]`."""
+        found = [self.answer(row, None).estimates for row in columns]
         scores = [estimates[0] for estimates in found if estimates is not None]
         return (
             np.reshape(scores, (-1, self.policy.problem.arms))
