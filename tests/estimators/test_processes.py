@@ -45,9 +45,15 @@ def dense_process(covariance, x, y, at, prior, budget):
 
 
 def teach(block, played, arm, target, noise=0.0):
-    targets = torch.as_tensor(target).double().view(-1, 1, 1)
-    targets = targets.expand(-1, len(block.columns), len(block.priors))
+    targets = torch.as_tensor(target).to(played).view(-1, 1).expand(-1, len(block.priors))
     block.learn(played, torch.as_tensor(arm).view(-1), targets, 0 * targets + noise)
+
+
+def predicted(block, columns):
+    """Means and variances, `[2, runs, models, arms, priors]`."""
+    return (
+        torch.stack(block.predict(columns)).unflatten(-1, (len(block.columns), -1)).transpose(2, 3)
+    )
 
 
 def taught(covariance, budget, per_arm, dtype, rounds=50, offsets=None):
@@ -56,7 +62,9 @@ def taught(covariance, budget, per_arm, dtype, rounds=50, offsets=None):
     columns = (torch.randn(shape, generator=generator) / 4).to(dtype)
     arms = torch.randint(ARMS, (rounds, RUNS), generator=generator)
     targets = torch.randn(rounds, RUNS, generator=generator).double()
-    block = Processes(covariance, INDEX, RUNS, ARMS if per_arm else None, budget, dtype, offsets)
+    block = Processes(
+        [covariance] * 2, INDEX, RUNS, ARMS if per_arm else None, budget, dtype, offsets
+    )
     for row, arm, target in zip(columns, arms, targets, strict=False):
         teach(block, row.expand(-1, ARMS, -1)[torch.arange(RUNS), arm], arm, target)
     return block, columns, arms, targets
@@ -76,7 +84,7 @@ def test_means_and_variances_are_the_dense_posterior(per_arm, shape, budget, dty
     covariance = Covariance(shape, PRIORS, NO_FLOORS, rate=0.7, constant=0.2)
     offsets = torch.linspace(-1, 1, 2 * ARMS * 19).view(2, ARMS, 19)[:, : ARMS if per_arm else 1]
     block, columns, arms, targets = taught(covariance, budget, per_arm, dtype, offsets=offsets)
-    found = torch.stack([part.double() for part in block.predict(columns[-1])], -1)
+    found = predicted(block, columns[-1]).double().movedim(0, -1)
     columns = columns.double().expand(-1, -1, ARMS, -1)
     for run, model, arm, p in torch.cartesian_prod(*map(torch.arange, (RUNS, 2, ARMS, 2))).tolist():
         played = columns[torch.arange(len(arms)), run, arms[:, run]][:, INDEX[model]]
@@ -93,7 +101,7 @@ def test_means_and_variances_are_the_dense_posterior(per_arm, shape, budget, dty
 
 
 def test_a_filling_dictionary_takes_only_new_and_surprising_rows():
-    block = Processes(Covariance("gaussian", (5.0,), (0,)), INDEX[:1], 1, 1, 10, torch.float64)
+    block = Processes([Covariance("gaussian", (5.0,), (0,))], INDEX[:1], 1, 1, 10, torch.float64)
     rows, sizes = 3 * torch.eye(38, dtype=torch.float64)[19:, None], []
     for row, target in [*((at, 0.0) for at in range(8)), (8, 2.0), (8, -5.0), (8, 5.0)]:
         teach(block, rows[row], 0, target, noise=1.0)
@@ -103,21 +111,21 @@ def test_a_filling_dictionary_takes_only_new_and_surprising_rows():
 
 def test_a_process_with_a_floor_follows_a_change():
     covariance = Covariance("gaussian", (5.0, 5.0), (0, 0.1))
-    block, row = Processes(covariance, INDEX[:1], 1, 1, 4, torch.float32), torch.zeros(1, 38)
+    block, row = Processes([covariance], INDEX[:1], 1, 1, 4, torch.float32), torch.zeros(1, 38)
     for target in [0.0] * 120 + [1.0] * 40:
         teach(block, row, 0, target)
     means, variances = block.predict(row[None])
     assert means.flatten().tolist() == pytest.approx([0.25, 1], abs=0.03)
-    assert variances[0, 0, 0, 1] > 0.1
+    assert variances[0, 0, 1] > 0.1
 
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_relevance_finds_the_features_that_matter(fused):
     x = torch.randn(200, 1, 38, generator=torch.Generator().manual_seed(0))
     arms = (torch.arange(200) % 2)[:, None]
-    targets = (x[:, :, 24] * (2 * arms - 1)).double()[..., None, None]
+    targets = (x[:, :, 24] * (2 * arms - 1)).double()[..., None]
     block = Processes(
-        Covariance("laplace", (5.0,), (0,), scaling="relevance"), INDEX[:1], 1, 2, 40, x.dtype
+        [Covariance("laplace", (5.0,), (0,), scaling="relevance")], INDEX[:1], 1, 2, 40, x.dtype
     )
     with use_kernels(fused):
         block.relearn(x, arms, targets, 0 * targets)
@@ -134,9 +142,37 @@ def test_new_features_and_arms_leave_what_was_learned(budget):
     covariance = Covariance("laplace" if budget else "linear", PRIORS, NO_FLOORS)
     old, columns, _, _ = taught(covariance, budget, True, torch.float64, rounds=20)
     index = torch.cat([INDEX[1:], torch.tensor([[38, 39]])], 1)
-    new = Processes(covariance, index, RUNS, 4, 7, torch.float64)
+    new = Processes([covariance], index, RUNS, 4, 7, torch.float64)
     new.take_over(old, Reindex.between("ab", "b"), Reindex.between("xyz", "wzvx"))
-    found = torch.stack(new.predict(torch.nn.functional.pad(columns[-1], (0, 2))))[:, :, 0]
-    before = torch.stack(old.predict(columns[-1]))[:, :, 1]
+    found = predicted(new, torch.nn.functional.pad(columns[-1], (0, 2)))[:, :, 0]
+    before = predicted(old, columns[-1])[:, :, 1]
     torch.testing.assert_close(found[:, :, [3, 1]], before[:, :, [0, 2]])
     assert not found[0, :, [0, 2]].any()
+
+
+def test_models_of_one_block_learn_as_they_do_alone_and_keep_it_when_its_budget_grows():
+    covariances = [
+        Covariance("gaussian", (3.0,), (0,), 0.5),
+        Covariance("laplace", PRIORS, (0, 0.1)),
+    ]
+    together = Processes(covariances, INDEX, RUNS, ARMS, 5, torch.float64)
+    apart = [
+        Processes([each], index[None], RUNS, ARMS, 5, torch.float64)
+        for each, index in zip(covariances, INDEX, strict=True)
+    ]
+    generator = torch.Generator().manual_seed(0)
+    for x in torch.randn(30, RUNS, 38, generator=generator, dtype=torch.float64) / 4:
+        arm = torch.randint(ARMS, (RUNS,), generator=generator)
+        for block in together, *apart:
+            teach(block, x, arm, 4 * x[:, 0], noise=1.0)
+    expected = torch.cat([torch.stack(block.predict(x[:, None])) for block in apart], -1)
+    torch.testing.assert_close(torch.stack(together.predict(x[:, None])), expected)
+    fresh, arms = (
+        Processes(covariances[:1], INDEX[:1], RUNS, ARMS, 9, x.dtype),
+        Reindex.unchanged(ARMS),
+    )
+    for other, wanted in (fresh, 0 * expected[0, ..., :1]), (apart[0], expected[0, ..., :1]):
+        together.take_over(other, Reindex.between("a", "ab"), arms)
+        means = together.predict(x[:, None])[0]
+        torch.testing.assert_close(means, torch.cat([wanted, expected[0, ..., 1:]], -1))
+        assert together.budget == 9

@@ -7,17 +7,17 @@ import torch
 from torchbandits.estimators.trackers import COUNT, Trackers, Tracking, surprise
 
 ZERO = torch.zeros(1, dtype=torch.float64)
-NO_LEVEL = torch.zeros(2, 1, 1, COUNT, dtype=torch.float64)
 
 
 def trackers(row, width, arms):
     tracking = Tracking(rows=((*row, 1),) * COUNT)
-    return Trackers(tracking, torch.arange(width)[None], 1, arms, False, 1.0, torch.float64)
+    return Trackers(tracking, torch.arange(width)[None], 1, arms, 1.0, torch.float64)
 
 
 def teach(block, x, arm, target, idle=0):
-    given = ZERO.new_tensor(x)[None], torch.tensor([arm]), ZERO + target
-    block.learn(*given, NO_LEVEL, ZERO + idle, ZERO)
+    given = ZERO.new_tensor(x)[None], torch.tensor([arm]), ZERO + idle, ZERO
+    z, variance, learn = block.forecast(*given)
+    learn(*surprise(z, variance, ZERO + target, None)[2:])
 
 
 def predicted(block, x, idle=0):
@@ -52,7 +52,7 @@ def test_a_click_moves_a_logit_to_the_moments_of_its_posterior(mean, variance, c
     chances = 1 / (1 + np.exp(-z))
     posterior = prior * (chances if click else 1 - chances)
     centre = np.average(z, weights=posterior)
-    found = surprise(ZERO + mean, ZERO + variance, ZERO + click, True)
+    found = surprise(ZERO + mean, ZERO + variance, ZERO + click, ZERO + 1)
     chance, _, step, curvature = map(float, found)
     assert chance == pytest.approx(np.average(chances, weights=prior), rel=0.05)
     assert variance * step == pytest.approx(centre - mean, rel=0.07)
@@ -73,7 +73,7 @@ def test_priors_follow_the_features_that_matter_and_estimates_follow_the_priors(
     for arm, feature in np.ndindex(4, 2):
         for _ in range(5):
             teach(block, np.eye(2)[feature], arm, slopes[arm, feature] + 0.1 * random.normal())
-    block.fit_priors(torch.ones(1, 1, COUNT))
+    block.fit_priors(torch.ones(1, COUNT))
     priors = block.priors[0, 0, :, 0].numpy()
     assert priors[0] > 4
     assert priors[1] < 0.3

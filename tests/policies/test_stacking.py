@@ -1,10 +1,13 @@
 """Stacking: its two paths, its stored state, and its play on noisy, moving and wild rewards."""
 
+import pickle
 from unittest.mock import ANY
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from torchbandits import Bandit
 from torchbandits.environments import Labelled, Legendre
@@ -105,6 +108,72 @@ def test_the_torch_path_and_the_kernels_agree(facts):
                 policy.update(offer, arm, reward)
         torch.testing.assert_close(*answers, atol=1e-6, rtol=1e-6)
     torch.testing.assert_close(*(policy.state_dict() for policy in policies), atol=1e-6, rtol=1e-6)
+
+
+class Launches(TorchDispatchMode):
+    """The operators that would be launched on a GPU, and the largest result in float64."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.largest_double = [], 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        found, name = operator(*args, **kwargs or {}), operator.overloadpacket.__name__
+        if not (operator.is_view or "empty" in name or name == "_unsafe_view"):
+            self.names.append(name)
+            sizes = [
+                x.numel() for x in tree_leaves(found) if getattr(x, "dtype", 0) == torch.float64
+            ]
+            self.largest_double = max([self.largest_double, *sizes])
+        return found
+
+
+@pytest.mark.parametrize("facts", [{"reward": "binary"}, {"reward": "real", "per_arm": False}])
+def test_a_round_on_tensors_launches_few_operators_and_never_waits(facts):
+    problem = small_problem(arms=4, **facts)
+    policy = Stacking(problem, budget=40)
+    offer, arm, reward = next(random_rounds(problem, 1))
+    policy.rounds = 39  # between the rounds of its schedule
+    with use_kernels(False), Launches() as launches:
+        policy.distribution(offer)
+        policy.learn(offer, arm, reward)
+    assert len(launches.names) <= 1.05 * policy.launches < 500
+    assert not {"_local_scalar_dense", "nonzero", "equal"} & {*launches.names}
+    # Only the mixture and the tally are float64: nothing that grows with a width or a budget.
+    assert launches.largest_double <= 4 * problem.runs * problem.arms * len(policy.agents.names)
+
+
+@pytest.mark.parametrize(("unit", "centre"), [(1, 1e9), (1e-25, 0), (1e25, 0)])
+def test_sums_in_float64_take_rewards_that_float32_would_round_away_or_overflow(unit, centre):
+    problem, answers = small_problem(reward="real"), []
+    for scale, shift in (1, 0), (unit, centre):
+        policy = Stacking(problem, budget=6)
+        with use_kernels(False):
+            for offer, arm, reward in random_rounds(problem, 10):
+                policy.update(offer, arm, scale * reward + shift)
+            answer = policy.answer(offer)
+        answers.append([answer.probabilities, (torch.stack(answer[1:4]) - shift) / scale])
+    torch.testing.assert_close(*answers, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("facts", [{"reward": "binary"}, {"reward": "real", "per_arm": False}])
+def test_its_rounds_compile_whole_and_once_and_give_what_they_do_uncompiled(facts):
+    """The rounds cover reviews, new centres, new scales and the end of the first rounds' record."""
+    recipe = Recipe({"stacking schedule": {"rescale": [8, 32]}})
+    problem = small_problem(dtype=torch.float64, recipe=recipe, **facts)
+    eager, compiled = Stacking(problem, budget=6), Stacking(problem, budget=6)
+    compiled.compile_rounds()
+    for step, (offer, arm, reward) in enumerate(random_rounds(problem, 50)):
+        with (
+            use_kernels(False),
+            torch.compiler.set_stance("fail_on_recompile" if step else "default"),
+        ):
+            torch.testing.assert_close(compiled.distribution(offer), eager.distribution(offer))
+            for policy in eager, compiled:
+                policy.update(offer, arm, reward)
+    assert compiled._chances.graph is not None is not compiled._step.graph
+    torch.testing.assert_close(stored(pickle.loads(pickle.dumps(compiled))), stored(eager))
 
 
 def test_the_arrays_of_one_run_give_what_its_tensors_do():

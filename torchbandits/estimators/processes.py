@@ -7,17 +7,19 @@ noise's. A row that does not enter the dictionary is projected onto it, as in Cs
 (2002). Without a dictionary, k is 1 and then x, and the process is ridge regression.
 """
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.linalg import vecdot
 from torch.nn import functional
 
 from torchbandits import kernels
-from torchbandits.reindexing import Reindex, grid
-from torchbandits.state import Stateful, Tensors
+from torchbandits.estimators.stacked import Stacked
+from torchbandits.reindexing import Reindex
+from torchbandits.state import Tensors
 
 TINY = 1e-30
 TRIANGLES = ("whitener", "factor")
@@ -45,52 +47,39 @@ class Covariance:
     surprise_share: float = 0.5  # more of it, for each deviation of the noise in the row's error
     least_relevance: float = 0.05  # of the highest: a feature may matter only beside others
 
-
-class ProcessArrays(NamedTuple):
-    """A `Processes` as the kernels see it."""
-
-    columns: Any
-    offsets: Any
-    priors: Any
-    floors: Any
-    scales: Any
-    rows: Any
-    sizes: Any
-    whitener: Any
-    factor: Any
-    coefficients: Any
-    linear: bool
-    laplace: bool
-    per_arm: bool
-    rate: float
-    constant: float
-    nugget: float
-    free_share: float
-    surprise_share: float
-    first: int
+    def family(self) -> Self:
+        """Without what the models of one block may differ in."""
+        shape = "linear" if self.shape == "linear" else "gaussian"
+        scaling = "none" if self.scaling == "none" else "overall"
+        return replace(self, shape=shape, priors=(), floors=(), rate=1.0, scaling=scaling)
 
 
-class Processes(Stateful):
-    """One process for each run, map, group and prior. A group is one arm, or all of them.
+class Processes(Stacked):
+    """One process for each run, group and agent. A group is one arm, or all of them.
 
+    A model is a map with its entry of `covariances`, and has an agent for each prior of that.
     A `budget` of 0 rows keeps linear processes in ridge's form. `size` is the budget, or 1 + width.
     """
 
-    precise = ("priors", "floors")
-    columns: Tensor  # where each map's features lie, `[models, width]`
+    columns: Tensor  # where each model's features lie, `[models, width]`
     offsets: Tensor  # θ₀, `[models or 0, groups, width]`
-    priors: Tensor  # p, `[priors]`
-    floors: Tensor  # `[priors]`
+    rates: Tensor  # `[models]`
+    powers: Tensor  # of the differences that a distance sums, `[models]`
+    starts: Tensor  # each model's first agent, `[models + 1]`
+    lasts: Tensor  # and its last, `[models]`
+    owners: Tensor  # each agent's model, `[agents]`
+    priors: Tensor  # p, `[agents]`
+    floors: Tensor  # `[agents]`
     scales: Tensor  # of the features, `[runs, models, width]`
-    rows: Tensor  # the dictionaries, `[runs, models, groups, budget, width]`
-    sizes: Tensor  # the rows in use, `[runs, models, groups]`
-    whitener: Tensor  # R, `[runs, models, groups, budget, budget]`
-    factor: Tensor  # F, `[runs, models, groups, priors, size, size]`
-    coefficients: Tensor  # α, `[runs, models, groups, priors, size]`
+    rows: Tensor  # the dictionaries, `[runs, groups, models, budget, width]`
+    sizes: Tensor  # the rows in use, `[runs, groups, models]`
+    whitener: Tensor  # R, `[runs, groups, models, budget, budget]`
+    factor: Tensor  # F, `[runs, groups, agents, size, size]`
+    coefficients: Tensor  # α, `[runs, groups, agents, size]`
 
     def __init__(
         self,
-        covariance: Covariance,
+        covariances: Sequence[Covariance],
         columns: Tensor,
         runs: int,
         arms: int | None,
@@ -99,81 +88,86 @@ class Processes(Stateful):
         offsets: Tensor | None = None,
     ) -> None:
         super().__init__()
-        self.covariance, self.per_arm = covariance, bool(arms)
+        self.covariances, self.family, self.per_arm = (
+            covariances,
+            covariances[0].family(),
+            bool(arms),
+        )
         (models, width), like = columns.shape, torch.empty(0, dtype=dtype, device="cpu")
-        offsets = like.new_zeros(0, arms or 1, width) if offsets is None else offsets.to(like)
-        self.register_buffer("columns", columns.contiguous(), persistent=False)
-        self.register_buffer("offsets", offsets.contiguous(), persistent=False)
-        for name in self.precise:
-            values = like.double().new_tensor(getattr(covariance, name))
-            self.register_buffer(name, values, persistent=False)
-        scale = max(width, 1) ** -0.5 if covariance.shape == "laplace" else 1.0
-        self.register_buffer("scales", like.new_full((runs, models, width), scale))
-        self.register_buffer("sizes", like.new_zeros(runs, models, arms or 1, dtype=torch.long))
+        starts = [0, *accumulate(len(each.priors) for each in covariances)]
+        self.parts = [*map(slice, starts, starts[1:])]
+        self.add_constants(
+            runs=torch.arange(runs, device="cpu"),
+            columns=columns,
+            offsets=like.new_zeros(0, arms or 1, width) if offsets is None else offsets.to(like),
+            rates=like.new_tensor([each.rate for each in covariances]),
+            powers=like.new_tensor([1 if each.shape == "laplace" else 2 for each in covariances]),
+            starts=columns.new_tensor(starts),
+            lasts=columns.new_tensor(starts[1:]) - 1,
+            owners=torch.repeat_interleave(columns.new_tensor(starts).diff()),
+            priors=like.new_tensor([prior for each in covariances for prior in each.priors]),
+            floors=like.new_tensor([floor for each in covariances for floor in each.floors]),
+        )
+        scales = max(width, 1) ** (self.powers / 2 - 1)
+        self.register_buffer("scales", scales[:, None].repeat(runs, 1, width))
+        self.register_buffer("sizes", columns.new_zeros(runs, arms or 1, models))
         self._make_room(budget)
 
     @property
     def budget(self) -> int:
         return self.rows.shape[-2]
 
-    def arrays(self, first: int) -> ProcessArrays:
-        """`first` is the place of the first of these agents among a policy's."""
-        c = self.covariance
-        flags = c.shape == "linear", c.shape == "laplace", self.per_arm
-        numbers = c.rate, c.constant, c.nugget, c.free_share, c.surprise_share
-        parts: Any = (*map(self.array, ProcessArrays._fields[:10]), *flags, *map(float, numbers))
-        return ProcessArrays._make((*parts, first))
-
     def predict(self, columns: Tensor) -> tuple[Tensor, Tensor]:
-        """Means and variances, `[runs, models, arms, priors]`, at an `Offer`'s columns."""
-        x = columns[:, :, self.columns].transpose(1, 2)
-        basis, own = self._basis(self.rows, self.sizes, x * self.scales.unsqueeze(2))
-        means = vecdot(self.coefficients, basis.unsqueeze(-2))
+        """Means and variances, `[runs, arms, agents]`, at an `Offer`'s columns."""
+        # Tensors are `[runs, groups, models or agents, rows of the offer, ·]`.
+        x = columns[:, None, :, self.columns].transpose(2, 3)
+        basis, own = self._basis(self.rows, x * self.scales[:, None, :, None])
+        spread = basis.expand(*self.sizes.shape, -1, -1).index_select(2, self.owners)
+        means = spread @ self.coefficients.unsqueeze(-1)
         if len(self.offsets):
-            means = means + vecdot(self.offsets, x).unsqueeze(-1)
-        variances = _squares(self.factor, basis)
+            means += (x @ self.offsets.transpose(0, 1).unsqueeze(-1))[:, :, self.owners]
+        variances = _squares(spread @ self.factor.mT)
         if self.budget:
-            explained = _squares(self.whitener.unsqueeze(-3), basis)
-            variances = variances + (own - explained).clamp_min(0)
+            variances += (own - _squares(basis @ self.whitener.mT)).relu()[:, :, self.owners]
+        means, variances = (part.squeeze(-1).mT.flatten(1, 2) for part in (means, variances))
         return means, self.priors * variances
 
     def learn(
         self, played: Tensor, arm: Tensor, targets: Tensor, noise: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Returns the means before, and the targets' variances in units of the noise's.
+        """Returns the means and variances from before.
 
-        `played` is `[runs, columns]`, and `arm` is `[runs]`, with -1 for none. The `targets`, the
-        variances of the `noise` and the results are `[runs, models, priors]`.
+        `played` is `[runs, columns]`, and `arm` is `[runs]`. The `targets`, the variances of the
+        `noise` and the results are `[runs, agents]`.
         """
-        active, covariance = (arm >= 0)[:, None], self.covariance
-        at = torch.arange(len(arm), device=arm.device), slice(None), arm.clamp_min(0) * self.per_arm
-        x, sizes, factor = played[:, self.columns], self.sizes[at], self.factor[at]
-        rows, coefficients, scaled = self.rows[at], self.coefficients[at], x * self.scales
-        basis, own = self._basis(rows, sizes, scaled)
-        means = vecdot(coefficients, basis.unsqueeze(-2))
+        # Tensors are `[runs, models or agents, 1, ·]`, of the group that was played.
+        at, x = (self.runs, arm if self.per_arm else 0), played[:, self.columns].unsqueeze(2)
+        factor, coefficients = self.factor[at], self.coefficients[at].unsqueeze(2)
+        rows, scaled = self.rows[at] if self.budget else self.rows, x * self.scales.unsqueeze(2)
+        basis, own = self._basis(rows, scaled)
+        spread = basis.index_select(1, self.owners)
+        means = spread @ coefficients.mT
         if len(self.offsets):
-            means = means + vecdot(self.offsets[:, at[2]].transpose(0, 1), x).unsqueeze(-1)
-        errors, unexplained = targets - means, self.priors.reciprocal()
+            means += (x @ self.offsets.transpose(0, 1)[at[1]].unsqueeze(-1))[:, self.owners]
+        errors, priors = targets[..., None, None] - means, self.priors[:, None, None]
+        unexplained = priors.reciprocal()
         if self.budget:
-            needed = (sizes.double() / self.budget - covariance.free_share) * noise[..., -1].sqrt()
-            earned = needed <= covariance.surprise_share * errors[..., -1].abs()
-            whitener = self.whitener[at]
-            slot, added, missed = _new_row(
-                whitener, basis, own, sizes, active & earned, covariance.nugget
-            )
-            self.whitener[at], factor = whitener + added, factor + added.unsqueeze(-3)
-            self.rows[at] = rows.addcmul(slot.unsqueeze(-1), scaled.unsqueeze(-2))
-            self.sizes[at] = sizes + slot.any(-1)
-            basis, unexplained = basis + slot * own, unexplained + missed
-        along = vecdot(factor, (basis * active.unsqueeze(-1))[..., None, None, :])
-        known = vecdot(along, along)
-        shrinking = (1 - self.floors / (self.priors * known + TINY)).clamp_min(1e-12)
-        self.factor[at], gain = _shrunk(factor, along, (unexplained / shrinking).to(along))
+            slot, row, missed = self._admit(at, basis, own, errors, noise)
+            self.rows[at] = rows.addcmul_(slot.mT, scaled)
+            factor.addcmul_(slot[:, self.owners].mT, row[:, self.owners])
+            spread = basis.lerp(own, slot).index_select(1, self.owners)
+            unexplained = unexplained + missed[:, self.owners]
+        along = spread @ factor.mT
+        squares = along.square()
+        known = squares.sum(-1, keepdim=True)
+        shrinking = 1 - self.floors[:, None, None] / (priors * known).clamp_min(TINY)
+        gain = _shrink(factor, along, squares, unexplained / shrinking.clamp_min(1e-12))
         variances = unexplained + known
-        self.coefficients[at] = coefficients + (errors / variances).to(gain).unsqueeze(-1) * gain
-        return means, variances * self.priors
+        self.factor[at] = factor
+        self.coefficients[at] = coefficients.addcmul_(errors / variances, gain).squeeze(2)
+        return means.flatten(1), (priors * variances - 1).flatten(1)
 
-    def reset(self) -> None:
+    def reset(self, *kept: str) -> None:
         """Forget all but the scales."""
         for part in self.rows, self.sizes, self.whitener, self.factor, self.coefficients:
             part.zero_()
@@ -182,142 +176,160 @@ class Processes(Stateful):
     def relearn(self, played: Tensor, arms: Tensor, targets: Tensor, noise: Tensor) -> None:
         """Fit the scales to past rounds, and learn those again.
 
-        The arguments are those of `learn`, with the rounds as a first dimension.
+        The arguments are those of `learn`, with the rounds as a first dimension. An arm that has
+        been removed is -1.
         """
         groups = (arms if self.per_arm else arms.clamp_max(0)).T
-        for model, index in enumerate(self.columns):
-            x = played[:, :, index].transpose(0, 1).double()
+        for model, (covariance, part) in enumerate(zip(self.covariances, self.parts, strict=True)):
+            x = played[:, :, self.columns[model]].transpose(0, 1).double()
             weights = torch.ones_like(x[:, 0])
-            if self.covariance.scaling == "relevance":
-                weights = relevance(x, groups, targets[:, :, model, 0].T, self.sizes.shape[-1])
-                weights += self.covariance.least_relevance * weights.amax(-1, keepdim=True) + TINY
-            self.scales[:, model] = scales_for(x, weights, self.covariance.shape == "laplace")
+            if covariance.scaling == "relevance":
+                weights = relevance(x, groups, targets[..., part.start].T, self.sizes.shape[1])
+                weights += covariance.least_relevance * weights.amax(-1, keepdim=True) + TINY
+            self.scales[:, model] = scales_for(x, weights, covariance.shape == "laplace")
         self.reset()
+        rounds = (arms >= 0).all(1).nonzero().squeeze(1)
+        past = played[rounds], arms[rounds], targets[rounds], noise[rounds]
         if kernels.applies(played, self.factor):
-            past = map(kernels.array, (played, arms, targets, noise))
-            kernels.processes.learn_rounds(self.arrays(0), *past)
+            kernels.processes.learn_rounds(kernels.processes.view(self), *map(kernels.array, past))
             return
-        for each in zip(played, arms, targets, noise, strict=True):
-            self.learn(*each)
+        for x, arm, target, variance in zip(*past, strict=True):
+            self.learn(x, arm, target.to(x), variance)
 
-    def take_over(self, other: "Processes", maps: Reindex, arms: Reindex) -> None:
-        """Copy what `other` has learned of the maps and arms that both have.
+    def take_over(self, other: "Processes", models: Reindex, arms: Reindex) -> None:
+        """Copy what `other` has learned of the models and arms that both have.
 
-        Maps may have gained features, which were zero until now. The budget becomes `other`'s.
-        Those that have lost features, as a learned one does with an arm, start afresh.
+        Maps may have gained features, which were zero until now. Those that have lost features,
+        as a learned one does with an arm, start afresh.
         """
         if (gained := self.scales.shape[-1] - other.scales.shape[-1]) < 0:
             return
-        if other.budget != self.budget:
-            self._make_room(other.budget)
-        groups, runs = arms if self.per_arm else Reindex.unchanged(1), slice(None)
-        scales = other.scales[:, maps.source]
-        added = scales.mean(-1, keepdim=True).expand(-1, -1, gained)
-        self.scales[:, maps.target] = torch.cat([scales, added], -1)
-        source, target = grid([maps.source, groups.source]), grid([maps.target, groups.target])
-        for name in "rows", "sizes", "whitener", "factor", "coefficients":
-            old, new = getattr(other, name), getattr(self, name)
-            corner = tuple(map(slice, old.shape[3:]))
-            new[(runs, *target, *corner)] = old[(runs, *source)]
+        self._adopt(other.budget)
+        groups = arms if self.per_arm else Reindex.unchanged(1)
+        for source, target in zip(models.source, models.target, strict=True):
+            scales, state = other.scales[:, source], self._state_of(target)
+            added = scales.mean(-1, keepdim=True).expand(-1, gained)
+            self.scales[:, target] = torch.cat([scales, added], -1)
+            for name, old in other._state_of(source).items():
+                if other.budget < self.budget:
+                    state[name][:, groups.target] = 0
+                state[name][:, groups.target, *map(slice, old.shape[2:])] = old[:, groups.source]
 
     def stored_map(self, model: int) -> Tensors:
-        """One map's state, for the groups that were `taught` and up to the last row in use.
+        """One model's state, for the groups that were `taught` and up to the last row in use.
 
         Triangles are written without their zeros.
         """
-        diagonals = self.factor[:, model].diagonal(0, -2, -1)
-        taught = (diagonals != self._first_deviations()).flatten(2).any(-1).any(0)
-        used = int(self.sizes[:, model].max()) if self.budget else self.factor.shape[-1]
-        found = {name: part[:, taught] for name, part in self._in_use(model, used).items()}
+        changed = self.factor.diagonal(0, -2, -1) != self._first_deviations()
+        taught = changed[:, :, self.parts[model]].flatten(2).any(-1).any(0)
+        used = int(self.sizes[..., model].max()) if self.budget else self.factor.shape[-1]
+        found = {name: part[:, taught] for name, part in self._state_of(model, used).items()}
         for name in TRIANGLES:
             found[name] = found[name][..., _triangle(found[name])]
         budget = self.sizes.new_tensor(self.budget)
         return found | {"scales": self.scales[:, model], "budget": budget, "taught": taught}
 
     def restore_map(self, model: int, tensors: Tensors) -> None:
-        if (budget := int(tensors["budget"])) != self.budget:
-            self._make_room(budget)
+        self._adopt(int(tensors["budget"]))
         self.scales[:, model], taught = tensors["scales"], tensors["taught"].to(self.sizes.device)
-        for name, part in self._in_use(model, tensors["coefficients"].shape[-1]).items():
+        for name, part in self._state_of(model, tensors["coefficients"].shape[-1]).items():
             values = part[:, taught]
-            values[..., _triangle(values) if name in TRIANGLES else slice(None)] = tensors[name].to(
-                part
-            )
+            places = _triangle(values) if name in TRIANGLES else slice(None)
+            values[..., places] = tensors[name].to(part)
             part[:, taught] = values
 
-    def _in_use(self, model: int, used: int) -> Tensors:
+    def _state_of(self, model: int, used: int | None = None) -> Tensors:
+        agents = self.parts[model]
         return {
-            "sizes": self.sizes[:, model],
-            "rows": self.rows[:, model, :, :used],
-            "whitener": self.whitener[:, model, :, :used, :used],
-            "factor": self.factor[:, model, :, :, :used, :used],
-            "coefficients": self.coefficients[:, model, :, :, :used],
+            "sizes": self.sizes[:, :, model],
+            "rows": self.rows[:, :, model, :used],
+            "whitener": self.whitener[:, :, model, :used, :used],
+            "factor": self.factor[:, :, agents, :used, :used],
+            "coefficients": self.coefficients[:, :, agents, :used],
         }
 
     def _first_deviations(self) -> Tensor:
-        """The diagonal of F before any reward, `[priors, size]`."""
+        """The diagonal of F before any reward, `[agents, size]`."""
         deviations = self.scales.new_full(self.coefficients.shape[-2:], not self.budget)
-        deviations[:, 0] *= (self.covariance.intercept / self.priors).sqrt()
+        deviations[:, 0] *= (self.family.intercept / self.priors).sqrt()
         return deviations
 
     def _make_room(self, budget: int) -> None:
-        batch, width, priors = self.sizes.shape, self.scales.shape[-1], len(self.priors)
+        """Start afresh with this budget."""
+        (models, width), agents = self.columns.shape, len(self.priors)
         size = budget or width + 1
         shapes = {
-            "rows": (budget, width),
-            "whitener": (budget, budget),
-            "factor": (priors, size, size),
-            "coefficients": (priors, size),
+            "rows": (models, budget, width),
+            "whitener": (models, budget, budget),
+            "factor": (agents, size, size),
+            "coefficients": (agents, size),
         }
         for name, shape in shapes.items():
-            self.register_buffer(name, self.scales.new_empty(*batch, *shape))
+            self.register_buffer(name, self.scales.new_empty(*self.sizes.shape[:2], *shape))
         self.reset()
 
-    def _basis(self, rows: Tensor, sizes: Tensor, x: Tensor) -> tuple[Tensor, Any]:
-        """k(x), `[..., size]`, and k(x, x), which is a number or `[..., 1]`."""
-        covariance = self.covariance
-        own: Any = 1.0
+    def _adopt(self, budget: int) -> None:
+        """Take this budget, unless some model already has rows and a larger one."""
+        if (more := budget - self.budget) and not self.sizes.any():
+            self._make_room(budget)
+        elif more > 0:
+            self.rows = functional.pad(self.rows, (0, 0, 0, more))
+            self.whitener = functional.pad(self.whitener, (0, more, 0, more))
+            self.factor = functional.pad(self.factor, (0, more, 0, more))
+            self.coefficients = functional.pad(self.coefficients, (0, more))
+
+    def _basis(self, rows: Tensor, x: Tensor) -> tuple[Tensor, Any]:
+        """k(x), `[..., models, points, size]`, and k(x, x).
+
+        Entries beyond the rows in use mean nothing: R, F and α are 0 there.
+        """
+        constant = self.family.constant
         if not self.budget:
-            return functional.pad(x, (1, 0), value=1.0), own
-        if covariance.shape == "linear":
-            basis, own = vecdot(rows, x.unsqueeze(-2)), vecdot(x, x).unsqueeze(-1)
-        else:
-            gaps = rows - x.unsqueeze(-2)
-            distances = gaps.abs().sum(-1) if covariance.shape == "laplace" else vecdot(gaps, gaps)
-            basis = (-covariance.rate * distances).exp()
-        used = torch.arange(self.budget, device=x.device) < sizes.unsqueeze(-1)
-        return (basis + covariance.constant) * used, own + covariance.constant
+            return functional.pad(x, (1, 0), value=1.0), None
+        if self.family.shape == "linear":
+            return x @ rows.mT + constant, _squares(x) + constant
+        gaps = (x.unsqueeze(-2) - rows.unsqueeze(-3)).abs_().pow_(self.powers[:, None, None, None])
+        basis = (gaps.sum(-1) * -self.rates[:, None, None]).exp() + constant
+        return basis, x.new_full((), 1 + constant)
+
+    def _admit(
+        self, at: Any, basis: Tensor, own: Tensor, errors: Tensor, noise: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Extend R for x, if that is new, and surprises the last prior enough for the room left.
+
+        Returns a mark at the place that x takes, if any, R's row there, and the variance missed.
+        """
+        family, whitener, sizes = self.family, self.whitener[at], self.sizes[at][..., None, None]
+        whitened = basis @ whitener.mT
+        residual = (own - _squares(whitened)).relu()
+        crowding = torch.add(-family.free_share, sizes, alpha=1 / self.budget)
+        surprise = family.surprise_share * errors[:, self.lasts].abs()
+        earned = crowding * noise[:, self.lasts, None, None].sqrt() <= surprise
+        enters = earned & (residual > family.nugget) & (sizes < self.budget)
+        slot = ((torch.arange(self.budget, device=sizes.device) == sizes) & enters).to(basis)
+        scale = (residual + family.nugget).rsqrt() * enters
+        row, explained = (slot - whitened @ whitener) * scale, residual * scale
+        self.whitener[at] = whitener.addcmul_(slot.mT, row)
+        self.sizes[at] = (sizes + enters).flatten(1)
+        return slot, row, residual.addcmul(explained, explained, value=-1)
 
 
 def _triangle(matrices: Tensor) -> Tensor:
     return matrices.new_ones(matrices.shape[-2:], dtype=torch.bool).tril()
 
 
-def _squares(triangles: Tensor, basis: Tensor) -> Tensor:
-    """‖Tk‖², `[runs, models, arms, priors]`. One group may serve all arms, and one k all groups."""
-    return torch.einsum("rmapij,rmaj->rmapi", triangles, basis).square().sum(-1)
+def _squares(vectors: Tensor) -> Tensor:
+    return vectors.square().sum(-1, keepdim=True)
 
 
-def _new_row(
-    whitener: Tensor, basis: Tensor, own: Any, sizes: Tensor, may_enter: Tensor, nugget: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """A mark at the row that x takes, if any, what R gains there, and the variance still missed."""
-    whitened = vecdot(whitener, basis.unsqueeze(-2))
-    residual = (own - whitened.square().sum(-1, keepdim=True)).clamp_min(0)
-    is_next = torch.arange(basis.shape[-1], device=basis.device) == sizes.unsqueeze(-1)
-    slot = (is_next & may_enter.unsqueeze(-1) & (residual > nugget)).to(basis)
-    row = (slot - (whitened.unsqueeze(-2) @ whitener).squeeze(-2)) * (residual + nugget).rsqrt()
-    missed = residual - slot.sum(-1, keepdim=True) * residual.square() / (residual + nugget)
-    return slot, slot.unsqueeze(-1) * row.unsqueeze(-2), missed
-
-
-def _shrunk(factor: Tensor, along: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Carlson's (1973) update, which keeps F triangular: the new F and FᵀFk, given Fk."""
-    variances = torch.cat([noise.unsqueeze(-1), along.square()], -1).cumsum(-1)
-    before, after = variances[..., :-1], variances[..., 1:]
-    gains = functional.pad(along.unsqueeze(-1) * factor, (0, 0, 1, 0)).cumsum(-2)
-    shrunk = factor - (along / before).unsqueeze(-1) * gains[..., :-1, :]
-    return shrunk * (before / after).sqrt().unsqueeze(-1), gains[..., -1, :]
+def _shrink(factor: Tensor, along: Tensor, squares: Tensor, noise: Tensor) -> Tensor:
+    """Carlson's (1973) update in place, which keeps F triangular. Returns FᵀFk, given Fk."""
+    variances = torch.cat([noise, squares], -1).cumsum(-1).mT
+    before, after = variances[..., :-1, :], variances[..., 1:, :]
+    gains = (along.mT * factor).cumsum(-2)
+    factor[..., 1:, :].addcmul_((along.mT / before)[..., 1:, :], gains[..., :-1, :], value=-1)
+    factor.mul_((before / after).sqrt())
+    return gains[..., -1:, :]
 
 
 def relevance(x: Tensor, groups: Tensor, rewards: Tensor, count: int) -> Tensor:

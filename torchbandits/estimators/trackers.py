@@ -15,17 +15,21 @@ Each slope's prior is learned from all arms, by the rule of MacKay (1992).
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchbandits.estimators.stacked import Stacked
 from torchbandits.reindexing import Reindex, grid
-from torchbandits.state import Stateful, Tensors
+from torchbandits.state import Tensors
 
 COUNT = 16  # trackers on a map, which the kernels compute on as one vector
 MODERATION = math.pi / 8  # E σ(z) is close to σ(m/√(1 + πv/8))
+OF_ARMS = "arm_intercepts", "arm_slopes"  # the stacks that have an axis of groups
+
+Learn = Callable[[Tensor, Tensor], None]  # takes the two derivatives of `surprise`
 
 
 @dataclass(frozen=True)
@@ -55,38 +59,12 @@ class Tracking:
     imagined_arms: float = 1.0  # that bear out a slope's first prior
 
 
-class TrackerArrays(NamedTuple):
-    """A `Trackers` as the kernels see it."""
-
-    columns: Any
-    settings: Any
-    intercepts: Any
-    intercept_variances: Any
-    slopes: Any
-    unknown: Any
-    centres: Any
-    priors: Any
-    shared: Any
-    shared_variances: Any
-    youth: Any
-    youth_variances: Any
-    logistic: bool
-    per_arm: bool
-    imagined_arms: float
-    first: int
-
-
-OF_ARMS = ("intercepts", "intercept_variances", "slopes", "unknown", "centres")
-OF_MAPS = ("priors", "shared", "shared_variances", "youth", "youth_variances")
-
-
-class Trackers(Stateful):
+class Trackers(Stacked):
     """A group is one arm, or all of them. Variances are `unit` times those of `tracking`.
 
-    Unless the trackers are `logistic`, variances are in units of the noise's.
+    Unless the trackers are logistic, variances are in units of the noise's.
     """
 
-    precise = ("settings",)
     columns: Tensor  # where each map's features lie, `[models, width]`
     settings: Tensor  # the prior variances of b and θ, and their rates, `[4, 16]`
     intercepts: Tensor  # b, `[runs, models, groups, 16]`
@@ -95,7 +73,7 @@ class Trackers(Stateful):
     unknown: Tensor  # the variance of θ, as a share of its prior's
     centres: Tensor
     priors: Tensor  # of θ, `[runs, models, width, 16]`
-    shared: Tensor  # w, `[runs, models, width, 16]`
+    shared: Tensor  # w
     shared_variances: Tensor
     youth: Tensor  # u, `[runs, models, 16]`
     youth_variances: Tensor
@@ -106,122 +84,121 @@ class Trackers(Stateful):
         columns: Tensor,
         runs: int,
         arms: int | None,
-        logistic: bool,
         unit: float,
         dtype: torch.dtype,
     ) -> None:
         super().__init__()
-        self.tracking, self.logistic, self.per_arm = tracking, logistic, bool(arms)
-        rows = torch.tensor(tracking.rows, dtype=torch.float64, device="cpu").T
+        self.tracking, self.per_arm = tracking, bool(arms)
+        rows = torch.tensor(tracking.rows, dtype=dtype, device="cpu").T
         intercept, slope, shared = unit * rows[:3]
         if not arms:  # one θ serves all arms, so w would be the same thing again
             slope, shared = slope + shared, 0 * shared
-        self.register_buffer("columns", columns.contiguous(), persistent=False)
         settings = torch.stack([intercept, slope, *rows[3:5]])
-        self.register_buffer("settings", settings, persistent=False)
-        self.first_values: dict[str, Any] = {
-            "intercept_variances": intercept,
-            "unknown": 1,
-            "priors": slope,
-            "shared_variances": shared,
-            "youth_variances": unit * tracking.youth,
-        }
-        (models, width), groups = columns.shape, arms or 1
-        shapes = 2 * [(groups,)] + 3 * [(groups, width)] + 3 * [(width,)] + 2 * [()]
-        for name, shape in zip(OF_ARMS + OF_MAPS, shapes, strict=True):
-            size = runs, models, *shape, COUNT
-            self.register_buffer(name, torch.empty(size, dtype=dtype, device="cpu"))
-        self.reset()
+        self.add_constants(
+            runs=torch.arange(runs, device="cpu"), columns=columns, settings=settings
+        )
+        (models, self.width), groups = columns.shape, arms or 1
 
-    def arrays(self, first: int) -> TrackerArrays:
-        """`first` is the place of the first of these agents among a policy's."""
-        facts = self.logistic, self.per_arm, float(self.tracking.imagined_arms), first
-        return TrackerArrays._make((*map(self.array, TrackerArrays._fields[:12]), *facts))
+        def like(*shape: int) -> Tensor:
+            return intercept.expand(runs, models, *shape, COUNT)
 
-    def reset(self) -> None:
-        for name in OF_ARMS + OF_MAPS:
-            getattr(self, name).copy_(torch.as_tensor(self.first_values.get(name, 0), device="cpu"))
+        self.add_stack("arm_intercepts", like(groups), intercepts=0, intercept_variances=intercept)
+        self.add_stack("arm_slopes", like(groups, self.width), slopes=0, unknown=1, centres=0)
+        self.add_stack(
+            "features", like(self.width), priors=slope, shared=0, shared_variances=shared
+        )
+        self.add_stack("newness", like(), youth=0, youth_variances=unit * tracking.youth)
 
     def predict(self, columns: Tensor, idle: Tensor, youth: Tensor) -> tuple[Tensor, ...]:
-        """z without the level, the variance of the arm's own part, and that of w·x.
+        """z without the level, the variance of the arm's own part, and that of any w·x.
 
         `columns` is `[runs or 1, arms or 1, columns]`. `idle` counts the rewards since each arm's
         last, and like `youth` it is `[runs, arms or 1]`. Results are `[runs, models, arms, 16]`.
         """
-        x = columns[:, :, self.columns].transpose(1, 2)
-        squares, youth = x.square(), youth[:, None, :, None]
-        kept, kept_slopes = self._kept(idle[:, None, :, None, None] * self.per_arm).unbind(-2)
-        variances = self.unknown * self.priors.unsqueeze(2)
-        links, prior = variances * self.centres, squares @ self.priors
-        at_zero = self.intercept_variances + (links * self.centres).sum(-2)
-        means = x @ self.shared + kept * self.intercepts + kept_slopes * _along(x, self.slopes)
-        own = (
-            self.settings[0].lerp(at_zero.double(), kept.square())
-            + prior.double().lerp(_along(squares, variances).double(), kept_slopes.square())
-            - 2 * kept * kept_slopes * _along(x, links)
-            + youth.square() * self.youth_variances.unsqueeze(2)
+        youth, drift = youth[:, None, :, None], self._kept(idle[:, None, :, None], 0)
+        (kept, kept_slopes), (kept_squared, slopes_squared) = drift, drift.square()
+        means = (kept * self.intercepts).addcmul(youth, self.youth.unsqueeze(2))
+        own = self.settings[0].lerp(self.intercept_variances, kept_squared)
+        own = own.addcmul(youth.square(), self.youth_variances.unsqueeze(2))
+        if not self.width:
+            return means, own
+        arms = max(columns.shape[1], self.slopes.shape[2])
+        x = (
+            columns.expand(len(self.runs), arms, -1)[:, :, self.columns]
+            .transpose(1, 2)
+            .contiguous()
         )
-        means = means + youth * self.youth.unsqueeze(2)
-        return means, own.clamp_min(0), squares @ self.shared_variances
+        squares, variances = x.square(), self.unknown * self.priors.unsqueeze(2)
+        links = variances * self.centres
+        means = (x @ self.shared + means).addcmul(kept_slopes, _along(x, self.slopes))
+        own = own + (squares @ self.priors).lerp(_along(squares, variances), slopes_squared)
+        own = own.addcmul(kept_squared, (links * self.centres).sum(-2))
+        own = own.addcmul(kept * kept_slopes, _along(x, links), value=-2)
+        return means, own.relu(), squares @ self.shared_variances
 
-    def learn(
-        self,
-        played: Tensor,
-        arm: Tensor,
-        target: Tensor,
-        level: Tensor,
-        idle: Tensor,
-        youth: Tensor,
-    ) -> tuple[Tensor, ...]:
-        """Returns `surprise`'s results, `[runs, models, 16]`.
+    def forecast(
+        self, played: Tensor, arm: Tensor, idle: Tensor, youth: Tensor
+    ) -> tuple[Tensor, Tensor, Learn]:
+        """The played arm's z without the level, its variance, and the function that then learns.
 
-        `played` is `[runs, columns]`, `level` is its mean and variance, `[2, runs, models, 16]`,
-        and the others are `[runs]`.
+        `played` is `[runs, columns]`, and the others are `[runs]`.
+        Results and derivatives are `[runs, models·16]`.
         """
-        at = torch.arange(len(arm), device=arm.device), slice(None), arm * self.per_arm
-        x, youth = played[:, self.columns, None], youth[:, None, None]
-        both = self._kept(idle[:, None, None, None] * self.per_arm + 1)
-        kept, kept_slopes = both[:, :, 0], both[:, :, 1:].to(x)
-        # The drift since the arm's last reward.
-        before, centres = self.unknown[at], self.centres[at]
-        unknown = before + (1 - both[:, :, 1:].square()).to(x) * (1 - before)
-        staying = kept_slopes * before / unknown
-        loosened = (self.priors * before * centres.square() * (1 - kept_slopes * staying)).sum(2)
-        variance = self.settings[0].lerp(
-            (self.intercept_variances[at] + loosened).double(), kept**2
-        )
-        intercepts, slopes = kept * self.intercepts[at], kept_slopes * self.slopes[at]
-        centres = centres * staying * kept.to(x).unsqueeze(2)
-        # The step.
-        gaps = x - centres
-        gains, shared_gains = self.priors * unknown * gaps, self.shared_variances * x
-        youth_gain, sloped = self.youth_variances * youth, (gains * gaps).sum(2)
-        z = level[0] + intercepts + youth * self.youth + ((slopes + self.shared) * x).sum(2)
-        spread = level[1] + variance + sloped + youth * youth_gain + (shared_gains * x).sum(2)
-        found = _, _, step, curvature = surprise(z, spread, target[:, None, None], self.logistic)
-        g, h = step.to(x).unsqueeze(2), curvature.to(x).unsqueeze(2)
-        moved = variance * curvature / (1 - curvature * sloped)
-        self.intercepts[at] = (intercepts + (variance - (centres * gains).sum(2)) * step).to(x)
-        self.intercept_variances[at] = (variance * (1 - moved)).to(x)
-        self.slopes[at] = slopes.addcmul(gains, g)
-        self.unknown[at] = unknown * (1 - gains * gaps * h)
-        self.centres[at] = centres.addcmul(moved.to(x).unsqueeze(2), gaps)
-        self.shared.addcmul_(shared_gains, g)
-        self.shared_variances.addcmul_(shared_gains.square(), h, value=-1)
-        self.youth.add_(youth_gain * step)
-        self.youth_variances.sub_(youth_gain.square() * curvature)
-        return found
+        # Tensors are `[runs, models, 1 or width, 16]`, and start with the drift while it was idle.
+        at = slice(None), self.runs, arm if self.per_arm else 0
+        youth, drift = youth[:, None, None, None], self._kept(idle[:, None, None, None], 1)
+        (kept, kept_slopes), (lost, lost_slopes) = drift, 1 - drift.square()
+        of_intercepts = self.arm_intercepts.transpose(2, 3)[at]
+        intercepts, variance = of_intercepts.unsqueeze(3)
+        intercepts.mul_(kept)
+        variance.lerp_(self.settings[0], lost)
+        youth_mean, youth_variance = self.newness.unsqueeze(3)
+        youth_gain = youth_variance * youth
+        z, spread = intercepts.addcmul(youth, youth_mean), youth * youth_gain
+        if self.width:
+            x, of_slopes = played[:, self.columns, None], self.arm_slopes.transpose(2, 3)[at]
+            slopes, unknown, centres = of_slopes
+            staying = centres.mul_(kept) * unknown
+            staying /= unknown.addcmul_(lost_slopes, 1 - unknown)
+            variance.addcmul_(lost_slopes, (self.priors * centres * staying).sum(2, keepdim=True))
+            gaps = x - centres.copy_(staying * kept_slopes)
+            gains, shared_gains = self.priors * unknown * gaps, self.shared_variances * x
+            shrinkage = gains * gaps
+            sloped = shrinkage.sum(2, keepdim=True)
+            z += x.mT @ (slopes.mul_(kept_slopes) + self.shared)
+            spread += sloped + x.mT @ shared_gains
+
+        def learn(step: Tensor, curvature: Tensor) -> None:
+            step, curvature = step.view_as(z), curvature.view_as(z)
+            gain, moved = variance, variance * curvature
+            if self.width:
+                gain = variance - (centres * gains).sum(2, keepdim=True)
+                moved /= 1 - curvature * sloped
+                slopes.addcmul_(gains, step)
+                unknown.addcmul_(unknown, shrinkage * curvature, value=-1)
+                centres.addcmul_(moved, gaps)
+                self.arm_slopes.transpose(2, 3)[at] = of_slopes
+                self.shared.addcmul_(shared_gains, step)
+                self.shared_variances.addcmul_(shared_gains.square(), curvature, value=-1)
+            intercepts.addcmul_(gain, step)
+            variance.addcmul_(variance, moved, value=-1)
+            self.arm_intercepts.transpose(2, 3)[at] = of_intercepts
+            youth_mean.addcmul_(youth_gain, step)
+            youth_variance.addcmul_(youth_gain.square(), curvature, value=-1)
+
+        return z.flatten(1), (spread + variance).flatten(1), learn
 
     def fit_priors(self, noise: Tensor) -> None:
         """Give each slope the prior that the arms' estimates bear out, and move those to suit it.
 
-        `noise` is the unit of the variances, `[runs, models, 16]`.
+        `noise` is the unit of the variances, `[runs, models·16]`.
         """
         imagined, known = self.tracking.imagined_arms, 1 - self.unknown
-        squares = self.slopes.double().square().sum(2) / noise.unsqueeze(2)
-        priors = (imagined * self.settings[1] + squares) / (imagined + known.sum(2))
-        ratios = (priors.to(known) / self.priors).unsqueeze(2)
-        scales = self.unknown + known * ratios
+        unit = noise.sqrt().to(known).clamp_min(torch.finfo(known.dtype).tiny)
+        squares = (self.slopes / unit.view(len(unit), -1, 1, 1, COUNT)).square().sum(2)
+        priors = squares.add(self.settings[1], alpha=imagined) / (imagined + known.sum(2))
+        ratios = (priors / self.priors).unsqueeze(2)
+        scales = self.unknown.addcmul(known, ratios)
         moves = self.slopes * (ratios / scales - 1)
         self.intercepts.sub_((self.centres * moves).sum(3))
         self.slopes.add_(moves)
@@ -230,56 +207,63 @@ class Trackers(Stateful):
 
     def take_over(self, other: "Trackers", maps: Reindex, arms: Reindex) -> None:
         """Copy what `other` has learned of the maps and arms that both have."""
-        if other.columns.shape[1] > self.columns.shape[1]:
-            return
         groups = arms if self.per_arm else Reindex.unchanged(1)
-        for names, axes in (OF_ARMS, (maps, groups)), (OF_MAPS, (maps,)):
+        for name, old in other.learned().items() if other.width <= self.width else ():
+            axes = (maps, groups) if self.places[name][0] in OF_ARMS else (maps,)
             source, target = grid([a.source for a in axes]), grid([a.target for a in axes])
-            for name in names:
-                old, new = getattr(other, name), getattr(self, name)
-                corner = tuple(map(slice, old.shape[1 + len(axes) :]))
-                new[(slice(None), *target, *corner)] = old[(slice(None), *source)]
+            corner = map(slice, old.shape[1 + len(axes) :])
+            getattr(self, name)[:, *target, *corner] = old[:, *source]
 
     def stored_map(self, model: int) -> Tensors:
         """One map's state, for the groups that were `taught`."""
-        first = self.settings[0].to(self.intercepts)
-        taught = (self.intercept_variances[:, model] != first).any(-1).any(0)
-        found = {name: getattr(self, name)[:, model, taught] for name in OF_ARMS}
-        return (
-            found | {name: getattr(self, name)[:, model] for name in OF_MAPS} | {"taught": taught}
-        )
+        taught = (self.intercept_variances[:, model] != self.settings[0]).any(-1).any(0)
+        found = {name: getattr(self, name)[at] for name, at in self._places(model, taught).items()}
+        return found | {"taught": taught}
 
     def restore_map(self, model: int, tensors: Tensors) -> None:
-        taught = tensors["taught"].to(self.columns.device)
-        for name in OF_ARMS:
-            getattr(self, name)[:, model, taught] = tensors[name].to(self.slopes)
-        for name in OF_MAPS:
-            getattr(self, name)[:, model] = tensors[name]
+        for name, at in self._places(model, tensors["taught"].to(self.runs.device)).items():
+            getattr(self, name)[at] = tensors[name].to(self.slopes)
 
-    def _kept(self, rewards: Tensor) -> Tensor:
-        """The shares of b and θ that have not drifted away, `[..., 2, 16]`."""
-        return (-self.settings[2:] * rewards).exp()
+    def _places(self, model: int, taught: Tensor) -> dict[str, tuple]:
+        return {
+            name: (slice(None), model, taught if stack in OF_ARMS else ...)
+            for name, (stack, _) in self.places.items()
+        }
+
+    def _kept(self, idle: Tensor, more: int) -> Tensor:
+        """The shares of b and θ that have not drifted away after `more` rewards, `[2, ..., 16]`."""
+        # A group of all arms is never idle.
+        exponents = torch.add(-more, idle, alpha=-1 if self.per_arm else 0)
+        return (exponents * self.settings[2:, None, None, None]).exp()
 
 
 def _along(x: Tensor, weights: Tensor) -> Tensor:
-    """One group may serve all arms, and one x all groups."""
-    return torch.einsum("rmaf,rmafl->rmal", x, weights)
+    """Each arm's x times its group's weights, `[runs, models, arms, 16]`."""
+    return (x.unflatten(2, (weights.shape[2], -1)) @ weights).flatten(2, 3)
 
 
-def chance(z: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-    """The chance of a click whose logit has this mean and variance, and z's shrinkage."""
-    shrink = (1 + MODERATION * variance).rsqrt()
-    return (shrink * z).sigmoid(), shrink
+def chance(z: Tensor, variance: Tensor, logistic: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean reward where z has this mean and variance, its slope in z, and z's shrinkage.
+
+    `logistic` is 1 for each agent that is. The others have 0, and so the results z, 1 and 1.
+    """
+    shrink = torch.add(1, logistic * variance, alpha=MODERATION).rsqrt()
+    click = (shrink * z).sigmoid()
+    slope = shrink * click.addcmul(click, click, value=-1)
+    return z.lerp(click, logistic), slope**logistic, shrink
 
 
-def surprise(z: Tensor, variance: Tensor, target: Tensor, logistic: bool) -> tuple[Tensor, ...]:
+def surprise(
+    z: Tensor, variance: Tensor, target: Tensor, logistic: Tensor | None
+) -> tuple[Tensor, ...]:
     """The forecast, its variance over the noise's, and two derivatives of its log likelihood in z.
 
     Those are the first, and minus the second. A mean moves by its covariance with z times the
     first, and its variance falls by the square of that covariance times the second.
     """
-    if not logistic:
-        curvature = 1 / (1 + variance)
-        return z, 1 + variance, (target - z) * curvature, curvature
-    mean, shrink = chance(z, variance)
-    return mean, torch.ones_like(z), shrink * (target - mean), shrink.square() * mean * (1 - mean)
+    spread = 1 + variance
+    if logistic is None:
+        return z, spread, (target - z) / spread, spread.reciprocal()
+    (mean, slope, shrink), spread = chance(z, variance, logistic), spread ** (1 - logistic)
+    gain = shrink / spread
+    return mean, spread, gain * (target - mean), gain * slope

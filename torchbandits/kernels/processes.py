@@ -4,7 +4,7 @@ A `block` is a `ProcessArrays`.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -17,6 +17,38 @@ from torchbandits.kernels.logit import exp
 Scratch = tuple[ndarray, ndarray, ndarray]
 
 AHEAD = 8  # rows; a triangle's are too short for the processor to fetch ahead by itself
+
+
+class ProcessArrays(NamedTuple):
+    """A `Processes` as the kernels see it."""
+
+    columns: Any
+    offsets: Any
+    priors: Any
+    floors: Any
+    scales: Any
+    rows: Any
+    sizes: Any
+    whitener: Any
+    factor: Any
+    coefficients: Any
+    starts: Any
+    rates: Any
+    powers: Any
+    linear: bool
+    per_arm: bool
+    constant: float
+    nugget: float
+    free_share: float
+    surprise_share: float
+    first: int
+
+
+def view(block: Any, first: int = 0) -> ProcessArrays:
+    c = block.family
+    arrays = (getattr(block, name).numpy() for name in ProcessArrays._fields[:13])
+    numbers = map(float, (c.constant, c.nugget, c.free_share, c.surprise_share))
+    return ProcessArrays._make((*arrays, c.shape == "linear", block.per_arm, *numbers, first))
 
 
 @allocating
@@ -35,8 +67,9 @@ def learn_rounds(
     for turn in range(len(arms)):
         for run in range(arms.shape[1]):
             arm, row = arms[turn, run], played[turn, run]
-            for model in range(len(block.columns) * (arm >= 0)):
-                given = targets[turn, run, model], noise[turn, run, model, -1]
+            for model in range(len(block.columns)):
+                a, b = block.starts[model], block.starts[model + 1]
+                given = targets[turn, run, a:b], noise[turn, run, b - 1]
                 learn(block, run, model, row, arm, given[0], given[1], scratch, out)
 
 
@@ -46,7 +79,7 @@ def predict(
 ) -> None:
     """Means and variances, `[2, priors, arms]`. A variance is 0 unless its prior `leads`."""
     x, work, distances = scratch
-    basis, any_leads = work[0], False
+    basis, any_leads, a = work[0], False, block.starts[model]
     for lead in leads:
         any_leads |= lead > 0
     for arm in range(out.shape[2]):
@@ -56,14 +89,14 @@ def predict(
         size, own, offset = _basis(block, run, model, group, x, basis, distances)
         residual = 0.0
         if any_leads and block.rows.shape[3]:
-            explained = _whiten(block.whitener[run, model, group], basis, size, work[1])
+            explained = _whiten(block.whitener[run, group, model], basis, size, work[1])
             residual = max(own - explained, 0.0)
         for p in range(len(leads)):
-            out[0, p, arm] = offset + dot(block.coefficients[run, model, group, p], basis, size)
+            out[0, p, arm] = offset + dot(block.coefficients[run, group, a + p], basis, size)
             out[1, p, arm] = 0
             if leads[p] > 0:
-                left = _whiten(block.factor[run, model, group, p], basis, size, work[1])
-                out[1, p, arm] = block.priors[p] * (residual + left)
+                left = _whiten(block.factor[run, group, a + p], basis, size, work[1])
+                out[1, p, arm] = block.priors[a + p] * (residual + left)
 
 
 @subroutine
@@ -80,26 +113,32 @@ def learn(
 ) -> None:
     """`out`, `[2, priors]`, gets the means before and the targets' variances."""
     x, work, distances = scratch
-    priors, budget, group, basis = block.priors, block.rows.shape[3], arm * block.per_arm, work[0]
-    factors, coefficients = block.factor[run, model, group], block.coefficients[run, model, group]
+    a, b = block.starts[model], block.starts[model + 1]
+    priors, budget, group, basis = (
+        block.priors[a:b],
+        block.rows.shape[3],
+        arm * block.per_arm,
+        work[0],
+    )
+    factors, coefficients = block.factor[run, group, a:b], block.coefficients[run, group, a:b]
     _gather(block, run, model, row, x)
     size, own, offset = _basis(block, run, model, group, x, basis, distances)
     for p in range(len(priors)):
         out[0, p] = offset + dot(coefficients[p], basis, size)
     residual, last = 0.0, len(priors) - 1
     if budget:
-        root = block.whitener[run, model, group]
+        root = block.whitener[run, group, model]
         residual = max(own - _whiten(root, basis, size, work[1]), 0.0)
         surprise = block.surprise_share * abs(targets[last] - out[0, last])
         earned = (size / budget - block.free_share) * math.sqrt(noise) <= surprise
         if size < budget and residual > block.nugget and earned:
             _append(root, factors, work[1], size, residual + block.nugget)
-            combine(block.rows[run, model, group, size], x[1], 0.0, x[1], x.shape[1])
+            combine(block.rows[run, group, model, size], x[1], 0.0, x[1], x.shape[1])
             basis[size], residual = own, residual * block.nugget / (residual + block.nugget)
-            block.sizes[run, model, group] = size = size + 1
+            block.sizes[run, group, model] = size = size + 1
     for p in range(len(priors)):
         unexplained, known = 1 / priors[p] + residual, _whiten(factors[p], basis, size, work[1])
-        shrinking = max(1 - block.floors[p] / (priors[p] * known + 1e-30), 1e-12)
+        shrinking = max(1 - block.floors[a + p] / (priors[p] * known + 1e-30), 1e-12)
         _shrink(factors[p], size, unexplained / shrinking, work, distances)
         step = (targets[p] - out[0, p]) / (unexplained + known)
         combine(coefficients[p], coefficients[p], step, work[2], size)
@@ -125,15 +164,15 @@ def _basis(
         basis[0] = 1
         combine(basis[1:], scaled, 0.0, scaled, width)
         return width + 1, 0.0, offset
-    size, dictionary = block.sizes[run, model, group], block.rows[run, model, group]
+    size, dictionary = block.sizes[run, group, model], block.rows[run, group, model]
     if block.linear:
         for row in range(size):
             basis[row] = dot(dictionary[row], scaled, width) + constant
         return size, dot(scaled, scaled, width) + constant, offset
-    _measure(dictionary, scaled, size, block.laplace, distances)
+    _measure(dictionary, scaled, size, block.powers[model] == 1, distances)
     for at in range(0, size, LANES):
         count = min(size - at, LANES)
-        store(basis, at, count, exp(load(distances, at, count) * -block.rate) + constant)
+        store(basis, at, count, exp(load(distances, at, count) * -block.rates[model]) + constant)
     return size, 1 + constant, offset
 
 

@@ -5,21 +5,102 @@ one entry, `Stacking.views`. Its dozens of arrays would otherwise be unpacked at
 """
 
 import math
-from typing import Any, cast
+from dataclasses import asdict
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy import ndarray
 
-from torchbandits.kernels.jit import allocating, helper, kernel, subroutine
+from torchbandits.kernels.jit import allocating, helper, kernel, listed, subroutine
 from torchbandits.kernels.lanes import LANES, largest, load, maximum, repeat, store, total
 from torchbandits.kernels.logit import Lanes, clamp, exp
 from torchbandits.kernels.processes import learn, predict, scratch_for
-from torchbandits.kernels.trackers import chance, common_part, fit_priors, own_part, track
+from torchbandits.kernels.processes import view as process_view
+from torchbandits.kernels.trackers import (
+    TrackerView,
+    chance,
+    common_part,
+    fit_priors,
+    own_part,
+    track,
+)
 
 TINY = 1e-100
 # What sums are for. Numba would compile a function again for each of Python's own integers.
 MEANS, BOUNDS, ITEMS = cast(list[int], np.arange(3))
 FIRST_RUN = cast(int, np.int64(0))
+
+
+class MixtureArrays(NamedTuple):
+    """A `Mixture` as the kernels see it."""
+
+    weights: Any
+    shares: Any
+    leads: Any
+    noise: Any
+    level: Any
+    level_variance: Any
+    walks: Any
+    walk_variances: Any
+    walk_weights: Any
+    priors: Any
+    logistic: Any
+    cuts: Any
+    steps: Any
+    walk_priors: Any
+    owners: Any
+
+
+class TallyArrays(NamedTuple):
+    """A `Tally` as the kernels see it."""
+
+    count: Any
+    noise: Any
+    centre: Any
+    reach: Any
+    total: Any
+    rate: Any
+    trust: Any
+    pulls: Any
+    wins: Any
+    last: Any
+    squares: Any
+    idle: Any
+    youth: Any
+    risen: Any
+    binary: bool
+    samples_total: bool
+    learns_noise: bool
+
+
+class RoundArrays(NamedTuple):
+    """A `FirstRounds` as the kernels see it."""
+
+    played: Any
+    arms: Any
+    rewards: Any
+    targets: Any
+
+
+def _filled(kind: Any, module: Any, **given: Any) -> Any:
+    parts = (given[name] if name in given else getattr(module, name) for name in kind._fields)
+    return kind._make(part.numpy() if hasattr(part, "numpy") else part for part in parts)
+
+
+def view(policy: Any) -> Any:
+    """All state, as the kernels' first argument."""
+    processes, trackers, numbers = [], [], asdict(policy.tuning)
+    for block, part in policy.agents.each_block():
+        if hasattr(block, "tracking"):
+            facts = {"logistic": policy.tally.binary, "first": part.start}
+            imagined = float(block.tracking.imagined_arms)
+            trackers.append(_filled(TrackerView, block, imagined_arms=imagined, **facts))
+        else:
+            processes.append(process_view(block, part.start))
+    tuning = np.array([tuple(numbers.values())], [(name, float) for name in numbers])
+    mixture = _filled(MixtureArrays, policy.mixture, cuts=policy.mixture.cuts[1, 0])
+    others = _filled(TallyArrays, policy.tally), _filled(RoundArrays, policy.first_rounds)
+    return listed([(listed(processes), listed(trackers), mixture, *others, tuning)])
 
 
 @kernel
@@ -115,7 +196,7 @@ def _weigh(
             sums[part, arm] = 0
     for block in processes:
         count = len(block.priors)
-        if _any(mixture.shares[run], block.first, count * len(block.columns)):
+        if _any(mixture.shares[run], block.first, count):
             scratch = scratch_for(block), np.empty((2, count, sums.shape[1])), np.empty(count)
             _add_processes(block, mixture, tally.binary, run, rows, purpose, scratch, sums)
     for block in trackers:
@@ -146,9 +227,10 @@ def _add_processes(
     scratch: Any,
     sums: ndarray,
 ) -> None:
-    work, found, leads = scratch
+    work, found, all_leads = scratch
     for model in range(len(block.columns)):
-        first = block.first + model * len(leads)
+        first = block.first + block.starts[model]
+        leads = all_leads[: block.starts[model + 1] - block.starts[model]]
         if not _any(mixture.shares[run], first, len(leads)):
             continue
         for p in range(len(leads)):
@@ -291,7 +373,8 @@ def _teach_processes(
     count = len(block.priors)
     scratch, targets, out = scratch_for(block), np.empty(count), np.empty((2, count))
     for model in range(len(block.columns)):
-        first = block.first + model * count
+        first = block.first + block.starts[model]
+        count = block.starts[model + 1] - block.starts[model]
         for p in range(count):
             targets[p] = target - mixture.level[run, first + p]
         noise = mixture.noise[run, first + count - 1]

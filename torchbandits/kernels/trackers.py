@@ -1,16 +1,37 @@
-"""`estimators.trackers`, with a map's sixteen trackers as lanes. A `block` is a `TrackerArrays`.
+"""`estimators.trackers`, with a map's sixteen trackers as lanes. A `block` is a `TrackerView`.
 
 Sums over features have the state's dtype, and the rest is float64.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy import ndarray
 
 from torchbandits.kernels.jit import helper, subroutine
 from torchbandits.kernels.lanes import LANES, cast, load, maximum, repeat, sqrt, store, widened
 from torchbandits.kernels.logit import Lanes, exp
+
+
+class TrackerView(NamedTuple):
+    """A `Trackers` as the kernels see it."""
+
+    columns: Any
+    settings: Any
+    intercepts: Any
+    intercept_variances: Any
+    slopes: Any
+    unknown: Any
+    centres: Any
+    priors: Any
+    shared: Any
+    shared_variances: Any
+    youth: Any
+    youth_variances: Any
+    logistic: bool
+    per_arm: bool
+    imagined_arms: float
+    first: int
 
 
 @helper
@@ -72,7 +93,7 @@ def own_part(
         linked += variance * centre * x
         centred += variance * centre * centre
     kept, kept_slopes = _kept(block, idle * block.per_arm)
-    first, at_zero = _row(block.settings, 0), _row(block.intercept_variances, group) + centred
+    first, at_zero = _wide_row(block.settings, 0), _row(block.intercept_variances, group) + centred
     own = first + kept * kept * (widened(at_zero) - first)
     own += prior + kept_slopes * (
         kept_slopes * (widened(sloped) - prior) - 2 * kept * widened(linked)
@@ -84,7 +105,9 @@ def own_part(
 
 @helper
 def _kept(block: Any, rewards: float) -> tuple[Lanes, Lanes]:
-    return exp(_row(block.settings, 2) * -rewards), exp(_row(block.settings, 3) * -rewards)
+    return exp(_wide_row(block.settings, 2) * -rewards), exp(
+        _wide_row(block.settings, 3) * -rewards
+    )
 
 
 @helper
@@ -121,7 +144,7 @@ def track(
         _put(block.slopes, at, slope)
         _put(block.unknown, at, unknown)
         _put(block.centres, at, centre)
-    first, intercept = _row(block.settings, 0), kept * _wide_row(block.intercepts, group)
+    first, intercept = _wide_row(block.settings, 0), kept * _wide_row(block.intercepts, group)
     variance = widened(_row(block.intercept_variances, group) + loosened)
     variance = first + kept * kept * (variance - first)
     youth_mean = _wide_row(block.youth, place)
@@ -166,7 +189,7 @@ def fit_priors(block: Any, run: int, model: int, noise: ndarray, tiny: float) ->
             slope = _wide_row(block.slopes, group * width + feature)
             squares += slope * slope
             known += 1 - _row(block.unknown, group * width + feature)
-        prior = imagined * _row(block.settings, 1) + squares / (_row(noise, 0) + tiny)
+        prior = imagined * _wide_row(block.settings, 1) + squares / (_row(noise, 0) + tiny)
         new = cast(prior / (imagined + widened(known)), known)
         ratio = new / _row(block.priors, place * width + feature)
         _put(block.priors, place * width + feature, new)

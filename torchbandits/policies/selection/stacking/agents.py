@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import NamedTuple, Self
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from torchbandits.devices import require_memory
 from torchbandits.estimators.processes import Covariance, Processes
-from torchbandits.estimators.trackers import COUNT, Trackers, Tracking, surprise
+from torchbandits.estimators.trackers import COUNT, Learn, Trackers, Tracking
 from torchbandits.problem import Problem
 from torchbandits.reindexing import Reindex
 
@@ -59,105 +60,109 @@ class Kinds:
     )
 
 
-class Plan(NamedTuple):
-    """One block: agents of one kind, on maps of one width."""
+class Model(NamedTuple):
+    """The agents of one kind on one map."""
 
+    map: str
     kind: str
-    maps: tuple[str, ...]
+
+
+class Plan(NamedTuple):
+    """One block. Its models have one width."""
+
+    models: list[Model]
+    width: int
     budget: int = 0
 
 
 class Agents(nn.Module):
-    """All agents, block by block and within a block map by map. Those with no context are first."""
+    """All agents, block by block and there model by model. Those with no context are first."""
 
     def __init__(self, problem: Problem, budget: int | None) -> None:
         super().__init__()
         if NO_CONTEXT in problem.layout.names:
             raise ValueError(f"{NO_CONTEXT!r} is the name of stacking's own agent: rename the map")
-        self.kinds = problem.recipe.resolve("stacking agents", Kinds())
-        self.plans = _plans(problem, self.kinds, budget)
-        blocks = _blocks(problem, self.kinds, self.plans)
+        self.kinds = kinds = problem.recipe.resolve("stacking agents", Kinds())
+        self.plans = _plans(problem, kinds, budget)
+        size = sum(_numbers(kinds, plan) for plan in self.plans[1:]) * problem.dtype.itemsize
+        size *= problem.runs * (problem.arms if problem.per_arm else 1)
+        require_memory(f"{problem.runs:,} runs of {problem.layout.models:,} maps", size)
+        places = {name: at for at, name in enumerate((*problem.layout.names, NO_CONTEXT))}
+        blocks = [_block(problem, kinds, plan, places) for plan in self.plans]
         self.blocks: Sequence[Processes | Trackers] = nn.ModuleList(blocks)  # type: ignore[assignment]
         self.names: list[tuple[str, str, int]] = []
-        self.parts: list[slice] = []  # each block's place among the agents
+        self.places: dict[Model, slice] = {}  # among the agents
+        self.parts: list[slice] = []  # the same for each block
         for plan, block in zip(self.plans, blocks, strict=True):
-            first, count = len(self.names), COUNT if plan.kind == TRACKERS else len(block.priors)
-            self.names += [(name, plan.kind, at) for name in plan.maps for at in range(count)]
-            self.parts.append(slice(first, len(self.names)))
+            start = len(self.names)
+            for at, model in enumerate(plan.models):
+                count = COUNT if isinstance(block, Trackers) else len(block.covariances[at].priors)
+                self.places[model] = slice(len(self.names), len(self.names) + count)
+                self.names += [(*model, agent) for agent in range(count)]
+            self.parts.append(slice(start, len(self.names)))
         self.tracks = [kind == TRACKERS for _, kind, _ in self.names]
-        places = {name: at for at, name in enumerate((*problem.layout.names, NO_CONTEXT))}
         self.owners = [places[name] for name, *_ in self.names]
         self.priors = self._priors(problem.layout.models)
 
     def each_block(self) -> Iterator[tuple[Processes | Trackers, slice]]:
         return zip(self.blocks, self.parts, strict=True)
 
-    def each_map(self) -> Iterator[tuple[str, Processes | Trackers, int, slice]]:
-        """A key for each kind on each map, its block, its place there, and its place among all."""
-        for plan, (block, part) in zip(self.plans, self.each_block(), strict=True):
-            count = (part.stop - part.start) // len(plan.maps)
-            for model, name in enumerate(plan.maps):
-                first = part.start + model * count
-                yield f"agent/{name}/{plan.kind}/", block, model, slice(first, first + count)
+    def each_model(self) -> Iterator[tuple[str, Processes | Trackers, int, slice]]:
+        """Its key, its block, its place there, and the place of its agents among all."""
+        for plan, block in zip(self.plans, self.blocks, strict=True):
+            for at, model in enumerate(plan.models):
+                yield f"agent/{model.map}/{model.kind}/", block, at, self.places[model]
 
     @property
     def rescaled(self) -> list[tuple[Processes, slice]]:
         """The blocks that fit the scales of their features."""
         processes = [(b, part) for b, part in self.each_block() if isinstance(b, Processes)]
-        return [(b, part) for b, part in processes if b.covariance.scaling != "none"]
+        return [(b, part) for b, part in processes if b.family.scaling != "none"]
 
-    def predict(
-        self, columns: Tensor, idle: Tensor, youth: Tensor, shares: Tensor | None = None
-    ) -> Tensor:
+    def predict(self, columns: Tensor, idle: Tensor, youth: Tensor) -> Tensor:
         """Each agent's score without its level, the variance of the arm's own part, and that of
         the common part, `[3, runs, arms, agents]`.
 
-        With `shares`, the columns are of any number of items that were all taught as arm 0, and
-        blocks of no share are passed over.
+        If `idle` and `youth` are only `[runs, 1]`, the columns are of any number of items that
+        were all taught as arm 0.
         """
-        found = idle.new_zeros(3, len(idle), max(columns.shape[1], idle.shape[1]), len(self.names))
+        runs, arms = idle.shape
+        found = columns.new_zeros(3, runs, max(columns.shape[1], arms), len(self.names))
         for block, part in self.each_block():
-            if shares is not None and not shares[:, part].any():
-                continue
             if isinstance(block, Processes):
-                results: Sequence[Tensor] = block.predict(columns)
+                results = [each.unsqueeze(2) for each in block.predict(columns)]
             else:
-                is_blind = block is self.blocks[0]
-                results = block.predict(columns[:, :1] if is_blind else columns, idle, youth)
-            for row, values in enumerate(results):
-                values = values[:, :, :1] if shares is not None and block.per_arm else values
-                found[row, :, :, part] = values.transpose(1, 2).flatten(2)
+                results = [each.transpose(1, 2) for each in block.predict(columns, idle, youth)]
+            for row, values in zip(found[..., part], results, strict=False):
+                wanted = values[:, :arms] if block.per_arm else values
+                row.unflatten(-1, values.shape[2:]).copy_(wanted)
         return found
 
-    def learn(
-        self, played: Tensor, arm: Tensor, target: Tensor, of_agents: Tensor, of_arm: Tensor
-    ) -> Tensor:
-        """`trackers.surprise` for every agent, `[4, runs, agents]`.
+    def forecast(
+        self, played: Tensor, arm: Tensor, targets: Tensor, noise: Tensor, ages: Tensor
+    ) -> tuple[Tensor, list[tuple[Learn, slice]]]:
+        """The played arm's scores without the levels and their variances, `[2, runs, agents]`.
 
-        `of_agents` holds their levels, level variances and noise, `[3, runs, agents]`.
-        `of_arm` holds how long the arm was idle and its youth, `[2, runs]`.
+        Processes learn their `targets` at once. Trackers need `surprise`, so each block of them
+        gives a function that learns. `ages` holds the arm's `idle` and `youth`, `[2, runs]`.
         """
-        found = []
+        means, variances, lessons = [], [], []
         for block, part in self.each_block():
-            own = of_agents[:, :, part].unflatten(-1, (len(block.columns), -1))
             if isinstance(block, Processes):
-                means, variances = block.learn(played, arm, target[:, None, None] - own[0], own[2])
-                each = surprise(
-                    own[0] + means, variances - 1 + own[1], target[:, None, None], False
-                )
+                mean, variance = block.learn(played, arm, targets[:, part], noise[:, part])
             else:
-                each = block.learn(played, arm, target, own, *of_arm)
-            found.append(torch.stack(each).flatten(2))
-        return torch.cat(found, -1)
+                mean, variance, learn = block.forecast(played, arm, *ages)
+                lessons.append((learn, part))
+            means.append(mean)
+            variances.append(variance)
+        return torch.cat(means + variances, 1).unflatten(1, (2, -1)).transpose(0, 1), lessons
 
     def take_over(self, other: Self, arms: Reindex, no_context: bool = True) -> None:
         """Copy the state of each agent that `other` has too."""
         for plan, block in list(zip(self.plans, self.blocks, strict=True))[not no_context :]:
             for source_plan, source in zip(other.plans, other.blocks, strict=True):
-                if source_plan.kind == plan.kind:
-                    maps = Reindex.between(source_plan.maps, plan.maps)
-                    if maps.source:
-                        block.take_over(source, maps, arms)  # type: ignore[arg-type]
+                if (models := Reindex.between(source_plan.models, plan.models)).source:
+                    block.take_over(source, models, arms)  # type: ignore[arg-type]
 
     def _priors(self, maps: int) -> list[float]:
         """Maps share the weight equally, and so do the processes on a map."""
@@ -175,63 +180,57 @@ class Agents(nn.Module):
 
 
 def _plans(problem: Problem, kinds: Kinds, budget: int | None) -> list[Plan]:
-    """A map with dictionaries has blocks of its own."""
-    layout, plans = problem.layout, [Plan(TRACKERS, (NO_CONTEXT,))]
-    grouped: dict[tuple[str, int], list[str]] = defaultdict(list)
+    """Dictionaries share a block with those next to them that are alike, and the rest by width."""
+    layout, dictionaries = problem.layout, []
+    by_width: dict[tuple[str, int], list[Model]] = defaultdict(list)
     groups, (usual, fewest, most) = problem.arms if problem.per_arm else 1, kinds.rows
-    for model, (name, width) in enumerate(zip(layout.names, layout.widths.tolist(), strict=True)):
+    for at, (name, width) in enumerate(zip(layout.names, layout.widths.tolist(), strict=True)):
         kernel = layout.kernels.get(name)
         rows = round(usual * (2 if kernel == "embedding" else 1) / groups**0.5)
         rows = budget or min(max(rows, fewest), most)
         for kind in KINDS_BY_KERNEL[kernel]:
-            if kind != RIDGE:
-                plans.append(Plan(kind, (name,), rows))
-            elif problem.per_arm and width > kinds.widest:
-                plans.append(Plan(kind, (name,), min(rows, width + 1)))
+            if kind != RIDGE or (problem.per_arm and width > kinds.widest):
+                room = min(rows, width + 1) if kind == RIDGE else rows
+                # Ridge stands alone: on a map that has grown wide, it keeps its first form.
+                family = name if kind == RIDGE else getattr(kinds, kind).family()
+                dictionaries.append((Model(name, kind), (width, room, family)))
             else:
-                grouped[kind, width].append(name)
-        is_described = problem.prior_mean is not None and bool(problem.prior_mean[model].any())
-        if width <= kinds.widest and not (is_described or _is_stated(problem)):
-            grouped[TRACKERS, width].append(name)
-    return plans + [Plan(kind, tuple(maps)) for (kind, _), maps in grouped.items()]
+                by_width[kind, width].append(Model(name, kind))
+        is_described = problem.prior_mean is not None and bool(problem.prior_mean[at].any())
+        # A known noise and a bound on θ state a linear model that stands still.
+        is_stated = problem.noise is not None and problem.norm_bound is not None
+        if width <= kinds.widest and not (is_described or is_stated):
+            by_width[TRACKERS, width].append(Model(name, TRACKERS))
+    plans = [Plan([Model(NO_CONTEXT, TRACKERS)], 0)]
+    for (width, room, _), alike in groupby(dictionaries, lambda entry: entry[1]):
+        plans.append(Plan([model for model, _ in alike], width, room))
+    return plans + [Plan(models, width) for (_, width), models in by_width.items()]
 
 
-def _is_stated(problem: Problem) -> bool:
-    """A known noise and a bound on θ state a linear model that stands still."""
-    return problem.noise is not None and problem.norm_bound is not None
+def _block(
+    problem: Problem, kinds: Kinds, plan: Plan, places: dict[str, int]
+) -> Processes | Trackers:
+    (models, width, budget), runs, dtype = plan, problem.runs, problem.dtype
+    is_blind, binary = models[0].map == NO_CONTEXT, problem.reward == "binary"
+    arms = problem.arms if problem.per_arm or is_blind else None
+    maps = [0] if is_blind else [places[model.map] for model in models]
+    columns = problem.layout.index[maps, :width]
+    if models[0].kind == TRACKERS:
+        unit = 1.0 if binary else kinds.logit_variance
+        return Trackers(kinds.trackers, columns, runs, arms, unit, dtype)
+    offsets = None if problem.prior_mean is None else problem.prior_mean[maps, :, :width]
+    offsets = offsets if offsets is not None and offsets.any() else None
+    covariances = [getattr(kinds, model.kind) for model in models]
+    if not budget and problem.noise and problem.norm_bound:
+        prior = (problem.norm_bound / problem.noise) ** 2 / width  # E‖θ‖² is the bound's square
+        covariances = [replace(each, priors=(prior,), floors=(0,)) for each in covariances]
+    return Processes(covariances, columns, runs, arms, budget, dtype, offsets)
 
 
-def _blocks(problem: Problem, kinds: Kinds, plans: list[Plan]) -> list[Processes | Trackers]:
-    layout, runs, dtype = problem.layout, problem.runs, problem.dtype
-    places, widths = {name: at for at, name in enumerate(layout.names)}, layout.widths.tolist()
-    arms, binary = problem.arms if problem.per_arm else None, problem.reward == "binary"
-    numbers = sum(_numbers(kinds, plan, widths[places[plan.maps[0]]]) for plan in plans[1:])
-    size = numbers * (arms or 1) * runs * dtype.itemsize
-    require_memory(f"{runs:,} runs of {layout.models:,} maps", size)
-    link = binary, 1.0 if binary else kinds.logit_variance, dtype
-    blocks: list[Processes | Trackers] = [
-        Trackers(kinds.trackers, layout.index[:1, :0], runs, problem.arms, *link)
-    ]
-    for kind, maps, budget in plans[1:]:
-        models = [places[name] for name in maps]
-        width, prior_mean = widths[models[0]], problem.prior_mean
-        columns = layout.index[models, :width]
-        if kind == TRACKERS:
-            blocks.append(Trackers(kinds.trackers, columns, runs, arms, *link))
-            continue
-        offsets = None if prior_mean is None else prior_mean[models, :, :width]
-        offsets = offsets if offsets is not None and offsets.any() else None
-        covariance = getattr(kinds, kind)
-        if kind == RIDGE and not budget and problem.noise and problem.norm_bound:
-            prior = (problem.norm_bound / problem.noise) ** 2 / width  # E‖θ‖² is the bound's square
-            covariance = replace(covariance, priors=(prior,), floors=(0,))
-        blocks.append(Processes(covariance, columns, runs, arms, budget, dtype, offsets))
-    return blocks
-
-
-def _numbers(kinds: Kinds, plan: Plan, width: int) -> int:
+def _numbers(kinds: Kinds, plan: Plan) -> int:
     """How many a block keeps for each run and group."""
-    if plan.kind == TRACKERS:
-        return len(plan.maps) * COUNT * 3 * (width + 1)
-    size, priors = plan.budget or width + 1, len(getattr(kinds, plan.kind).priors)
-    return len(plan.maps) * (priors * size * (size + 1) + plan.budget * (size + width))
+    (models, width, budget), size = plan, plan.budget or plan.width + 1
+    if models[0].kind == TRACKERS:
+        return len(models) * COUNT * 3 * size
+    agents = sum(len(getattr(kinds, model.kind).priors) for model in models)
+    return agents * size * (size + 1) + len(models) * budget * (size + width)

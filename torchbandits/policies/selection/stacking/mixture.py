@@ -1,40 +1,21 @@
 """The weights q of a stack's agents, and the level and the noise that each agent has."""
 
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
 
-from torchbandits.estimators.trackers import chance
+from torchbandits.estimators.stacked import Stacked
+from torchbandits.estimators.trackers import chance, surprise
 from torchbandits.policies.selection.stacking.agents import Agents
-from torchbandits.policies.selection.stacking.rule import TINY, Sums, Tally
+from torchbandits.policies.selection.stacking.rule import TINY, Tally
 from torchbandits.reindexing import Reindex
 
-
-class MixtureArrays(NamedTuple):
-    """A `Mixture` as the kernels see it."""
-
-    weights: Any
-    shares: Any
-    leads: Any
-    noise: Any
-    level: Any
-    level_variance: Any
-    walks: Any
-    walk_variances: Any
-    walk_weights: Any
-    priors: Any
-    logistic: Any
-    cuts: Any
-    steps: Any
-    walk_priors: Any
-    owners: Any
+STANDING = "weights", "shares", "leads"
 
 
-LEARNED = MixtureArrays._fields[:9]
-
-
-class Mixture(Sums):
+class Mixture(Stacked):
     """With the mixture's error e of variance V, and d_j agent j's forecast less the mixture's,
 
         q_j ← q_j·exp(step·(e·d_j − solitude·d_j²/2)/V).
@@ -58,46 +39,35 @@ class Mixture(Sums):
     walk_weights: Tensor
     priors: Tensor  # the first q, `[agents]`
     logistic: Tensor  # 1 or 0
-    cuts: Tensor  # of `leads`, as a share of the largest weight
+    cuts: Tensor  # of `shares` and `leads`, as shares of the largest weight, `[2, 1, agents]`
     steps: Tensor  # the variance that a walk gains with each reward, `[speeds, 1, agents]`
     walk_priors: Tensor  # `[speeds, 1, 1]`
     owners: Tensor  # each agent's map
 
     def __init__(self, agents: Agents, tally: Tally) -> None:
-        self.tuning, kinds, like = tally.tuning, agents.kinds, tally.noise
+        super().__init__()
+        tuning, kinds, like = tally.tuning, agents.kinds, tally.noise
+        self.tuning, self.binary = tuning, tally.binary
         tracks, priors = like.new_tensor(agents.tracks), like.new_tensor(agents.priors)
-        logistic, ones = tracks * tally.binary, like.new_ones(len(like), len(tracks))
-        units = logistic + (1 - logistic) * kinds.logit_variance
+        logistic, variance = tracks * tally.binary, kinds.level_variance * tracks
         speeds, chances = like.new_tensor(kinds.level_speeds).T[..., None, None]
-        level = 0 * ones
-        variance = kinds.level_variance * tracks * ones
-        walks = len(speeds), *ones.shape
-        super().__init__(
-            weights=priors * ones,
-            shares=ones,
-            leads=ones,
-            noise=logistic + (1 - logistic) * like[:, None],
-            level=level,
-            level_variance=variance,
-            walks=level.expand(walks),
-            walk_variances=variance.expand(walks),
-            walk_weights=(chances / chances.sum()).expand(walks),
+        least = like.new_tensor([tuning.least_for_mean, tuning.least_for_spread])
+        self.add_constants(
+            priors=priors,
+            logistic=logistic,
+            cuts=least[:, None, None].lerp(least[0], tracks),
+            steps=speeds * (logistic + (1 - logistic) * kinds.logit_variance),
+            walk_priors=chances / chances.sum(),
+            owners=like.long().new_tensor(agents.owners),
         )
-        least = self.tuning.least_for_mean, self.tuning.least_for_spread
-        facts = {
-            "priors": priors,
-            "logistic": logistic,
-            "cuts": tracks * least[0] + (1 - tracks) * least[1],
-            "steps": speeds * units,
-            "walk_priors": chances / chances.sum(),
-        }
-        self.precise += tuple(facts)  # type: ignore[misc]
-        for name, values in (facts | {"owners": like.long().new_tensor(agents.owners)}).items():
-            self.register_buffer(name, values, persistent=False)
+        noise = logistic + (1 - logistic) * like[:, None]
+        self.add_stack("judged", noise, weights=priors, noise=noise)
+        self.add_stack("portions", noise, shares=1, leads=1)
+        self.add_stack("levels", noise, level=0, level_variance=variance)
+        walks = {"walks": 0, "walk_variances": variance, "walk_weights": self.walk_priors}
+        self.add_stack("by_speed", noise.expand(len(speeds), -1, -1), **walks)
+        self.precise = tuple(self._buffers)  # type: ignore[misc]
         self.share_out()
-
-    def arrays(self) -> MixtureArrays:
-        return MixtureArrays._make(map(self.array, MixtureArrays._fields))
 
     def reset(self, *kept: str) -> None:
         super().reset(*kept)
@@ -108,51 +78,58 @@ class Mixture(Sums):
         total = self.weights.new_zeros(count, len(self.weights))
         return total.index_put_((self.owners,), self.weights.T, accumulate=True).T
 
-    def weigh(self, found: Tensor, binary: bool) -> Tensor:
+    def weigh(self, found: Tensor) -> Tensor:
         """`Agents.predict`'s results -> the four weighted sums, `[4, runs, arms]`.
 
         They are of the means, their squares, and the variances of the own and the common part.
         """
-        means, own = found[0] + self.level.unsqueeze(1), found[1]
-        common = found[2] + self.level_variance.unsqueeze(1)
-        if binary:
-            chances, shrink = chance(means, own + common)
-            means = means.clamp(0, 1).lerp(chances, self.logistic)
-            slopes = 1 + self.logistic * ((shrink * chances * (1 - chances)).square() - 1)
-            own, common = own * slopes, common * slopes
-        leads = self.leads * self.noise
-        weights = torch.stack([self.shares, self.shares, leads, leads]).unsqueeze(-1)
-        return (torch.stack([means, means.square(), own, common]) @ weights).squeeze(-1)
+        (means, common), own = found[::2] + self.levels.unsqueeze(2), found[1]
+        shares, leads = self.shares.unsqueeze(1), (self.leads * self.noise).unsqueeze(1)
+        if self.binary:
+            means, slopes, _ = chance(means, own + common, self.logistic)
+            means, leads = means.clamp(0, 1), leads * slopes.square()
+        parts = shares * means
+        return torch.stack([parts, parts * means, leads * own, leads * common]).sum(-1)
 
-    def record(
-        self, tally: Tally, arm: Tensor, reward: Tensor, target: Tensor, found: Tensor
-    ) -> None:
-        """Learn from `Agents.learn`'s results, and pass the mixture's error on to the `tally`."""
-        tuning, (means, variances, steps, curvatures) = self.tuning, found
-        rate = tally.noise_rate()[:, None] * (1 - self.logistic)
-        self.noise.lerp_((target[:, None] - means).square() / variances, rate)
-        self._move_levels(steps, curvatures, tally.trust[:, None])
-        means = means.clamp(0, 1) if tally.binary else means
-        mean, variance = (self.weights * means).sum(-1), (self.weights * variances).sum(-1)
-        error, gaps = target - mean, means - mean[:, None]
-        tally.record(arm, reward, error, variance)
-        variance = (tally.noise * variance).lerp(mean * (1 - mean), tuning.click_share) + TINY
-        gains = (
-            gaps * (error[:, None] - tuning.solitude / 2 * gaps) * (tuning.step / variance)[:, None]
+    def learn(
+        self, agents: Agents, tally: Tally, played: Tensor, arm: Tensor, reward: Tensor
+    ) -> Tensor:
+        """Teach a reward to the agents, and their error to the tally. Returns `Tally.target`."""
+        tuning, target, of_arm = self.tuning, tally.target(reward), tally.of_arm(arm)
+        targets, ages = (target[:, None] - self.level).to(played), of_arm[-2:].to(played)
+        found, lessons = agents.forecast(played, arm, targets, self.noise, ages)
+        means, variances, steps, curvatures = surprise(
+            *(self.levels + found), target[:, None], self.logistic if self.binary else None
         )
-        share = tuning.early_share / tally.count[:, None] + tuning.lasting_share
-        self.weights.copy_(self._reweighed(self.weights, gains, -1).lerp(self.priors, share))
+        derivatives = steps.to(played), curvatures.to(played)
+        for learn, part in lessons:
+            learn(*(each[:, part] for each in derivatives))
+        rate = tally.noise_rate()
+        rates = rate[:, None].addcmul(rate[:, None], self.logistic, value=-1)
+        self.noise.lerp_(steps.square() * variances, rates)
+        self._move_levels(steps, curvatures, tally.trust[:, None])
+        means = means.clamp(0, 1) if self.binary else means
+        mean, variance = vecdot(self.weights, means), vecdot(self.weights, variances)
+        error, gaps = target - mean, means - mean[:, None]
+        tally.record(arm, of_arm, reward, error, variance, rate)
+        variance = (tally.noise * variance).lerp(
+            mean.addcmul(mean, mean, value=-1), tuning.click_share
+        )
+        gains = gaps * error[:, None].sub(gaps, alpha=tuning.solitude / 2)
+        self._grow(self.weights, tuning.step * gains / (variance + TINY)[:, None], -1)
+        share = torch.add(tuning.lasting_share, tally.count.reciprocal(), alpha=tuning.early_share)
+        self.weights.lerp_(self.priors, share[:, None])
         self.share_out()
+        return target
 
     def share_out(self) -> None:
-        largest = self.weights.amax(-1, keepdim=True)
-        for part, cut in (self.shares, self.tuning.least_for_mean), (self.leads, self.cuts):
-            above = (self.weights - cut * largest).clamp_min(0)
-            part.copy_(above / above.sum(-1, keepdim=True))
+        above = self.weights.addcmul(self.cuts, self.weights.amax(-1, True), value=-1).relu()
+        self.portions.copy_(above / above.sum(-1, keepdim=True))
 
-    def take_over(self, old: Self, agents: Reindex, names: tuple[str, ...] = LEARNED) -> None:
-        for name in names:
-            getattr(self, name)[..., agents.target] = getattr(old, name)[..., agents.source]
+    def take_over(self, old: Self, agents: Reindex, *kept: str) -> None:
+        for name, part in self.learned().items():
+            if name not in kept:
+                part[..., agents.target] = getattr(old, name)[..., agents.source]
 
     def start_at_noise(self, tally: Tally) -> None:
         """For agents that join late, and have no estimate of their own."""
@@ -172,16 +149,16 @@ class Mixture(Sums):
 
         Where exactly one arm is right, the rewards rise as the policy learns, but no level moves.
         """
-        gaps, variances = self.walks - self.level, self.walk_variances
-        gains = gaps * (steps - curvatures * gaps / 2) / (self.noise + TINY)
-        weights = self._reweighed(self.walk_weights, gains, 0)
-        self.walk_weights.copy_(weights.lerp(self.walk_priors, self.tuning.level_share))
-        reach = variances / (1 + curvatures * (variances - self.level_variance))
-        self.walks.addcmul_(reach, steps - curvatures * gaps)
-        variances.add_(self.steps * (1 - trust) - reach * curvatures * variances)
-        self.level.copy_((self.walk_weights * self.walks).sum(0))
-        self.level_variance.copy_((self.walk_weights * variances).sum(0))
+        walks, variances, weights = self.by_speed
+        gaps, excess = self.by_speed[:2] - self.levels.unsqueeze(1)
+        own_steps = steps.addcmul(curvatures, gaps, value=-1)
+        self._grow(weights, gaps * steps.lerp(own_steps, 0.5) / (self.noise + TINY), 0)
+        weights.lerp_(self.walk_priors, self.tuning.level_share)
+        reach = variances / (1 + curvatures * excess)
+        walks.addcmul_(reach, own_steps)
+        variances.addcmul_(variances, reach * curvatures, value=-1).addcmul_(self.steps, 1 - trust)
+        self.levels.copy_((weights * self.by_speed[:2]).sum(1))
 
-    def _reweighed(self, weights: Tensor, gains: Tensor, dim: int) -> Tensor:
-        weights = weights * gains.clamp(-self.tuning.largest_step, self.tuning.largest_step).exp()
-        return weights / weights.sum(dim, keepdim=True)
+    def _grow(self, weights: Tensor, gains: Tensor, dim: int) -> None:
+        weights.mul_(gains.clamp(-self.tuning.largest_step, self.tuning.largest_step).exp())
+        weights.div_(weights.sum(dim, keepdim=True))

@@ -2,9 +2,9 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,16 +12,16 @@ from torch import Tensor
 
 from torchbandits import kernels
 from torchbandits.checks import require_between, require_count
-from torchbandits.estimators.processes import Processes
+from torchbandits.devices import Compiled
 from torchbandits.estimators.trackers import Trackers
 from torchbandits.policies.base import Answer, OneRun, Policy, Round
 from torchbandits.policies.selection.stacking.agents import NO_CONTEXT, Agents
 from torchbandits.policies.selection.stacking.kernel_run import ALL_ARMS, KernelRun
-from torchbandits.policies.selection.stacking.mixture import LEARNED, Mixture
-from torchbandits.policies.selection.stacking.rule import TINY, Tally, Tuning, choose
+from torchbandits.policies.selection.stacking.mixture import STANDING, Mixture
+from torchbandits.policies.selection.stacking.rule import TINY, Tally, Tuning, choose, probabilities
 from torchbandits.problem import Layout, Offer, Problem
 from torchbandits.reindexing import Change, Reindex
-from torchbandits.state import Stateful, Tensors, prefixed, restore, stored, under
+from torchbandits.state import Stateful, Tensors, prefixed, under
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,14 @@ class Stacking(Policy):
 
     Each map has Gaussian processes of several priors, and trackers of several rates of drift.
     Trackers with no context are weighed after the maps. `Mixture` gives the weights, and
-    `rule.choose` the probabilities, which are exact and above 0 for every arm on offer.
+    `rule.probabilities` the draw, whose chances are exact and above 0 for every arm on offer.
 
     `optimism` scales every bonus. `budget` is the most rows that a kernel agent keeps for each
     arm; None takes fewer for more arms. It carries no regret theorem.
     """
+
+    launches = 464  # operators that a round launches on a GPU, for `device=auto`
+    is_compiled = False
 
     def __init__(self, problem: Problem, optimism: float = 1.0, budget: int | None = None) -> None:
         require_between("optimism", optimism, 0)
@@ -70,18 +73,7 @@ class Stacking(Policy):
     def views(self) -> Any:
         """All state, as the kernels' first argument, or None where they cannot take it."""
         like = self.first_rounds.played
-        if not (like.is_cpu and like.dtype in kernels.DTYPES):
-            return None
-        listed, numbers = kernels.jit.listed, asdict(self.tuning)
-        blocks = [
-            listed(
-                [b.arrays(part.start) for b, part in self.agents.each_block() if type(b) is kind]
-            )
-            for kind in (Processes, Trackers)
-        ]
-        tuning = np.array([tuple(numbers.values())], [(name, float) for name in numbers])
-        parts = self.mixture.arrays(), self.tally.arrays(), self.first_rounds.arrays()
-        return listed([(*blocks, *parts, tuning)])
+        return kernels.stack.view(self) if like.is_cpu and like.dtype in kernels.DTYPES else None
 
     def weights(self) -> Tensor:
         return self.mixture.by_owner(len(self._names)).to(self.first_rounds.played.dtype)
@@ -91,7 +83,9 @@ class Stacking(Policy):
         return {"stacking/noise": noise, "stacking/no_context": self.weights()[:, -1]}
 
     def distribution(self, offer: Offer) -> Tensor:
-        return self._choose(offer)[0].to(offer.columns.dtype)
+        if self._fits_kernels(offer.columns, offer.available):
+            return self._choose(offer)[0].to(offer.columns.dtype)
+        return self._chances(offer.columns, offer.available)
 
     def answer(self, offer: Offer) -> Answer:
         chances, scores, lows, highs = self._choose(offer)
@@ -111,12 +105,17 @@ class Stacking(Policy):
 
     def item_sums(self, columns: Tensor) -> Tensor:
         """`Mixture.weigh` for any number of items, all of which were taught as arm 0."""
-        idle = self.tally.idle[:, :1]
-        found = self.agents.predict(columns, idle, 0 * idle, self.mixture.shares)
-        return self.mixture.weigh(found, self.tally.binary)
+        idle = self.tally.idle[:, :1].to(columns)
+        return self.mixture.weigh(self.agents.predict(columns, idle, torch.zeros_like(idle)))
 
     def one_run(self) -> OneRun:
         return KernelRun(self)
+
+    def compile_rounds(self) -> None:
+        """The choice as one graph and learning as another. The `Schedule` stays outside them."""
+        self.is_compiled = True
+        self._chances = Compiled(self._chances)  # type: ignore[method-assign]
+        self._step = Compiled(self._step)  # type: ignore[method-assign]
 
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         self._teach(offer.columns, arm, reward.double(), self.rounds)
@@ -130,8 +129,8 @@ class Stacking(Policy):
         if self.recentres and rounds in self.schedule.recentre:
             self._recentre()
         for block, part in self.agents.rescaled if rounds in self.schedule.rescale else ():
-            targets = first.targets[:rounds, :, None, None] - mixture.level[:, None, part]
-            noise = mixture.noise[:, None, part].expand_as(targets)
+            targets = first.targets[:rounds, :, None] - mixture.level[:, part]
+            noise = mixture.noise[:, part].expand_as(targets)
             block.relearn(first.played[:rounds], first.arms[:rounds], targets, noise)
         if rounds == len(first.arms):
             first.close()
@@ -167,10 +166,10 @@ class Stacking(Policy):
     def stored(self) -> Tensors:
         """An agent's state is under `agent/MAP/KIND/`."""
         found = {"rounds": torch.tensor(self.rounds, device="cpu")}
-        found |= prefixed("tally/", stored(self.tally))
+        found |= prefixed("tally/", self.tally.learned())
         found |= prefixed("first_rounds/", self.first_rounds.in_use(self.rounds))
-        for key, block, model, part in self.agents.each_map():
-            own = {name: getattr(self.mixture, name)[..., part] for name in LEARNED}
+        for key, block, model, part in self.agents.each_model():
+            own = {name: values[..., part] for name, values in self.mixture.learned().items()}
             found |= prefixed(key, own | block.stored_map(model))
         return {
             key: part.clone(memory_format=torch.contiguous_format) for key, part in found.items()
@@ -188,20 +187,21 @@ class Stacking(Policy):
             by_agent.setdefault(agent + "/", {})[name] = tensor
         try:
             self.rounds = int(tensors["rounds"])
-            restore(self.tally, under("tally/", tensors))
+            for name, values in self.tally.learned().items():
+                values.copy_(tensors[f"tally/{name}"].view_as(values))
             self.first_rounds.refill(under("first_rounds/", tensors))
             self.mixture.start_at_noise(self.tally)
             mixture, in_order = self.mixture, (f"process/{n}/" for n in itertools.count())
-            for key, block, model, part in self.agents.each_map():
+            for key, block, model, part in self.agents.each_model():
                 if key not in by_agent and "process/0/" in by_agent:
                     if isinstance(block, Trackers):
-                        for shares in mixture.weights, mixture.shares, mixture.leads:
-                            shares[:, part] = 0
+                        for name in STANDING:
+                            getattr(mixture, name)[:, part] = 0
                         continue
                     key = next(in_order)
                 block.restore_map(model, by_agent[key])
-                for name in LEARNED:
-                    getattr(mixture, name)[..., part] = by_agent[key][name]
+                for name, values in mixture.learned().items():
+                    values[..., part] = by_agent[key][name]
         except (KeyError, IndexError, RuntimeError) as error:
             raise ValueError(
                 f"the stored state does not fit this stacking policy: {error}"
@@ -214,11 +214,12 @@ class Stacking(Policy):
         self.agents.take_over(trainees.agents, arms, no_context=False)
         named = [None if name[0] == NO_CONTEXT else name for name in trainees.agents.names]
         self.mixture.take_over(
-            trainees.mixture, Reindex.between(named, self.agents.names), LEARNED[3:]
+            trainees.mixture, Reindex.between(named, self.agents.names), *STANDING
         )
+        self.drop_views()
 
-    def _fits_kernels(self, columns: Tensor, *others: Tensor | None) -> bool:
-        return kernels.applies(columns, *others) and self.views is not None
+    def _fits_kernels(self, *tensors: Tensor | None) -> bool:
+        return not self.is_compiled and kernels.applies(*tensors) and self.views is not None
 
     def _choose(self, offer: Offer) -> Tensor:
         if not self._fits_kernels(offer.columns, offer.available):
@@ -229,8 +230,13 @@ class Stacking(Policy):
         return torch.from_numpy(out)
 
     def _sums(self, columns: Tensor) -> Tensor:
-        found = self.agents.predict(columns, self.tally.idle, self.tally.youth)
-        return self.mixture.weigh(found, self.tally.binary)
+        return self.mixture.weigh(self.agents.predict(columns, *self.tally.by_arm[-2:].to(columns)))
+
+    def _chances(self, columns: Tensor, available: Tensor | None) -> Tensor:
+        return probabilities(self.tally, self._sums(columns), available).to(columns.dtype)
+
+    def _step(self, played: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
+        return self.mixture.learn(self.agents, self.tally, played, arm, reward)
 
     def _teach(self, columns: Tensor, arm: Tensor, reward: Tensor, number: int) -> None:
         """Learn the reward of round `number`, counted from 1."""
@@ -238,23 +244,14 @@ class Stacking(Policy):
             given = (kernels.array(part)[None] for part in (columns, arm, reward))
             kernels.stack.teach(self.views, *given, number, self.schedule.review)
             return
-        tally, mixture = self.tally, self.mixture
-        played, target = Offer(columns, self.layout_index).played(arm), tally.target(reward)
-        of_agents = torch.stack([mixture.level, mixture.level_variance, mixture.noise])
-        of_arm = torch.stack(
-            [part.gather(1, arm[:, None])[:, 0] for part in (tally.idle, tally.youth)]
-        )
-        found = self.agents.learn(played, arm, target, of_agents, of_arm)
-        mixture.record(tally, arm, reward, target, found)
-        self.first_rounds.keep(number, played, arm, reward, target)
+        played = Offer(columns, self.layout_index).played(arm).contiguous()
+        self.first_rounds.keep(number, played, arm, reward, self._step(played, arm, reward))
         if number % self.schedule.review == 0:
             for block, part in self.agents.each_block():
-                if isinstance(block, Trackers):
-                    block.fit_priors(
-                        mixture.noise[:, part].unflatten(1, (len(block.columns), -1)) + TINY
-                    )
-            if tally.samples_total:
-                tally.record_total(self._sums(columns)[0].sum(-1), self.schedule.review)
+                if isinstance(block, Trackers) and block.width:
+                    block.fit_priors(self.mixture.noise[:, part])
+            if self.tally.samples_total:
+                self.tally.record_total(self._sums(columns)[0].sum(-1), self.schedule.review)
 
     def _recentre(self) -> None:
         """Learn the first real rewards again, now that their level and their outliers show."""
@@ -282,15 +279,6 @@ def centre_and_reach(rewards: Tensor, clip: float) -> tuple[Tensor, Tensor]:
     return median + (rewards - median).clamp(-clip * reach, clip * reach).mean(0), reach
 
 
-class RoundArrays(NamedTuple):
-    """A `FirstRounds` as the kernels see it."""
-
-    played: Any
-    arms: Any
-    rewards: Any
-    targets: Any
-
-
 class FirstRounds(Stateful):
     """The first `length` rounds, which are kept so that they can be learned again."""
 
@@ -305,26 +293,23 @@ class FirstRounds(Stateful):
         self.layout = problem.layout
         zeros = torch.zeros(length, problem.runs, dtype=torch.float64, device="cpu")
         played = zeros.new_zeros(*zeros.shape, problem.layout.columns, dtype=problem.dtype)
-        for name, part in RoundArrays(played, zeros.long(), zeros, zeros.clone())._asdict().items():
-            self.register_buffer(name, part)
-
-    def arrays(self) -> RoundArrays:
-        return RoundArrays._make(map(self.array, RoundArrays._fields))
+        self.register_buffer("played", played)
+        self.register_buffer("arms", zeros.long())
+        self.register_buffer("rewards", zeros)
+        self.register_buffer("targets", zeros.clone())
 
     def keep(self, number: int, *parts: Tensor) -> None:
         if number <= len(self.arms):
-            for name, part in zip(RoundArrays._fields, parts, strict=True):
-                getattr(self, name)[number - 1] = part
+            for kept, part in zip(self.buffers(), parts, strict=True):
+                kept[number - 1] = part
 
     def close(self) -> None:
-        for name in RoundArrays._fields:
-            setattr(self, name, getattr(self, name)[:0].clone())
+        for name, kept in list(self.named_buffers()):
+            setattr(self, name, kept[:0].clone())
 
     def in_use(self, rounds: int) -> Tensors:
         """Nothing, once it is closed."""
-        return {
-            name: getattr(self, name)[:rounds] for name in RoundArrays._fields if len(self.arms)
-        }
+        return {name: kept[:rounds] for name, kept in self.named_buffers() if len(kept)}
 
     def refill(self, tensors: Tensors) -> None:
         if not tensors:
@@ -343,11 +328,8 @@ class FirstRounds(Stateful):
             self.played[..., target] = old.played[..., source[: len(target)]]
         places = self.arms.new_full((change.arms.before + 1,), -1)
         places[change.arms.source] = places.new_tensor(change.arms.target)
-        self.arms, self.rewards, self.targets = (
-            places[old.arms],
-            old.rewards.clone(),
-            old.targets.clone(),
-        )
+        self.arms = places[old.arms]
+        self.rewards, self.targets = old.rewards.clone(), old.targets.clone()
 
 
 def _columns_of(layout: Layout, name: str) -> list[int]:

@@ -4,14 +4,14 @@
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from torchbandits.estimators.stacked import Stacked
 from torchbandits.problem import Problem
 from torchbandits.reindexing import Reindex
-from torchbandits.state import Stateful
 
 TINY = 1e-100
 
@@ -90,54 +90,14 @@ class Tuning:
         )
 
 
-class Sums(Stateful):
-    """Buffers of float64, each with a first value."""
-
-    def __init__(self, **first_values: Tensor) -> None:
-        super().__init__()
-        self.first_values = first_values
-        self.precise = tuple(first_values)  # type: ignore[misc]
-        for name, value in first_values.items():
-            self.register_buffer(name, value.clone(memory_format=torch.contiguous_format))
-
-    def reset(self, *kept: str) -> None:
-        for name, value in self.first_values.items():
-            if name not in kept:
-                getattr(self, name).copy_(value)
-
-
-class TallyArrays(NamedTuple):
-    """A `Tally` as the kernels see it."""
-
-    count: Any
-    noise: Any
-    centre: Any
-    reach: Any
-    total: Any
-    rate: Any
-    trust: Any
-    pulls: Any
-    wins: Any
-    last: Any
-    squares: Any
-    idle: Any
-    youth: Any
-    risen: Any
-    binary: bool
-    samples_total: bool
-    learns_noise: bool
-
-
-OVERALL, BY_ARM = TallyArrays._fields[:7], TallyArrays._fields[7:14]
-
-
-class Tally(Sums):
+class Tally(Stacked):
     """What the rewards have shown, overall as `[runs]` and of each arm as `[runs, arms]`.
 
     Agents learn a reward's distance from the `centre`, cut to a few times the largest distance
     before it. So one wild reward teaches little, and a second like it counts in full.
     """
 
+    precise = "overall", "by_arm", "ageing"
     count: Tensor  # of the rewards
     noise: Tensor  # its variance, by the mixture's errors
     centre: Tensor
@@ -149,24 +109,30 @@ class Tally(Sums):
     wins: Tensor  # an arm's clicks, or how often its real reward differed from its `last`
     last: Tensor
     squares: Tensor  # of its errors
+    risen: Tensor  # the chance that its mean has risen, unknown to the agents
     idle: Tensor  # the rewards since its last
     youth: Tensor  # near 1 for an arm that has just joined an old bandit, and 0 for the first arms
-    risen: Tensor  # the chance that its mean has risen, unknown to the agents
+    ageing: Tensor  # what each reward multiplies every row of `by_arm` by, and then adds to it
 
     def __init__(self, problem: Problem, tuning: Tuning) -> None:
-        self.binary, self.tuning = problem.reward == "binary", tuning
-        may_be_exclusive, self.learns_noise = self.binary and problem.per_arm, problem.noise is None
-        self.samples_total = may_be_exclusive and not problem.exclusive
-        zeros = torch.zeros(problem.runs, problem.arms, dtype=torch.float64, device="cpu")
-        first = {"noise": (problem.noise or self.binary / 2) ** 2, "total": 1.0, "rate": 0.5}
-        first["trust"] = may_be_exclusive
-        self.may_be_exclusive = may_be_exclusive
-        overall = {name: zeros[:, 0] + first.get(name, 0) for name in OVERALL}
-        super().__init__(**overall, **dict.fromkeys(BY_ARM, zeros))
+        super().__init__()
+        self.binary, self.learns_noise = problem.reward == "binary", problem.noise is None
+        self.tuning, self.may_be_exclusive = tuning, self.binary and problem.per_arm
+        self.samples_total = self.may_be_exclusive and not problem.exclusive
+        like = torch.empty(problem.runs, problem.arms, dtype=torch.float64, device="cpu")
+        noise, trust = (problem.noise or self.binary / 2) ** 2, self.may_be_exclusive
+        first = {"count": 0, "noise": noise, "centre": 0, "reach": 0, "total": 1, "rate": 0.5}
+        self.add_stack("overall", like[:, 0], **first, trust=trust)
+        hazard = tuning.hazard / problem.arms
+        ageing = dict.fromkeys(("pulls", "wins", "last", "squares"), (1.0, 0.0))
+        ageing |= {"risen": (1 - 2 * hazard, hazard), "idle": (1, 1)}
+        ageing |= {"youth": (1 - 1 / tuning.youth_span, 0)}
+        self.add_stack("by_arm", like, **dict.fromkeys(ageing, 0))
+        self.add_constants(ageing=like.new_tensor([*ageing.values()]).T[..., None, None])
 
-    def arrays(self) -> TallyArrays:
-        facts = self.binary, self.samples_total, self.learns_noise
-        return TallyArrays._make((*map(self.array, OVERALL + BY_ARM), *facts))
+    def of_arm(self, arm: Tensor) -> Tensor:
+        """A copy of the played arms' entries in `by_arm`, `[7, runs]`."""
+        return self.by_arm.gather(2, arm[:, None].expand(len(self.by_arm), -1, -1)).squeeze(2)
 
     def target(self, reward: Tensor) -> Tensor:
         """What the agents are to learn of `reward`, `[runs]`."""
@@ -180,29 +146,37 @@ class Tally(Sums):
     def noise_rate(self) -> Tensor:
         """How far the next error moves an estimate of the noise, `[runs]`."""
         rewards = (self.count + (1 + self.tuning.imagined_clicks)).clamp_max(self.tuning.memory)
-        return self.learns_noise / rewards
+        return rewards.reciprocal() if self.learns_noise else 0 * rewards
 
-    def record(self, arm: Tensor, reward: Tensor, error: Tensor, variance: Tensor) -> None:
-        """Count the mixture's `error`, whose `variance` was foreseen in units of the noise's."""
-        tuning, at, square = self.tuning, arm[:, None], error.square() / variance
-        self.noise.lerp_(square, rate := self.noise_rate())
+    def record(
+        self,
+        arm: Tensor,
+        own: Tensor,
+        reward: Tensor,
+        error: Tensor,
+        variance: Tensor,
+        rate: Tensor,
+    ) -> None:
+        """Count the mixture's `error`, whose `variance` was foreseen in units of the noise's.
+
+        `own` and `rate` are what `of_arm` and `noise_rate` have given.
+        """
+        tuning, square = self.tuning, error.square() / variance
+        pulls, wins, last, squares, risen, idle, _ = own
+        self.noise.lerp_(square, rate)
         self.rate.lerp_(reward, rate)
         self.count.add_(1)
-        won = reward = reward[:, None]
+        wins.add_(reward if self.binary else (pulls > 0) & (reward != last))
         if not self.binary:
-            won = ((self.pulls.gather(1, at) > 0) & (reward != self.last.gather(1, at))).to(won)
-            self.last.scatter_(1, at, reward)
-            self.squares.scatter_add_(1, at, square[:, None])
-        self.wins.scatter_add_(1, at, won)
-        self.pulls.scatter_add_(1, at, torch.ones_like(won))
-        self.idle.add_(1).scatter_(1, at, 0)
-        self.youth.mul_(1 - 1 / tuning.youth_span)
-        evidence = tuning.rise * (error * (self.noise + TINY).rsqrt() - tuning.rise / 2) / variance
-        risen = self.risen.gather(1, at)
-        odds = risen * evidence.clamp_max(tuning.largest_step).exp()[:, None]
-        self.risen.scatter_(1, at, odds / (odds + 1 - risen))
-        hazard = tuning.hazard / self.risen.shape[1]
-        self.risen.mul_(1 - 2 * hazard).add_(hazard)
+            last.copy_(reward)
+            squares.add_(square)
+        pulls.add_(1)
+        idle.fill_(-1)  # it ages with the others
+        deviations = error * (self.noise + TINY).rsqrt()
+        evidence = torch.add(-(tuning.rise**2) / 2, deviations, alpha=tuning.rise) / variance
+        risen.logit_().add_(evidence.clamp_max(tuning.largest_step)).sigmoid_()
+        self.by_arm.scatter_(2, arm[:, None].expand(len(own), -1, -1), own.unsqueeze(2))
+        self.by_arm.mul_(self.ageing[0]).add_(self.ageing[1])
 
     def record_total(self, total: Tensor, rewards: int) -> None:
         """Count a sum of the arms' means that stands for the last few `rewards`, and renew `trust`.
@@ -220,59 +194,62 @@ class Tally(Sums):
         self.trust.copy_((near * paying.square()).maximum(foreseen.clamp_max(1)))
 
     def take_over(self, old: Self, arms: Reindex) -> None:
-        for name in OVERALL:
-            getattr(self, name).copy_(getattr(old, name))
+        self.overall.copy_(old.overall)
         self.youth.copy_(1 - (1 - 1 / self.tuning.youth_span) ** self.count[:, None])
-        for name in BY_ARM:
-            getattr(self, name)[:, arms.target] = getattr(old, name)[:, arms.source]
+        self.by_arm[..., arms.target] = old.by_arm[..., arms.source]
 
 
 def choose(tally: Tally, sums: Tensor, available: Tensor | None, of_arms: bool = True) -> Tensor:
-    """`Mixture.weigh`'s sums, `[4, runs, arms]` -> probabilities, scores, lows and highs.
+    """`Mixture.weigh`'s sums, `[4, runs, arms]` -> probabilities, scores, lows and highs."""
+    tuning, (means, squares, own, common) = tally.tuning, sums
+    variances = own + tuning.common_weight * common + (squares - means.square()).relu()
+    scores = tally.centre[:, None] + means
+    widths = tuning.bound * variances.sqrt().where(tally.noise[:, None] > 0, 1)
+    chances = probabilities(tally, sums, available, of_arms)
+    found = torch.stack([chances, scores, scores - widths, scores + widths])
+    return found.clamp_(0, 1) if tally.binary else found
 
-    With u_a = mean + bonus·spread, T(z) = (1 + z²/4)⁻² and g_a = max u − u_a, the chance of arm a
-    is in proportion to
+
+def probabilities(
+    tally: Tally, sums: Tensor, available: Tensor | None, of_arms: bool = True
+) -> Tensor:
+    """With u_a = mean + bonus·spread, T(z) = (1 + z²/4)⁻² and g_a = max u − u_a, in proportion to
 
         T(g_a / (width·spread_a)) + rise_plays·risen_a·T(g_a / (rise_width·noise)) + least_chance.
 
     Unless they are `of_arms`, the sums are of items that the tally knows nothing of.
     """
-    tuning, (means, squares, own, common) = tally.tuning, sums
-    noise, between = tally.noise[:, None], (squares - means.square()).clamp_min(0)
-    variances = own + tuning.disagreement * between
+    tuning, (means, squares, own, _), noise = tally.tuning, sums, tally.noise[:, None] + TINY
+    variances = own.add(squares.addcmul(means, means, value=-1).relu(), alpha=tuning.disagreement)
     if of_arms and tuning.imagined_rewards:
-        usual = tally.squares / (noise + TINY) + tuning.imagined_rewards
+        usual = tally.squares / noise + tuning.imagined_rewards
         variances = variances * (usual / (tally.pulls + tuning.imagined_rewards)).clamp_min(1)
     if of_arms and tuning.unvaried:
-        known = tally.wins.square() + (tally.pulls / tuning.unvaried_plays).square()
-        variances = variances * (1 + tuning.unvaried / (1 + known))
+        known = tally.wins.square().addcmul(
+            tally.pulls, tally.pulls, value=tuning.unvaried_plays**-2
+        )
+        variances = variances.addcdiv(variances, 1 + known, value=tuning.unvaried)
     spreads = (variances + TINY).sqrt()
     if of_arms:
-        spreads = spreads * (1 + tuning.youth_bonus * tally.youth)
-    values = means + tuning.bonus * spreads
-    width: Tensor | float = tuning.width
+        spreads = spreads.addcmul(spreads, tally.youth, value=tuning.youth_bonus)
+    values, widths = means.add(spreads, alpha=tuning.bonus), tuning.width * spreads
     if of_arms and tally.may_be_exclusive:
         trust = tally.trust[:, None]
         values = values.lerp(_exclusive_values(tally, means, variances, spreads), trust)
-        width = width + trust * (tuning.exclusive_width - width)
+        widths = widths.addcmul(trust, spreads, value=tuning.exclusive_width - tuning.width)
     offered = values if available is None else values.where(available, -torch.inf)
     gaps = offered.amax(-1, keepdim=True) - values
-    chances = _tail(gaps / (width * spreads)) + tuning.least_chance
+    chances = _tail((gaps / widths).square()) + tuning.least_chance
     if of_arms:
-        reach = tuning.rise_width * (noise + TINY).sqrt()
-        chances = chances + tuning.rise_plays * tally.risen * _tail(gaps / reach)
+        tails = _tail(gaps.square() / noise, tuning.rise_width)
+        chances = chances.addcmul(tally.risen, tails, value=tuning.rise_plays)
     chances = chances if available is None else chances * available
-    scores, widths = (
-        tally.centre[:, None] + means,
-        (own + tuning.common_weight * common + between).sqrt(),
-    )
-    widths = tuning.bound * widths.where(noise > 0, 1)
-    found = torch.stack([chances / chances.sum(-1, True), scores, scores - widths, scores + widths])
-    return found.clamp_(0, 1) if tally.binary else found
+    return chances / chances.sum(-1, keepdim=True)
 
 
-def _tail(z: Tensor) -> Tensor:
-    return (1 + z.square() / 4).pow(-2)
+def _tail(squares: Tensor, width: float = 1.0) -> Tensor:
+    """T(z / `width`), given z²."""
+    return torch.add(1, squares, alpha=(2 * width) ** -2).pow(-2)
 
 
 def _exclusive_values(tally: Tally, means: Tensor, variances: Tensor, spreads: Tensor) -> Tensor:
@@ -283,8 +260,9 @@ def _exclusive_values(tally: Tally, means: Tensor, variances: Tensor, spreads: T
     """
     tuning, lack, wins = tally.tuning, 1 - means.sum(-1, keepdim=True), 1 + tally.wins
     shares = variances + tuning.least_variance
-    shared = tuning.sharing * lack / shares.sum(-1, keepdim=True) * shares
-    bonus = tuning.exclusive_bonus * (lack + tuning.settled).clamp(tuning.least_settled, 1)
+    values = means.addcmul(lack / shares.sum(-1, keepdim=True), shares, value=tuning.sharing)
+    bonus = (lack + tuning.settled).clamp(tuning.least_settled, 1)
+    values = values.addcmul(bonus, spreads, value=tuning.exclusive_bonus)
     patience = (tuning.patience * means.shape[1] * wins / (1 + tally.pulls)).clamp_max(1)
-    discovery = tuning.discovery / spreads.amax(-1, keepdim=True) * patience * wins.rsqrt()
-    return means + shared + (bonus + discovery) * spreads
+    unproven = spreads / spreads.amax(-1, keepdim=True) * wins.rsqrt()
+    return values.addcmul(patience, unproven, value=tuning.discovery)
