@@ -13,7 +13,7 @@ import real_data
 import timing
 import torch
 import use_defaults
-from bandit_peers import VOWPAL_SETTINGS, BayesianBandits, LinUCB, MABWiser, Peer
+from bandit_peers import VOWPAL_SETTINGS, LinUCB, Peer
 from torch import nn
 from use_defaults import Rows, decide
 
@@ -27,8 +27,6 @@ PEERS = {
     "Vowpal Wabbit, ε-greedy": ("vowpalwabbit", VOWPAL_SETTINGS["ε 0.02"]),
     "Vowpal Wabbit, SquareCB": ("vowpalwabbit", VOWPAL_SETTINGS["squarecb 1000"]),
     "NumPy LinUCB": ("numpy", partial(LinUCB, alpha=0.3, penalty=1.0)),
-    "MABWiser": ("mabwiser", partial(MABWiser, alpha=0.3, penalty=1.0)),
-    "bayesianbandits": ("bayesianbandits", BayesianBandits),
 }
 
 

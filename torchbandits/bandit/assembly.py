@@ -8,6 +8,7 @@ import torch
 
 from torchbandits.bandit.arms import Arms
 from torchbandits.bandit.catalogue.catalogue import Catalogue, Shortlist
+from torchbandits.bandit.features import Features
 from torchbandits.bandit.inputs import (
     ArmChange,
     Entries,
@@ -18,7 +19,7 @@ from torchbandits.bandit.inputs import (
 )
 from torchbandits.bandit.learner import EveryArm, Learner, Rebuilt
 from torchbandits.bandit.maps import Maps
-from torchbandits.bandit.model import Features, History, Model
+from torchbandits.bandit.model import History, Model
 from torchbandits.bandit.settings import Settings
 from torchbandits.bandit.spending import Spending
 from torchbandits.limits import MAX_ARMS

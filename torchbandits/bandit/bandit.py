@@ -39,7 +39,6 @@ from torchbandits.devices import pick_device
 from torchbandits.features.encoders import uncached
 from torchbandits.policies import Policy
 from torchbandits.policies.catalogue import PolicyFactory, policy_factory
-from torchbandits.policies.defaults import regime_for
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -196,7 +195,7 @@ class Bandit:
         spare_features: Mapping[str, Any] | None = None,
     ) -> None:
         if standardise is None:
-            standardise = regime_for(reward, noise, norm_bound).prepares_features
+            standardise = norm_bound is None
         if policy is None:
             policy = "stacking" if noise is None and norm_bound is None else "evidence"
         if callable(policy) and options:

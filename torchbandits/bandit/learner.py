@@ -18,13 +18,13 @@ from torchbandits.bandit.pending import (
     INFERRED,
     MOST_PENDING,
     Outcome,
-    Patience,
     Pending,
     Ticket,
     Trial,
 )
 from torchbandits.bandit.settings import Settings
 from torchbandits.bandit.spending import Spending
+from torchbandits.bandit.timing import Patience
 from torchbandits.data.codec import Context
 from torchbandits.data.journal.entries import CORRECTION, DROP, EXPIRY, REWARD
 from torchbandits.policies.budget import Pacer
