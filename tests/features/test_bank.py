@@ -50,6 +50,13 @@ def test_maps_of_unequal_width_keep_their_features_and_share_an_encoder():
     assert not bank(X)[:, bank.layout.index[0, 2:]].any()
 
 
+def test_a_step_takes_its_statistics_from_one_input_only():
+    centre = Centre()
+    FeatureBank({"plain": centre, "same": Chain(nn.Identity(), centre)}).fit(X)
+    with pytest.raises(ValueError, match="'bent': one Centre follows different modules"):
+        FeatureBank({"plain": centre, "bent": Chain(nn.Tanh(), centre)}).fit(X)
+
+
 def test_fourier_features_approximate_the_gaussian_kernel():
     features = RandomFourier(20_000, 0.7)(X)
     kernel = (-((0.7 * torch.cdist(X, X)) ** 2) / 2).exp()

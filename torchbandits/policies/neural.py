@@ -73,7 +73,7 @@ class Network(Stateful):
     def __init__(self, groups: int, sizes: Sequence[int], like: Tensor, random: Randomness) -> None:
         """`like` is `[runs]`. Only one group of the inputs is to be other than zero in a row."""
         super().__init__()
-        matrices = []
+        matrices: list[Tensor] = []
         for inputs, outputs in pairwise(sizes):
             draws = random.uniform((len(like), 1 if matrices else groups, inputs, outputs), like)
             matrices.append(inputs**-0.5 * (2 * draws - 1))  # as in `nn.Linear`

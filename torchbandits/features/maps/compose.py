@@ -147,6 +147,7 @@ class Evaluation:
     ) -> None:
         self.like, self.learn, self.split = like, learn, split
         self.done: dict[tuple[int, int], tuple[Any, Any]] = {}
+        self.learned_from: dict[Fitted, Tensor] = {}
 
     def run(self, module: nn.Module, x: Any) -> Any:
         key = id(module), id(x)
@@ -184,6 +185,9 @@ class Evaluation:
             return self._on_pairs(module, x)
         x = self._suited(x, module)
         if self.learn and isinstance(module, Fitted):
+            if (first := self.learned_from.setdefault(module, x)) is not x and not first.equal(x):
+                name = type(module).__name__
+                raise ValueError(f"one {name} follows different modules: give each its own")
             getattr(module, self.learn)(x)
         return _in_batches(module, x)
 
