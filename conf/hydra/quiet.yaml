@@ -12,4 +12,4 @@ hydra_logging:
     level: WARNING
 callbacks:
   destination:
-    _target_: torchbandits.harness.folders.Destination
+    _target_: torchbandits.harness.configs.Destination

@@ -8,7 +8,7 @@ import yaml
 
 from torchbandits.harness.escape import for_folder
 from torchbandits.harness.records import Job, job_title
-from torchbandits.harness.sweeps import Plan, job_folder
+from torchbandits.harness.sweeps import job_folder, save_plan
 
 pytestmark = pytest.mark.usefixtures("without_pictures")
 
@@ -80,7 +80,7 @@ def test_a_key_that_no_job_has_is_refused(shell, arguments):
 )
 def test_names_are_short_and_distinct(tmp_path, jobs, names):
     jobs = [job.split() for job in jobs]
-    Plan.of_grid(jobs).save(tmp_path)
+    save_plan(tmp_path, jobs)
     found = [job_folder(tmp_path, job, number) for number, job in enumerate(jobs)]
     assert all(wanted in (None, name) for wanted, name in zip(names, found, strict=True))
     for name in found:

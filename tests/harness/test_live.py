@@ -8,15 +8,16 @@ import pytest
 import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tqdm import tqdm
 
 from torchbandits.environments import Legendre, Logistic
 from torchbandits.evaluation import Simulation
 from torchbandits.evaluation.coverage import coverage_probe
 from torchbandits.harness import trainer
 from torchbandits.harness.charts import MOST_CHARTS, Charts, newcomers
-from torchbandits.harness.pictures import HEIGHT, LINE, WIDTH, weights_heatmap
 from torchbandits.harness.recorder import Recorder
 from torchbandits.harness.records import Job
+from torchbandits.harness.reports.weights import Weights
 from torchbandits.policies import Uniform
 from torchbandits.policies.logistic import ofu_ecolog
 
@@ -54,7 +55,7 @@ def test_a_long_job_shows_its_leaders_and_heatmap_between_its_samples(tmp_path, 
     recorder.play = play_until_round_23
     charts = Charts(tmp_path, recorder, Job({}, {}, []))
     with pytest.raises(EnoughError):
-        trainer.play_to_horizon(recorder, charts, lambda: None, 60, "")
+        trainer.play_to_horizon(recorder, charts, lambda: None, 60, tqdm(disable=True))
     charts.close()
     events = EventAccumulator(str(tmp_path)).Reload()
     charted = {tag for tag in events.Tags()["scalars"] if tag.startswith("top_maps")}
@@ -67,17 +68,20 @@ def test_a_long_job_shows_its_leaders_and_heatmap_between_its_samples(tmp_path, 
     assert regret[-1].value == pytest.approx(float(recorder.simulation.regret.mean()))
     heatmap = events.Images("q/heatmap")[-1]
     assert heatmap.step == 23
-    assert Image.open(io.BytesIO(heatmap.encoded_image_string)).width > WIDTH
+    assert Image.open(io.BytesIO(heatmap.encoded_image_string)).width > 300
+
+
+def heatmap_of(name):
+    """That map leads until round 25, and another until round 100."""
+    curves = {"sample_rounds": np.array([25, 100]), "q": np.eye(2)}
+    return Weights(curves, [name, "b"], None).heatmap()
 
 
 def test_names_in_other_scripts_are_drawn_and_still_differ():
-    def picture(name):
-        return weights_heatmap(np.array([1, 2]), np.eye(2), [name, "a"], None)
-
     with warnings.catch_warnings():
         warnings.simplefilter("error")  # Matplotlib warns of a character that its fonts lack
-        assert not np.array_equal(picture("数据"), picture("模型"))
-        assert not np.array_equal(picture("\U000f0001"), picture("\U000f0002"))
+        assert not np.array_equal(heatmap_of("数据"), heatmap_of("模型"))
+        assert not np.array_equal(heatmap_of("\U000f0001"), heatmap_of("\U000f0002"))
 
 
 def test_charts_are_few_but_the_first_map_always_has_one():
@@ -89,11 +93,12 @@ def test_charts_are_few_but_the_first_map_always_has_one():
 
 
 def test_the_heatmap_is_bright_where_and_when_a_map_leads():
-    weights = np.array([[1.0, 0], [0, 1]])
-    pixels = np.asarray(weights_heatmap(np.array([25, 100]), weights, ["a", "b"], None), int)
-    plot = pixels[LINE + 10 : LINE + HEIGHT, -80 - WIDTH : -80, 0] > 200
-    assert plot[20].tolist() == [x < WIDTH / 4 for x in range(WIDTH)]
-    assert plot[-20].tolist() == [x >= WIDTH / 4 for x in range(WIDTH)]
+    pixels = heatmap_of("a")
+    bright, dark = ((pixels == colour).all(-1) for colour in ([253, 231, 36], [68, 1, 84]))
+    rows = np.flatnonzero(bright.sum(1) > 40)  # the scale is narrower
+    first, second = (bright[row][bright[row] | dark[row]] for row in rows[[20, -20]])
+    assert first.mean() == pytest.approx(0.25, abs=0.01) and first[0]
+    assert second.tolist() == (~first).tolist()
 
 
 @pytest.mark.parametrize("keeps_all", [True, False])

@@ -16,9 +16,10 @@ from torchbandits.harness.curves import save_curves
 from torchbandits.harness.escape import for_latex
 from torchbandits.harness.records import Job, split_override, write_json
 from torchbandits.harness.report import write_report
+from torchbandits.harness.reports.captions import PALETTE, POLICIES, line_styles
 from torchbandits.harness.reports.figures import sheets
-from torchbandits.harness.reports.results import POLICIES, read_jobs, with_map_names
-from torchbandits.harness.reports.sheets import COLOURS, line_styles, own_look
+from torchbandits.harness.reports.results import read_jobs, rename_maps
+from torchbandits.harness.reports.sheets import own_look
 
 AWKWARD = [r"$\x$_{a}^b", r"50%&#~\input{x}", "[1]--<b>|*", "_größe κ"]
 
@@ -154,8 +155,8 @@ def test_jobs_are_picked_and_renamed(tmp_path, without_pictures):
     ]
     assert "terms=1" not in text and "bonus=1" not in text
     assert r"Ours \& yours & 2.00" in (tmp_path / "report.tex").read_text()
-    problems = with_map_names(read_jobs(tmp_path)[0], names)
-    figures = {sheet.name: sheet for sheet in sheets(problems, None, names)}
+    rename_maps(results := read_jobs(tmp_path)[0], names)
+    figures = {sheet.name: sheet for sheet in sheets(results, None, names)}
     assert "Ours & yours, bonus = 2" in lines(figures["regret"].figure().axes[0])
     assert "first" in lines(figures["q"].figure().axes[0])
     for wrong in ({"only": ["alexp"]}, {"names": {"alexp": "x"}}):
@@ -165,7 +166,7 @@ def test_jobs_are_picked_and_renamed(tmp_path, without_pictures):
 
 def test_every_policy_has_words_and_a_look_of_its_own():
     names = [path.stem for path in Path(config_path()).glob("policy/*.yaml")]
-    assert set(names) <= POLICIES.keys() & set(itertools.chain(*COLOURS.values()))
+    assert set(names) <= POLICIES.keys()
     styles = line_styles({name: name for name in [*names, "mine"]})
     assert len({(style["color"], style["marker"]) for style in styles.values()}) == len(styles)
     assert line_styles({"mine": "mine"})["mine"] == styles["mine"]
@@ -174,7 +175,7 @@ def test_every_policy_has_words_and_a_look_of_its_own():
 @pytest.mark.parametrize("red_share", [0.11238, 0.29275], ids=["protanopia", "deuteranopia"])
 def test_the_colours_differ_for_the_colour_blind(red_share):
     """Such a reader sees one mixture of red and green (Viénot, Brettel and Mollon, 1999)."""
-    light = np.array([to_rgb(colour) for colour in COLOURS]) ** 2.2
+    light = np.array([to_rgb(colour) for colour in PALETTE]) ** 2.2
     seen = np.c_[light[:, :2] @ [red_share, 1 - red_share], light[:, 2]] ** (1 / 2.2)
     assert min(np.linalg.norm(a - b) for a, b in itertools.combinations(seen, 2)) > 0.07
 
@@ -205,8 +206,9 @@ def test_latex_gets_no_sign_that_it_would_act_on():
 def test_users_names_are_drawn_as_written(tmp_path):
     store(tmp_path, ["policy=_$a$"], 1)
     (legend,) = drawn(tmp_path, "q").legends
-    assert [text.get_text().replace(r"\$", "$").strip() for text in legend.texts] == AWKWARD
-    assert list(lines(drawn(tmp_path, "regret").axes[0])) == [r" _\$a\$"]
+    assert [text.get_text().strip() for text in legend.texts] == AWKWARD
+    assert not any(text.get_parse_math() for text in legend.texts)
+    assert list(lines(drawn(tmp_path, "regret").axes[0])) == [" _$a$"]
 
 
 def test_a_long_label_breaks_between_its_settings(tmp_path):

@@ -55,7 +55,7 @@ def test_seeds_are_pooled_and_paired_run_by_run(shell):
     blind = np.concatenate([runs["uniform", seed]["regret"][:, -1] for seed in (1, 2)])
     score = float(row["difference_mean"]) / float(row["difference_stderr"])
     assert score == pytest.approx(stats.ttest_rel(every[3:, -1], blind).statistic)
-    curves = read_jobs(Path("sweep"))[0][""]["evidence"].curves
+    curves = read_jobs(Path("sweep"))[0][0].curves
     np.testing.assert_allclose(curves["regret_mean"], every.mean(0))
     np.testing.assert_allclose(curves["regret_stderr"], stats.sem(every))
     q = [runs["evidence", seed]["q"] for seed in (0, 1, 2)]

@@ -127,8 +127,8 @@ def test_jobs_from_before_a_maps_weights_changed_are_not_paired_with_later_ones(
     torch.save(torch.nn.Linear(2, 3).state_dict(), "mine.pt")
     finished = shell.run("-m", *table, "policy=ucb,greedy", "resume=sweep")
     assert "features.mine.weights names has changed" in finished.err
-    problems, others = read_jobs(Path("sweep"))
-    assert sorted(map(list, problems.values())) == [["greedy"], ["uniform"]]
+    (one, other), others = read_jobs(Path("sweep"))
+    assert {one.label, other.label} == {"greedy", "uniform"} and one.problem != other.problem
     assert [state.split(":")[0] for state in others.values()] == ["failed"]
 
 

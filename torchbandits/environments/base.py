@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchbandits.checks import require_affordable, require_between, require_count
 from torchbandits.problem import FixedClicks, Offer, Problem
+from torchbandits.randomness import Randomness
 from torchbandits.state import Stateful
 
 Preferences = Callable[[Offer], Tensor | None]  # a policy's method of that name
@@ -67,6 +68,11 @@ class Environment(Stateful, ABC):
         if "fixed_clicks" not in vars(cls):  # a subclass may move what its parent kept still
             cls.fixed_clicks = Environment.fixed_clicks  # type: ignore[method-assign]
 
+    def register_fixed(self, **tensors: Tensor | None) -> None:
+        """Buffers that follow from the seed and the data, so that no checkpoint holds them."""
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor, persistent=False)
+
     @abstractmethod
     def offer(self) -> Offer:
         """This round's arms."""
@@ -105,3 +111,10 @@ class Environment(Stateful, ABC):
     def facts(self) -> dict[str, float]:
         """Figures that describe the problem, for a job's summary."""
         return {}
+
+
+def drawn_reward(mean: Tensor, noise: float | None, random: Randomness) -> Tensor:
+    """`mean` with Gaussian noise of that deviation, or with None a click of that chance."""
+    if noise is None:
+        return (random.uniform(mean.shape, mean) < mean).to(mean.dtype)
+    return mean.add(random.normal(mean.shape, mean), alpha=noise)

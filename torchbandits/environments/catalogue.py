@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchbandits.checks import require_between, require_count
 from torchbandits.devices import require_memory
-from torchbandits.environments.base import Environment, Outcome, SlateRules
+from torchbandits.environments.base import Environment, Outcome, SlateRules, drawn_reward
 from torchbandits.features import linear_maps
 from torchbandits.features.maps.families import AUTO, AUTO_KERNELS, DefaultMaps, pair_maps
 from torchbandits.features.maps.matching import POSITIONS, position_values
@@ -95,8 +95,7 @@ class Catalogue(Environment):
             recipe=recipe,
         )
         seen = torch.arange(1, slate + 1, dtype=dtype, device="cpu") ** -decay
-        self.register_buffer("seen", seen, persistent=False)
-        self.register_buffer("index", layout.index, persistent=False)
+        self.register_fixed(seen=seen, index=layout.index)
         self.register_buffer("taste", strength / dim * self.random.normal((runs, dim, dim), like))
         self.register_buffer("vectors", self.random.normal((runs, items, dim), like))
         self.register_buffer("user", self.random.normal((runs, 1, dim), like))
@@ -117,7 +116,7 @@ class Catalogue(Environment):
         chances = (self.base + (self.user @ self.taste * self.vectors).sum(-1)).sigmoid()
         shown = self.seen * chances.gather(1, arm.view(len(arm), -1))
         best = self.seen * chances.topk(len(self.seen)).values
-        clicks = (self.random.uniform(shown.shape, shown) < shown).to(shown)
+        clicks = drawn_reward(shown, None, self.random)
         self.user = self.random.normal(self.user.shape, shown)
         leaving = self.random.uniform((*chances.shape, 1), shown) < self.turnover
         self.vectors = self.random.normal(self.vectors.shape, shown).where(leaving, self.vectors)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchbandits.data.images import read_images
 from torchbandits.environments.rows import KnownRewards, Labelled
 
+READING = ("header", "separator", "decimal", "thousands", "encoding", "skip_rows", "sheet")
 TRAINING_DIGITS = 600  # the first rows, on which `digit_checkpoints` trains
 
 
@@ -87,24 +88,20 @@ class Table(Labelled):
         features: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        from torchbandits.data.tables import encode_labels
+        from torchbandits.data.tables import encode_labels  # pandas is slow to load
 
-        reading: dict[str, Any] = {"header": header, "separator": separator, "decimal": decimal}
-        reading |= {
-            "thousands": thousands,
-            "encoding": encoding,
-            "skip_rows": skip_rows,
-            "sheet": sheet,
-        }
-        contexts, classes, text = _read(path, "label", [label], text, categories, ignore, reading)
+        options |= {"categories": categories, "ignore": ignore, "header": header, "sheet": sheet}
+        options |= {"separator": separator, "decimal": decimal, "thousands": thousands}
+        options |= {"encoding": encoding, "skip_rows": skip_rows}
+        contexts, classes, options = _read(path, "label", [label], text, **options)
         labels, arms = encode_labels(classes.iloc[:, 0], "label", label in _listed(categories))
-        super().__init__(contexts, labels, arms, features=features, text=text, **options)
+        super().__init__(contexts, labels, arms, features=features, **options)
 
 
 class Rewards(KnownRewards):
     """A table with a column of rewards for each of the `arms`. The other columns are the context.
 
-    `Table` explains the arguments for reading, and `KnownRewards` the other options.
+    The `options` are `Table`'s for reading the file, and `KnownRewards`'s.
     """
 
     def __init__(
@@ -113,15 +110,6 @@ class Rewards(KnownRewards):
         arms: Sequence[str | int],
         text: str | int | None = None,
         *,
-        categories: Sequence[str | int] = (),
-        ignore: Sequence[str | int] = (),
-        header: bool | None = None,
-        separator: str | None = None,
-        decimal: str | None = None,
-        thousands: str | None = None,
-        encoding: str = "utf-8",
-        skip_rows: int = 0,
-        sheet: str | None = None,
         features: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
@@ -129,19 +117,9 @@ class Rewards(KnownRewards):
 
         if len(arms := _listed(arms)) < 2:
             raise ValueError("`arms` must list two columns of rewards or more, as in `arms=[a,b]`")
-        reading: dict[str, Any] = {"header": header, "separator": separator, "decimal": decimal}
-        reading |= {
-            "thousands": thousands,
-            "encoding": encoding,
-            "skip_rows": skip_rows,
-            "sheet": sheet,
-        }
-        contexts, cells, text = _read(
-            path, "arms", arms, text, categories, ignore, reading | {"as_rewards": arms}
-        )
-        rewards = encode_rewards(cells)
-        options |= {"features": features, "text": text}
-        super().__init__(None if contexts.empty else contexts, rewards, list(cells), **options)
+        contexts, cells, options = _read(path, "arms", arms, text, **options)
+        contexts = None if contexts.empty else contexts
+        super().__init__(contexts, encode_rewards(cells), list(cells), features=features, **options)
 
 
 class Images(Labelled):
@@ -158,17 +136,19 @@ def _read(
     key: str,
     outcomes: Sequence[str | int],
     text: str | int | None,
-    categories: Sequence[str | int],
-    ignore: Sequence[str | int],
-    reading: Mapping[str, Any],
-) -> tuple[Any, Any, str | None]:
-    """The context's columns, the `outcomes` as they are written, and the text column's name.
+    categories: Sequence[str | int] = (),
+    ignore: Sequence[str | int] = (),
+    **options: Any,
+) -> tuple[Any, Any, dict[str, Any]]:
+    """The context's columns, the `outcomes` as they are written, and the options for `Rows`.
 
-    `key` is the argument that names the outcomes, and `reading` holds `read_table`'s settings.
+    `key` is the argument that names the outcomes.
     """
     from torchbandits.data.tables import find_column, read_table
 
     categories, ignore = _listed(categories), _listed(ignore)
+    reading = {name: options.pop(name) for name in READING if name in options}
+    reading["as_rewards"] = outcomes if key == "arms" else ()
     frame = read_table(path, **reading, as_text=[*outcomes, text, *categories, *ignore])
     names = [find_column(frame, column, key) for column in outcomes]
     if twice := [name for name, count in Counter(names).items() if count > 1]:
@@ -179,7 +159,7 @@ def _read(
     unused = {*names, *(find_column(frame, column, "ignore") for column in ignore)}
     if text in unused:
         raise ValueError(f"`text={text}` is also in `{key}` or in `ignore`")
-    return frame.drop(columns=list(unused)), frame[names], text
+    return frame.drop(columns=list(unused)), frame[names], options | {"text": text}
 
 
 def _listed(columns: Sequence[str | int] | int | None) -> Sequence[str | int]:

@@ -1,23 +1,16 @@
 """A reward function of a context and an action, met through the user's feature maps."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.quasirandom import SobolEngine
 
 from torchbandits.checks import require_between, require_choice, require_count
 from torchbandits.devices import require_memory
-from torchbandits.environments.base import Environment, Outcome, Preferences
-from torchbandits.environments.reward_functions import (
-    NAMES,
-    BuiltIn,
-    Given,
-    RewardFunction,
-    climb,
-    shifted,
-    sobol_points,
-)
+from torchbandits.environments.base import Environment, Outcome, Preferences, drawn_reward
+from torchbandits.environments.reward_functions import BuiltIn, Given, RewardFunction, climb
 from torchbandits.features.maps.families import with_pair_defaults
 from torchbandits.features.pipeline import FIT_ROWS, Pipeline, Preparation, Switches
 from torchbandits.limits import MAX_ARMS, MAX_COLUMNS
@@ -29,22 +22,6 @@ DEFAULT_HORIZON = 2_000
 BLOCK = 128  # contexts, over all runs, that are drawn and searched for their best actions at once
 PAIRS_AHEAD = 1_024  # over all runs, that go through the maps at once
 OPTIMUM_POINTS, OPTIMUM_STARTS, OPTIMUM_STEPS = 512, 8, 16
-
-
-class Contexts(NamedTuple):
-    """Of the rounds from `first`: `values` is `[runs, rounds, context_dim]`."""
-
-    first: int
-    values: Tensor
-    best: Tensor | None  # the function's maximum over the box, `[runs, rounds]`
-
-
-class Evaluated(NamedTuple):
-    """Of the rounds from `first`: the maps' columns, and the function's values."""
-
-    first: int
-    columns: Tensor  # `[rounds, runs, arms, columns]`
-    values: Tensor  # `[rounds, runs, arms]`
 
 
 class Function(Environment):
@@ -102,9 +79,15 @@ class Function(Environment):
         arms: Any = candidates if self.in_box else actions
         require_count("actions, unless it is box,", arms, most=MAX_ARMS)
         self.context_dim, self.action_dim = context_dim, action_dim
-        self.noise, self.redraw, self.steps, self.round = noise, redraw, steps, 0
+        self.noise = None if reward == "bernoulli" else noise
+        self.redraw, self.steps, self.round = redraw, steps, 0
+        self.block_rounds = max(1, BLOCK // runs)
         self.searches_optimum = self.in_box or optimum == "box"
-        self.function = self._reward_function(function, runs, seed, dtype)
+        self.function: BuiltIn | Given = (
+            Given(function, context_dim)
+            if callable(function)
+            else BuiltIn(function, runs, context_dim + action_dim, seed).to(dtype)
+        )
         # Inputs are bounded, and scaling each pair to unit length would bend the function.
         scaling = Preparation.of(preparation, unit_length=False)
         recipe = recipe or Recipe()
@@ -116,40 +99,29 @@ class Function(Environment):
         needed = 3 * runs * arms * layout.columns * dtype.itemsize
         require_memory(f"{runs:,} runs of {arms:,} actions", needed)
         self.function(sample.expand(runs, -1, -1))  # a user's faults are named before any round
-        kind: Any = "binary" if reward == "bernoulli" else "real"
-        horizon = horizon or DEFAULT_HORIZON
         self.problem = Problem(
             runs,
             arms,
             layout,
-            reward=kind,
-            horizon=horizon,
+            reward="binary" if self.noise is None else "real",
+            horizon=horizon or DEFAULT_HORIZON,
             seed=seed,
             dtype=dtype,
             recipe=recipe,
         )
-        self.register_buffer("index", layout.index, persistent=False)
-        for name, count in {"proposals": candidates, "starts": OPTIMUM_POINTS}.items():
-            points = sobol_points(count, action_dim, seed).to(dtype)
-            self.register_buffer(name, points, persistent=False)
+        points = _sobol_points(max(candidates, OPTIMUM_POINTS), action_dim, seed).to(dtype)
+        self.register_fixed(
+            proposals=points[:candidates], starts=points[:OPTIMUM_POINTS], index=layout.index
+        )
         self.register_buffer("leaders", sample.new_empty(runs, 0, action_dim))
         self.random = Randomness(seed, "rewards")
-        self._block: Contexts | None = None
-        self._ahead: Evaluated | None = None
-
-    def _reward_function(
-        self, function: Any, runs: int, seed: int, dtype: torch.dtype
-    ) -> BuiltIn | Given:
-        if callable(function):
-            return Given(function, self.context_dim)
-        require_choice("function, unless it is a _target_,", function, NAMES)
-        return BuiltIn(function, runs, self.context_dim + self.action_dim, seed).to(dtype)
+        self._blocks: dict[str, tuple[Any, Any]] = {}
 
     def refine(self, preferences: Preferences) -> None:
         """Climb each score from its best among the Sobol set and the last round's leaders."""
         if not self.in_box:
             return
-        proposed = torch.cat([self._drawn_actions(), self.leaders], 1)
+        proposed = torch.cat([self._drawn_actions(self.round), self.leaders], 1)
         if (scores := preferences(self._offer_of(proposed))) is None:
             return
         values, best = scores[:, : self.problem.arms // 2].max(-1)
@@ -165,12 +137,12 @@ class Function(Environment):
 
     def actions(self) -> Tensor:
         """Those on offer in this round, `[runs, arms, action_dim]`."""
-        return torch.cat([self.leaders, self._drawn_actions()[:, self.leaders.shape[1] :]], 1)
+        drawn = self._drawn_actions(self.round)
+        return torch.cat([self.leaders, drawn[:, self.leaders.shape[1] :]], 1)
 
     def context(self) -> Tensor:
         """This round's, `[runs, context_dim]`."""
-        block = self._contexts()
-        return block.values[:, self.round - block.first]
+        return self._contexts()[0][:, self.round % self.block_rounds]
 
     def offer(self) -> Offer:
         if self.in_box:
@@ -179,17 +151,12 @@ class Function(Environment):
 
     def pay(self, arm: Tensor) -> Outcome:
         values = self.function(self._pairs(self.actions())) if self.in_box else self._evaluated()[1]
-        block, means = self._contexts(), self._means(values)
-        mean = means.gather(1, arm[:, None]).squeeze(1)
-        best = means.amax(-1)
-        if block.best is not None:  # a search may fall short, and regret is never negative
-            best = torch.maximum(self._means(block.best[:, self.round - block.first]), mean)
-        if self.problem.reward == "binary":
-            reward = (self.random.uniform(mean.shape, mean) < mean).to(mean.dtype)
-        else:
-            reward = mean.add(self.random.normal(mean.shape, mean), alpha=self.noise)
+        means = self._means(values)
+        mean, best = means.gather(1, arm[:, None]).squeeze(1), means.amax(-1)
+        if self.searches_optimum:  # a search may fall short, and regret is never negative
+            best = self._means(self._contexts()[1][:, self.round % self.block_rounds]).maximum(mean)
         self.round += 1
-        return Outcome(reward, best - mean)
+        return Outcome(drawn_reward(mean, self.noise, self.random), best - mean)
 
     def _means(self, values: Tensor) -> Tensor:
         return values.sigmoid() if self.problem.reward == "binary" else values
@@ -201,41 +168,47 @@ class Function(Environment):
     def _pairs(self, actions: Tensor) -> Tensor:
         return _joined(self.context(), actions)
 
-    def _drawn_actions(self, later: int = 0) -> Tensor:
-        """Those of the round that is `later` rounds after this one."""
-        problem, stream = self.problem, f"actions/{self.round + later if self.redraw else 0}"
+    def _drawn_actions(self, round: int) -> Tensor:
+        problem, stream = self.problem, f"actions/{round if self.redraw else 0}"
         count = 1 if self.in_box else problem.arms
         drawn = _uniform(problem.seed, stream, problem.runs, count, self.action_dim).to(self.starts)
-        return shifted(self.proposals, drawn) if self.in_box else drawn
+        # Points that leave the box come in at its other side, so the set stays evenly spread.
+        return (self.proposals + drawn + 1).remainder(2) - 1 if self.in_box else drawn
 
-    def _contexts(self) -> Contexts:
-        """They follow from the seed and the round alone, so they are no part of the state."""
-        problem, block = self.problem, self._block
-        rounds = max(1, BLOCK // problem.runs)
-        first = self.round - self.round % rounds
-        if block is None or block.first != first or block.values.device != self.starts.device:
-            values = _uniform(
-                problem.seed, f"contexts/{first}", problem.runs, rounds, self.context_dim
-            )
-            values = values.to(self.starts)
-            best = self._maxima(values) if self.searches_optimum else None
-            self._block = block = Contexts(first, values, best)
-        return block
+    def _block(self, make: Callable[[int], Any], first: int) -> Any:
+        """`make(first)`, kept until another is asked for.
+
+        It follows from the seed and the round alone, so it is no part of the state.
+        """
+        key, name = (first, self.starts.device), make.__name__
+        if name not in self._blocks or self._blocks[name][0] != key:
+            self._blocks[name] = key, make(first)
+        return self._blocks[name][1]
+
+    def _contexts(self) -> tuple[Tensor, Tensor]:
+        """This block's, `[runs, rounds, context_dim]`, and the function's maximum at each."""
+
+        def draw(first: int) -> tuple[Tensor, Tensor | None]:
+            shape = self.problem.runs, self.block_rounds, self.context_dim
+            contexts = _uniform(self.problem.seed, f"contexts/{first}", *shape).to(self.starts)
+            return contexts, self._maxima(contexts) if self.searches_optimum else None
+
+        return self._block(draw, self.round - self.round % self.block_rounds)
 
     def _evaluated(self) -> tuple[Tensor, Tensor]:
         """This round's columns and values. Finite actions are evaluated for many rounds at once."""
-        block, ahead = self._contexts(), self._ahead
         rounds = max(1, PAIRS_AHEAD // (self.problem.runs * self.problem.arms))
-        place = (self.round - block.first) % rounds
-        first = self.round - place
-        if ahead is None or ahead.first != first or ahead.values.device != self.starts.device:
-            contexts = block.values[:, first - block.first :][:, :rounds]
-            actions = [self._drawn_actions(each - place) for each in range(contexts.shape[1])]
+
+        def evaluate(first: int) -> tuple[Tensor, Tensor]:
+            contexts = self._contexts()[0][:, first % self.block_rounds :][:, :rounds]
+            actions = [self._drawn_actions(first + later) for later in range(contexts.shape[1])]
             pairs = _joined(contexts, torch.stack(actions, 1))
-            columns = self.bank(pairs.transpose(0, 1).flatten(0, 2))
             values = self.function(pairs.flatten(1, 2)).view(pairs.shape[:-1]).transpose(0, 1)
-            self._ahead = ahead = Evaluated(first, columns.unflatten(0, values.shape), values)
-        return ahead.columns[place], ahead.values[place]
+            return self.bank(pairs.transpose(0, 1).flatten(0, 2)).unflatten(0, values.shape), values
+
+        place = self.round % self.block_rounds % rounds
+        columns, values = self._block(evaluate, self.round - place)
+        return columns[place], values[place]
 
     def _maxima(self, contexts: Tensor) -> Tensor:
         """Over the box: `[runs, rounds, context_dim]` -> `[runs, rounds]`."""
@@ -258,3 +231,10 @@ def _uniform(seed: int, stream: str, *shape: int) -> Tensor:
     """Numbers on [−1, 1)."""
     generator = seeded_generator(seed, stream)
     return 2 * torch.rand(shape, generator=generator, device="cpu", dtype=torch.float32) - 1
+
+
+def _sobol_points(count: int, dim: int, seed: int) -> Tensor:
+    """A scrambled Sobol set, `[count, dim]`."""
+    with torch.device("cpu"):
+        engine = SobolEngine(dim, True, seeded_generator(seed, "sobol").initial_seed())
+        return 2 * engine.draw(count, dtype=torch.float32) - 1

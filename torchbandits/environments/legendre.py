@@ -1,11 +1,13 @@
 """The synthetic selection problem of Kassraie et al. (2023)."""
 
+from functools import cached_property, partial
+
 import torch
 from torch import Tensor
 
 from torchbandits.checks import require_choice, require_count, require_positive
 from torchbandits.devices import require_memory
-from torchbandits.environments.base import Environment, Outcome
+from torchbandits.environments.base import Environment, Outcome, drawn_reward
 from torchbandits.features.maps.bases import LegendreMap, legendre_subsets
 from torchbandits.limits import MAX_ARMS
 from torchbandits.problem import Offer, Problem
@@ -75,14 +77,9 @@ class Legendre(Environment):
         model, theta = self._draw_truth(layout.index if self.has_true_map else None, true_terms)
         values = scale * theta @ columns.T
         means = (values.sigmoid() if clicks else values).to(dtype)
-        self.register_buffer("columns", columns[None].to(dtype), persistent=False)
-        self.register_buffer("index", layout.index, persistent=False)
-        self.register_buffer("model", model, persistent=False)
-        self.register_buffer("theta", (scale * theta).to(dtype), persistent=False)
-        self.register_buffer("means", means, persistent=False)
-        self.register_buffer("best", means.amax(-1), persistent=False)
+        self.register_fixed(columns=columns[None].to(dtype), index=layout.index, model=model)
+        self.register_fixed(theta=(scale * theta).to(dtype), means=means, best=means.amax(-1))
         self.random = Randomness(seed, "rewards")
-        self._offer = Offer(self.columns, self.index)
 
     def _draw_truth(self, maps: Tensor | None, terms: int) -> tuple[Tensor, Tensor]:
         """Each run's map, `[runs]`, and θ* of unit length, `[runs, columns]`."""
@@ -90,27 +87,22 @@ class Legendre(Environment):
         random = Randomness(self.problem.seed, "truth")
         theta = torch.zeros(runs, layout.columns, dtype=torch.float64, device="cpu")
         model = torch.randint(layout.models, (runs,), generator=random.generator, device="cpu")
-        sizes = SMALLEST_COEFFICIENT + (1 - SMALLEST_COEFFICIENT) * random.uniform(
-            (runs, terms), theta
-        )
-        signed = sizes.where(random.uniform((runs, terms), theta) < 0.5, -sizes)
-        used = (
-            random.uniform(theta.shape, theta).argsort()[:, :terms] if maps is None else maps[model]
-        )
+        uniform = partial(random.uniform, like=theta)
+        sizes = SMALLEST_COEFFICIENT + (1 - SMALLEST_COEFFICIENT) * uniform((runs, terms))
+        signed = sizes.where(uniform((runs, terms)) < 0.5, -sizes)
+        used = uniform(theta.shape).argsort()[:, :terms] if maps is None else maps[model]
         return model, theta.scatter_(1, used, signed / signed.norm(dim=-1, keepdim=True))
 
+    @cached_property
+    def views(self) -> Offer:
+        return Offer(self.columns, self.index)
+
     def offer(self) -> Offer:
-        if self._offer.columns is not self.columns:  # the module has moved
-            self._offer = Offer(self.columns, self.index)
-        return self._offer
+        return self.views
 
     def pay(self, arm: Tensor) -> Outcome:
         mean = self.means.gather(1, arm[:, None]).squeeze(1)
-        if self.problem.noise is None:
-            reward = (self.random.uniform(mean.shape, mean) < mean).to(mean.dtype)
-        else:
-            reward = mean.add(self.random.normal(mean.shape, mean), alpha=self.problem.noise)
-        return Outcome(reward, self.best - mean)
+        return Outcome(drawn_reward(mean, self.problem.noise, self.random), self.best - mean)
 
     def true_model(self) -> Tensor | None:
         return self.model if self.has_true_map else None

@@ -1,8 +1,7 @@
 """Logistic bandits: arm a pays 1 with probability μ(a·θ*)."""
 
 import math
-from collections.abc import Callable
-from typing import Any, Self
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -26,6 +25,7 @@ class Clicks(Environment):
     `arms` is `[runs, arms, dim]` with lengths of at most 1, and `theta` is `[runs, dim]`.
     """
 
+    arm_set = "fixed"
     arms: Tensor
     theta: Tensor
     index: Tensor
@@ -45,31 +45,29 @@ class Clicks(Environment):
         )  # fmt: skip
         self.arm_random, self.click_random = Randomness(seed, "offers"), Randomness(seed, "clicks")
         self.register_buffer("theta", theta.to(dtype).repeat(runs, 1))
-        self.register_buffer("index", layout.index.clone(), persistent=False)
         self.register_buffer("arms", self.theta.new_zeros(runs, arms, len(theta)))
-        self._offer: Offer | None = None
-        self._rates: tuple[Tensor, Tensor] | None = None
+        self.register_fixed(index=layout.index)
+
+    @cached_property
+    def views(self) -> FixedClicks:
+        """The offer and its chances of a click. They last until `arms` or `theta` is replaced."""
+        rates = torch.linalg.vecdot(self.arms, self.theta.unsqueeze(1)).sigmoid_()
+        best = self.theta.norm(dim=-1).sigmoid() if self.arm_set == "ball" else rates.amax(-1)
+        return FixedClicks(Offer(self.arms, self.index), rates, best, self.theta, self.click_random)
 
     def offer(self) -> Offer:
-        if self._offer is None:
-            self._offer = Offer(self.arms, self.index)
-        return self._offer
-
-    def _as_fixed(self) -> FixedClicks:
-        return FixedClicks(self.offer(), *self.rates(), self.theta, self.click_random)
-
-    def rates(self) -> tuple[Tensor, Tensor]:
-        """This round's chances of a click, `[runs, arms]`, and the best there is, `[runs]`."""
-        if self._rates is None:
-            rates = torch.linalg.vecdot(self.arms, self.theta.unsqueeze(1)).sigmoid_()
-            self._rates = rates, self._best_rate(rates)
-        return self._rates
+        return self.views.offer
 
     def pay(self, arm: Tensor) -> Outcome:
-        rates, best = self.rates()
-        outcome = _clicks(rates, best, arm, self.click_random.uniform(best.shape, best))
-        self._move_on(arm)
-        return outcome
+        _, rates, best, *_ = self.views
+        uniform = self.click_random.uniform(best.shape, best)
+        if kernels.applies(rates, arm) and arm.shape == best.shape:
+            arrays = [kernels.array(part) for part in (rates, best, arm, uniform)]
+            out = np.empty((2, len(best)), arrays[0].dtype)
+            if kernels.drawing.pay_clicks(*arrays, out):
+                return Outcome(torch.from_numpy(out[0]), torch.from_numpy(out[1]))
+        rate = rates.gather(1, arm.unsqueeze(1)).squeeze(1)
+        return Outcome(uniform.lt_(rate), (best - rate).clamp_min_(0))
 
     def true_model(self) -> Tensor:
         return self.index.new_zeros(self.problem.runs)
@@ -79,17 +77,12 @@ class Clicks(Environment):
 
     def facts(self) -> dict[str, float]:
         """κ is the largest 1/μ̇(a·θ*) over the arms (the median run's); its bound is 1/μ̇(S)."""
-        return {"kappa": _kappa(self._largest_logit()), "kappa_bound": _kappa(self.norm + 1)}
+        logits = {"kappa": self._largest_logit(), "kappa_bound": self.norm + 1}
+        return {name: 2 + 2 * math.cosh(logit) for name, logit in logits.items()}
 
     def _largest_logit(self) -> float:
         logits = torch.linalg.vecdot(self.arms, self.theta.unsqueeze(1))
-        return float(logits.abs().amax(-1).median())
-
-    def _best_rate(self, rates: Tensor) -> Tensor:
-        return rates.amax(-1)
-
-    def _move_on(self, arm: Tensor) -> None:
-        """Change `arms` or `theta` for the next round."""
+        return float(logits.abs().amax(-1).median()) if self.arm_set == "fixed" else self.norm
 
     def _on_sphere(self, dim: int) -> Tensor:
         return normalize(self.arm_random.normal((*self.arms.shape[:2], dim), self.arms), dim=-1)
@@ -97,14 +90,6 @@ class Clicks(Environment):
     def _in_ball(self, dim: int) -> Tensor:
         lengths = self.arm_random.uniform((*self.arms.shape[:2], 1), self.arms) ** (1 / dim)
         return self._on_sphere(dim) * lengths
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._offer = self._rates = None
-        return super()._apply(fn, recurse)
-
-    def _load_from_state_dict(self, *args: Any) -> None:
-        self._offer = self._rates = None
-        super()._load_from_state_dict(*args)
 
 
 class Logistic(Clicks):
@@ -136,20 +121,15 @@ class Logistic(Clicks):
         self.arms = self._on_sphere(dim) if arm_set == "ball" else self._in_ball(dim)
 
     def fixed_clicks(self) -> FixedClicks | None:
-        return self._as_fixed() if self.arm_set == "fixed" else None
+        return self.views if self.arm_set == "fixed" else None
 
-    def _largest_logit(self) -> float:
-        return super()._largest_logit() if self.arm_set == "fixed" else self.norm
-
-    def _best_rate(self, rates: Tensor) -> Tensor:
-        return self.theta.norm(dim=-1).sigmoid() if self.arm_set == "ball" else rates.amax(-1)
-
-    def _move_on(self, arm: Tensor) -> None:
-        if self.arm_set == "fixed":
-            return
-        changing = self.arm_set == "changing"
-        self.arms = self._in_ball(self.arms.shape[-1]) if changing else self._candidates(arm)
-        self._offer = self._rates = None
+    def pay(self, arm: Tensor) -> Outcome:
+        outcome = super().pay(arm)
+        if self.arm_set == "changing":
+            self.arms = self._in_ball(self.arms.shape[-1])
+        elif self.arm_set == "ball":
+            self.arms = self._candidates(arm)
+        return outcome
 
     def _candidates(self, arm: Tensor) -> Tensor:
         points, near = self._on_sphere(self.arms.shape[-1]), self.problem.arms // 2
@@ -186,28 +166,13 @@ class RareClicks(Clicks):
         self.arms = torch.nn.functional.pad(self._in_ball(dim - 1), (1, 0), value=1) / 2**0.5
 
     def fixed_clicks(self) -> FixedClicks:
-        return self._as_fixed()
-
-
-def _clicks(rates: Tensor, best: Tensor, arm: Tensor, uniform: Tensor) -> Outcome:
-    """`rates` is `[runs, arms]`, and the others are `[runs]`."""
-    if kernels.applies(rates, arm) and arm.shape == best.shape == rates.shape[:1]:
-        arrays = [kernels.array(part) for part in (rates, best, arm, uniform)]
-        out = np.empty((2, len(arrays[0])), arrays[0].dtype)
-        if kernels.drawing.pay_clicks(*arrays, out):
-            return Outcome(torch.from_numpy(out[0]), torch.from_numpy(out[1]))
-    rate = rates.gather(1, arm.unsqueeze(1)).squeeze(1)
-    return Outcome(uniform.lt_(rate), (best - rate).clamp_min_(0))
+        return self.views
 
 
 def diagonal_theta(dim: int, norm: float) -> Tensor:
     require_count("dim", dim, 1, MAX_COLUMNS)
     require_between("norm", norm, 0, MAX_NORM)
     return torch.full((dim,), norm / dim**0.5, dtype=torch.float64, device="cpu")
-
-
-def _kappa(logit: float) -> float:
-    return 2 + 2 * math.cosh(logit)
 
 
 class Drifting(Clicks):
@@ -242,8 +207,9 @@ class Drifting(Clicks):
         within_plane = torch.einsum("prd,rkd->prk", self.plane, self.arms).norm(dim=0)
         return float(within_plane.amax(-1).median())
 
-    def _move_on(self, arm: Tensor) -> None:
+    def pay(self, arm: Tensor) -> Outcome:
+        outcome = super().pay(arm)
         self.rounds += 1
         angle = 2 * math.pi * self.rounds / self.period
         self.theta = math.cos(angle) * self.plane[0] + math.sin(angle) * self.plane[1]
-        self._rates = None
+        return outcome

@@ -11,17 +11,17 @@ from torch import Tensor
 from torchbandits.checks import require_between, require_count
 from torchbandits.data.logs import Log, read_log
 from torchbandits.devices import require_memory
-from torchbandits.environments.base import Environment, Outcome
+from torchbandits.environments.base import Outcome
+from torchbandits.environments.rows import DEFAULT_HORIZON, OnData
 from torchbandits.features.pipeline import Switches
 from torchbandits.problem import Offer, Problem
 from torchbandits.randomness import seeded_generator
 from torchbandits.recipe import Recipe
 
-DEFAULT_HORIZON = 5_000
 SPARE_DEVIATIONS = 4.5  # a run then has less than 1 chance in 20,000 of running out of rows
 
 
-class Replay(Environment):
+class Replay(OnData):
     """Shows each run the log's rows until its policy picks the logged arm. That is one round.
 
     A row is kept with probability `floor`/propensity, so that every context and arm becomes a
@@ -32,11 +32,8 @@ class Replay(Environment):
     their decisions.
     """
 
-    counters = ("round",)
     queue: Tensor  # each run's rows in order, `[runs, longest + 1]`, padded with -1
     cursor: Tensor
-    columns: Tensor
-    index: Tensor
     logged_arm: Tensor
     logged_reward: Tensor
     available: Tensor | None
@@ -69,14 +66,14 @@ class Replay(Environment):
         columns, layout = log.features(
             features, rows=used, seed=seed, dtype=dtype, preparation=preparation, recipe=recipe
         )
-        fixed = {"queue": queue, "columns": columns, "index": layout.index}
-        fixed |= {"logged_arm": log.arm[used], "logged_reward": log.reward[used].to(dtype)}
-        for name, values in fixed.items():
-            self.register_buffer(name, values, persistent=False)
         available = None if log.available is None else log.available[used]
-        self.register_buffer("available", available, persistent=False)
+        self.register_fixed(queue=queue, columns=columns, index=layout.index, available=available)
+        self.register_fixed(logged_arm=log.arm[used], logged_reward=log.reward[used].to(dtype))
         self.register_buffer("cursor", torch.zeros(runs, 1, dtype=torch.long, device="cpu"))
-        self.round = 0
+        logged = (
+            each.numpy().tobytes() for each in (log.arm, log.reward, log.require_propensity())
+        )
+        self.fingerprint = hashlib.sha256(b"".join(logged)).digest()
         self.problem = Problem(
             runs,
             len(log.arms),
@@ -125,16 +122,6 @@ class Replay(Environment):
             **({"propensities_are_estimated": 1} if log.estimated else {}),
             "rows_below_floor": int((log.require_propensity() < self.floor).sum()),
         }
-
-    def get_extra_state(self) -> Tensor:
-        digest = hashlib.sha256()
-        for values in (self.log.arm, self.log.reward, self.log.require_propensity()):
-            digest.update(values.contiguous().numpy().data)
-        return torch.tensor(list(digest.digest()), dtype=torch.uint8, device="cpu")
-
-    def set_extra_state(self, state: Tensor) -> None:
-        if not state.cpu().equal(self.get_extra_state()):
-            raise ValueError("the log (`path`) has changed since this run was saved")
 
     def _rows(self) -> Tensor:
         rows = self.queue.gather(1, self.cursor).squeeze(1)

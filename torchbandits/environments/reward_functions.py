@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.quasirandom import SobolEngine
 
+from torchbandits.checks import require_choice
 from torchbandits.features.maps.compose import cast_for
 from torchbandits.randomness import seeded_generator
 
@@ -40,24 +40,23 @@ class BuiltIn(nn.Module):
 
     def __init__(self, name: str, runs: int, inputs: int, seed: int) -> None:
         super().__init__()
+        require_choice("function, unless it is a _target_,", name, NAMES)
         generator = seeded_generator(seed, "truth")
 
         def normal(*shape: int) -> Tensor:
             return torch.randn(runs, *shape, generator=generator, device="cpu", dtype=torch.float32)
 
+        keep = partial(self.register_buffer, persistent=False)
         sizes = [inputs, HIDDEN, HIDDEN] if name == "network" else [inputs]
         self.name, self.layers = name, len(sizes) - 1
         for layer, size in enumerate(sizes[:-1]):
-            self._keep(f"weight{layer}", normal(size, HIDDEN) * (2 / size) ** 0.5)
-            self._keep(f"bias{layer}", normal(1, HIDDEN) * BIAS * (layer == 0))
-        self._keep("direction", nn.functional.normalize(normal(sizes[-1], 1), dim=1))
-        self._keep("scale", torch.ones_like(self.direction[:, 0]))
+            keep(f"weight{layer}", normal(size, HIDDEN) * (2 / size) ** 0.5)
+            keep(f"bias{layer}", normal(1, HIDDEN) * BIAS * (layer == 0))
+        keep("direction", nn.functional.normalize(normal(sizes[-1], 1), dim=1))
+        keep("scale", torch.ones_like(self.direction[:, 0]))
         points = self.scale.new_empty(SCALING_POINTS, inputs).uniform_(-1, 1, generator=generator)
         values = [self(block.expand(runs, -1, -1)) for block in points.split(256)]
         self.scale /= torch.cat(values, 1).std(1, keepdim=True).clamp_min(1e-6)
-
-    def _keep(self, name: str, values: Tensor) -> None:
-        self.register_buffer(name, values, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in range(self.layers):
@@ -81,43 +80,25 @@ class Given(nn.Module):
 
     @torch.no_grad()
     def forward(self, x: Tensor) -> Tensor:
-        pairs = x.flatten(0, 1)
-        values, count = self._call(pairs), len(pairs)
-        if not (isinstance(values, Tensor) and values.shape in ((count,), (count, 1))):
-            got = f"shape {list(values.shape)}" if isinstance(values, Tensor) else repr(values)
-            raise ValueError(
-                f"the reward function {self.name} returned {got:.60} for {count} pairs, "
-                f"not a tensor of shape [{count}]"
-            )
-        if not values.isfinite().all():
-            raise ValueError(f"the reward function {self.name} returned NaN or infinity")
-        return values.to(x).reshape(x.shape[:2])
-
-    def _call(self, pairs: Tensor) -> Any:
         context, action = (
-            cast_for(side, self) for side in pairs.tensor_split([self.context_dim], 1)
+            cast_for(s, self) for s in x.flatten(0, 1).tensor_split([self.context_dim], 1)
         )
+        named, count = f"the reward function {self.name}", len(action)
         try:
             values = self.function(context, action)
         except (ValueError, TypeError, RuntimeError, LookupError) as error:
+            given = f"contexts {list(context.shape)} and actions {list(action.shape)}"
             cause = str(error).strip().partition("\n")[0]
+            raise ValueError(f"{named} failed on {given}: {cause}") from error
+        values = torch.as_tensor(values) if hasattr(values, "__array__") else values
+        if not (isinstance(values, Tensor) and values.shape in ((count,), (count, 1))):
+            got = f"shape {list(values.shape)}" if isinstance(values, Tensor) else f"{values!r:.60}"
             raise ValueError(
-                f"the reward function {self.name} failed on contexts {list(context.shape)} and "
-                f"actions {list(action.shape)}: {cause}"
-            ) from error
-        return torch.as_tensor(values) if hasattr(values, "__array__") else values
-
-
-def sobol_points(count: int, dim: int, seed: int) -> Tensor:
-    """A scrambled Sobol set, `[count, dim]`."""
-    with torch.device("cpu"):
-        engine = SobolEngine(dim, True, seeded_generator(seed, "sobol").initial_seed())
-        return 2 * engine.draw(count, dtype=torch.float32) - 1
-
-
-def shifted(points: Tensor, shift: Tensor) -> Tensor:
-    """Points that leave the box come in at its other side, so the set stays evenly spread."""
-    return (points + shift + 1).remainder(2) - 1
+                f"{named} returned {got} for {count} pairs, not a tensor of shape [{count}]"
+            )
+        if not values.isfinite().all():
+            raise ValueError(f"{named} returned NaN or infinity")
+        return values.to(x).reshape(x.shape[:2])
 
 
 def climb(

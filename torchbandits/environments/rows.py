@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,7 +25,24 @@ from torchbandits.recipe import Recipe
 DEFAULT_HORIZON = 5_000
 
 
-class Rows(Environment):
+class OnData(Environment):
+    """Offers rows of `columns`, and refuses a checkpoint whose data had another `fingerprint`."""
+
+    counters = ("round",)
+    round = 0
+    columns: Tensor
+    index: Tensor
+    fingerprint: bytes
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(list(self.fingerprint), dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        if bytes(state.tolist()) != self.fingerprint:
+            raise ValueError("the data (`path`) has changed since this run was saved")
+
+
+class Rows(OnData):
     """Shows each run the rows of a data set. A subclass says what each arm pays for a row.
 
     Each run has an order of its own, or without `shuffle` all have that of the data.
@@ -37,11 +55,8 @@ class Rows(Environment):
     some run needs: that row's features are `columns[slots[r, t]]`.
     """
 
-    counters = ("round",)
     order: Tensor
     slots: Tensor
-    columns: Tensor
-    index: Tensor
 
     def __init__(
         self,
@@ -64,14 +79,19 @@ class Rows(Environment):
     ) -> None:
         super().__init__()
         self.arms, self.rows = tuple(arms), len(contexts)
-        horizon = _horizon(horizon, len(contexts))
+        horizon = min(self.rows, DEFAULT_HORIZON) if horizon is None else horizon
+        require_count("horizon", horizon)
+        if horizon > self.rows:
+            raise ValueError(
+                f"horizon={horizon} is more than there are rows: set it to {self.rows} or less"
+            )
         require_count("runs", runs)
         if not isinstance(shuffle, bool):
             raise ValueError(f"`shuffle` must be true or false, not {shuffle!r}")
-        if shuffle:
-            order = torch.stack([_shuffle(self.rows, seed, run, horizon) for run in range(runs)])
-        else:
-            order = torch.arange(horizon, device="cpu").repeat(runs, 1)
+        order = torch.arange(horizon, device="cpu").repeat(runs, 1)
+        for run in range(runs) if shuffle else ():
+            generator = seeded_generator(seed, f"rows/{run}")
+            order[run] = torch.randperm(self.rows, generator=generator, device="cpu")[:horizon]
         if describe_arms and text is None and getattr(contexts, "texts", None) is None:
             raise ValueError("`describe_arms` needs contexts that are text: set `text`")
         steps, recipe = Preparation.of(preparation), recipe or Recipe()
@@ -79,12 +99,15 @@ class Rows(Environment):
             contexts, features, steps, text, seed, dtype=dtype, recipe=recipe
         )
         layout, prior = pipeline.layout(self.arms, describe_arms or None)
-        rows, slots = _by_first_use(order)
+        # In the order of first use, a longer horizon only appends rows. Each so keeps its place in
+        # its batch, and its features keep their last bit when a run is resumed with more rounds.
+        uses = order.T.flatten()
+        rows = uses[np.sort(np.unique(uses.numpy(), return_index=True)[1])]
+        places = order.new_zeros(self.rows).index_copy(
+            0, rows, torch.arange(len(rows), device="cpu")
+        )
         columns = pipeline.evaluate(self.contexts, rows)
-        data = {"order": order, "slots": slots, "columns": columns}
-        for name, values in (data | {"index": layout.index}).items():
-            self.register_buffer(name, values, persistent=False)
-        self.round = 0
+        self.register_fixed(order=order, slots=places[order], columns=columns, index=layout.index)
         self.fingerprint = _fingerprint(self.contexts, outcomes, self.arms)
         self.problem = Problem(
             runs,
@@ -111,44 +134,10 @@ class Rows(Environment):
     def facts(self) -> dict[str, float]:
         return {"rows": self.rows, "arms": len(self.arms)}
 
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor(list(self.fingerprint), dtype=torch.uint8, device="cpu")
 
-    def set_extra_state(self, state: Tensor) -> None:
-        if bytes(state.tolist()) != self.fingerprint:
-            raise ValueError("the data (`path`) has changed since this run was saved")
-
-
-def as_batch(contexts: Any) -> Any:
+def _as_batch(contexts: Any) -> Any:
     """Rows stay as they are, since the pipeline encodes them."""
     return contexts if holds_rows(contexts) else as_contexts(contexts)
-
-
-def _horizon(horizon: int | None, rows: int) -> int:
-    if horizon is None:
-        return min(rows, DEFAULT_HORIZON)
-    require_count("horizon", horizon)
-    if horizon > rows:
-        raise ValueError(f"horizon={horizon} is more than there are rows: set it to {rows} or less")
-    return horizon
-
-
-def _shuffle(rows: int, seed: int, run: int, first: int) -> Tensor:
-    generator = seeded_generator(seed, f"rows/{run}")
-    return torch.randperm(rows, generator=generator, device="cpu")[:first].clone()
-
-
-def _by_first_use(order: Tensor) -> tuple[Tensor, Tensor]:
-    """The distinct rows of `order`, `[runs, horizon]`, and the place of each entry among them.
-
-    A longer horizon only appends rows. Each row so keeps its place in its batch, and its
-    features keep their last bit when a run is resumed with more rounds.
-    """
-    rows, inverse = order.T.flatten().unique(return_inverse=True)
-    uses = torch.arange(order.numel(), device="cpu")
-    first = torch.empty_like(rows).scatter_reduce_(0, inverse, uses, "amin", include_self=False)
-    ranked = first.argsort()
-    return rows[ranked], ranked.argsort()[inverse].view(order.T.shape).T
 
 
 def _fingerprint(contexts: Contexts, outcomes: Tensor, arms: Sequence[str]) -> bytes:
@@ -157,16 +146,14 @@ def _fingerprint(contexts: Contexts, outcomes: Tensor, arms: Sequence[str]) -> b
         if values is not None:
             digest.update(values.detach().float().cpu().contiguous().numpy().data)
     for image in contexts.images or ():
-        digest.update(_image_sample(image))
+        if isinstance(
+            image, Path
+        ):  # its size and its start, so that a large folder is not read whole
+            with image.open("rb") as file:
+                digest.update(b"%d/" % image.stat().st_size + file.read(2**16))
+        else:
+            digest.update(image.tobytes())
     return digest.digest()
-
-
-def _image_sample(image: Any) -> bytes:
-    """A file's size and its start, so that a large folder is not read whole."""
-    if not isinstance(image, Path):
-        return image.tobytes()
-    with image.open("rb") as file:
-        return b"%d/" % image.stat().st_size + file.read(2**16)
 
 
 class Labelled(Rows):
@@ -194,12 +181,12 @@ class Labelled(Rows):
         dtype: torch.dtype = torch.float32,
         **options: Any,
     ) -> None:
-        contexts, labels = as_batch(contexts), torch.as_tensor(labels, device="cpu")
+        contexts, labels = _as_batch(contexts), torch.as_tensor(labels, device="cpu")
         names = _class_names(labels, arms, len(contexts))
         options |= {"features": features, "describe_arms": describe_arms, "exclusive": exclusive}
         options |= {"runs": runs, "seed": seed, "horizon": horizon, "dtype": dtype}
         super().__init__(contexts, labels, names, "binary", **options)
-        self.register_buffer("labels", labels.long(), persistent=False)
+        self.register_fixed(labels=labels.long())
 
     def pay(self, arm: Tensor) -> Outcome:
         reward = (arm == self.labels[self.order[:, self.round]]).to(self.columns.dtype)
@@ -265,21 +252,19 @@ class KnownRewards(Rows):
         if contexts is None:  # an intercept is all that there is to learn
             contexts = torch.zeros(len(rewards), 1, device="cpu")
             features = linear_maps() if features in (None, {AUTO: AUTO}) else features
-        if len(contexts := as_batch(contexts)) != len(rewards):
+        if len(contexts := _as_batch(contexts)) != len(rewards):
             raise ValueError(f"there are {len(contexts):,} contexts and {len(rewards):,} rewards")
         clicks = ((rewards == 0) | (rewards == 1)).all()
         options |= {"reward": "binary" if clicks else "real", "features": features}
         super().__init__(contexts, rewards, names, **options)
         self.rules = rules
-        self.register_buffer("rewards", rewards, persistent=False)
+        self.register_fixed(rewards=rewards)
 
     def pay(self, arm: Tensor) -> Outcome:
         rewards = self.rewards[self.order[:, self.round]]
         won = rewards.gather(1, arm.view(len(arm), -1))
         self.round += 1
-        return Outcome(
-            won.to(self.columns.dtype).view(arm.shape), self._best(rewards) - won.sum(-1)
-        )
+        return Outcome(won.to(self.columns).view(arm.shape), self._best(rewards) - won.sum(-1))
 
     def facts(self) -> dict[str, float]:
         """The best fixed arms are picked in hindsight, in each run for the rows that it shows."""

@@ -19,7 +19,7 @@ from torchbandits.harness.building import DEFAULT_FEATURES
 from torchbandits.harness.configs import asked_job, compose
 from torchbandits.harness.curves import Arrays, load_curves
 from torchbandits.harness.errors import describe
-from torchbandits.harness.job import details, headline, run_job
+from torchbandits.harness.job import in_words, run_job
 from torchbandits.harness.records import CURVES, OBJECT, Job, flatten, single_job
 
 if TYPE_CHECKING:
@@ -61,8 +61,7 @@ class Result:
         return {sheet.name: sheet.figure() for sheet in sheets(read_jobs(self.folder)[0])}
 
     def __repr__(self) -> str:
-        first = f"{self.summary['policy']} on {self.summary['env']}: {headline(self.summary)}"
-        return "\n".join([first, *details(self.summary), f"in {self.folder}"])
+        return f"{in_words(self.summary)}\nin {self.folder}"
 
 
 def run(
@@ -92,12 +91,12 @@ def run(
         asked, folder = asked_job(config, config.hydra), Path(str(config.hydra.run.dir)).absolute()
     except (HydraException, OmegaConfBaseException) as error:
         raise ValueError(ONE_JOB if "--multirun" in str(error) else describe(error)) from None
-    asked = _with_objects(asked, features, {"env": env, "policy": policy})
-    job, source = single_job(asked, folder, config.get("resume"))
-    objects: dict[str, Any] = {"env": env, "policy": policy}
+    objects: dict[str, Any] = {
+        k: v for k, v in {"env": env, "policy": policy}.items() if v is not None
+    }
+    job, source = single_job(_with_objects(asked, features, objects), folder, config.get("resume"))
     if features is not None:
         objects["features"] = {**(job.config["features"] or {}), **features}
-    objects = {group: given for group, given in objects.items() if given is not None}
     summary = run_job(job, folder, source, objects, progress)
     return Result(folder, summary, load_curves(folder / CURVES))
 
@@ -106,12 +105,8 @@ def _with_objects(job: Job, features: Mapping[str, Any] | None, makers: Mapping[
     """The job as its folder is to record it: objects by their names, and weights by a digest."""
     config, choices, overrides = dict(job.config), dict(job.choices), list(job.overrides)
     for group, make in makers.items():
-        if make is None:
-            continue
         if isinstance(make, nn.Module) or not callable(make):
-            raise ValueError(
-                f"{group} must be a class or a function that builds one, not {make!r:.60}"
-            )
+            raise ValueError(f"{group} must be a class or a function that builds one: {make!r:.60}")
         if typed := [each for each in overrides if each.lstrip("+~").startswith(group)]:
             raise ValueError(f"{group} is passed as an object, so leave {typed[0]} out")
         choices = {key: name for key, name in choices.items() if not key.startswith(group)}

@@ -1,179 +1,135 @@
 """What a job shows in TensorBoard. Tags are the same for every policy, so a sweep overlays."""
 
-import math
 import time
+from collections import defaultdict
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from numpy.typing import NDArray
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter, summary
 
+from torchbandits.evaluation.coverage import Ellipse
 from torchbandits.harness.curves import Arrays
-from torchbandits.harness.escape import for_markdown, for_tag
-from torchbandits.harness.pictures import (
-    confidence_ellipse,
-    leaders_picture,
-    leading_maps,
-    map_styles,
-    weights_heatmap,
-)
-from torchbandits.harness.recorder import ARRAYS, Recorder
+from torchbandits.harness.escape import for_markdown, one_line
+from torchbandits.harness.recorder import Recorder
 from torchbandits.harness.records import EVENTS, Job, flatten
+from torchbandits.harness.reports.sheets import legend_below, picture
+from torchbandits.harness.reports.tables import markdown_table
+from torchbandits.harness.reports.weights import Weights, map_looks
 
-LISTED_WEIGHTS = 20
 HYPERPARAMETERS = ("env", "features", "policy", "seed", "dtype", "delay", "batch")
+SPREAD = ["regret/mean", "regret/p10", "regret/p90"]
 LAYOUT = {
-    "regret": {
-        "Mean regret, and the middle 80% of runs": [
-            "Margin",
-            ["regret/mean", "regret/p10", "regret/p90"],
-        ]
-    },
+    "regret": {"Mean regret, and the middle 80% of runs": ["Margin", SPREAD]},
     "weights": {"The leading maps together": ["Multiline", ["top_maps.*/.*"]]},
 }
-
-LEADERS = 5
+LEADERS, LISTED_WEIGHTS = 5, 20
 LEAST_WEIGHT = 0.02  # among thousands of maps of about equal weight, the leaders change at random
 MOST_CHARTS = 20  # beyond these, only a map that comes first gets one
 
 
-class Charts:
-    """Writes from the recorder's curves, so a resumed job shows its earlier rounds too.
-
-    The weights shown are the mean over runs, or the first run's where each has its own true map.
-    """
+class Charts(SummaryWriter):
+    """Writes from the recorder's curves, so a resumed job shows its earlier rounds too."""
 
     def __init__(self, folder: Path, recorder: Recorder, job: Job) -> None:
         for old in folder.glob(f"{EVENTS}.*"):
             old.unlink()
         # `purge_step` makes a TensorBoard that is watching forget the events that were there.
-        self.events: Any = SummaryWriter(folder, purge_step=0, max_queue=1000)
-        self.recorder = recorder
-        self.environment = recorder.simulation.environment
-        self.names = recorder.simulation.policy.candidates
-        true_maps = self.environment.true_model()
-        self.true_map = None if true_maps is None else int(true_maps[0])
-        self.shown = "q" if true_maps is None else "q_first_run"
+        super().__init__(folder, purge_step=0, max_queue=1000)
+        self.recorder, self.names = recorder, recorder.simulation.policy.candidates
+        true_maps = recorder.simulation.environment.true_model()
+        self.true_maps = None if true_maps is None else true_maps.tolist()
         self.section = "top_maps" if true_maps is None else "top_maps_of_first_run"
-        self._written = 0  # how many of the sampled rounds are in the event file
+        self._written: dict[str, int] = {}  # the last round of each tag
         self._charted: list[int] = []  # the maps that have a chart
-        self._pictured: dict[int, None] = {}  # those that have had a line, and keep its colour
+        self._pictured: list[str] = []  # those that have had a line, and keep its colour
         self._write_hyperparameters(job)
-        self.events.add_custom_scalars(LAYOUT)
-        self.events.flush()
+        self.add_custom_scalars(LAYOUT)
+        self.flush()
 
     def write_scalars(self) -> None:
-        """The samples that were taken since the last call."""
-        rounds, values = self.recorder.sampled.until(self.recorder.played)
-        if self._written == len(rounds):
-            return
-        if self.shown in values:
-            self._chart_newcomers(values[self.shown][-1])
-        seconds = values["loop_seconds"]
-        pace = 1e3 * np.diff(seconds, prepend=0) / np.diff(rounds, prepend=0)
-        curves = self._by_tag(values) | {"time/milliseconds_per_round": pace}
-        self._write_samples(curves, range(self._written, len(rounds)))
-        self._written = len(rounds)
-
-    def write_present(self) -> None:
-        """Regret and weights as they are now. In a long job, sampled rounds are minutes apart."""
-        self.write_scalars()
-        rounds, _ = self.recorder.sampled.until(self.recorder.played)
-        if rounds[-1] < self.recorder.played:
-            present = self.recorder.present()
-            if self.shown in present:
-                self._chart_newcomers(present[self.shown][0])
-            self._write_point(self._by_tag(present), 0, self.recorder.played, time.time())
-            self.events.flush()
+        """The points that each chart lacks. So a new map's starts before it came to lead."""
+        curves = self.recorder.so_far()
+        q, rounds, seconds = (
+            self._weights(curves),
+            curves.pop("sample_rounds"),
+            curves.pop("loop_seconds"),
+        )
+        by_tag = {_tag(name): curve for name, curve in curves.items() if curve.ndim == 1}
+        pace = np.diff(seconds, prepend=0) / np.diff(rounds, prepend=0)
+        by_tag["time/milliseconds_per_round"] = 1e3 * pace
+        if q is not None:
+            self._charted += newcomers(q.values[-1], self._charted, self.recorder.finished)
+            for j in self._charted:
+                by_tag[f"{self.section}/{one_line(self.names[j])}"] = q.values[:, j]
+        points = defaultdict(list)
+        for tag, curve in by_tag.items():
+            for row in np.flatnonzero((rounds > self._written.get(tag, 0)) & np.isfinite(curve)):
+                points[row].append({"tag": tag, "simple_value": float(curve[row])})
+            self._written[tag] = rounds[-1]
+        began = time.time() - self.recorder.seconds
+        # `add_scalar` would write an event for each, which costs more than a small job's rounds.
+        for row, values in sorted(points.items()):
+            point = Summary(value=values)
+            self._get_file_writer().add_summary(point, int(rounds[row]), began + seconds[row])
+        self.flush()
 
     def write_weights(self) -> None:
         """The heatmap, and the table of the leading maps."""
-        rounds, values = self.recorder.sampled.until(self.recorder.played)
-        if self.shown not in values:
-            return
-        weights = values[self.shown]
-        if rounds[-1] < self.recorder.played:
-            rounds = np.r_[rounds, self.recorder.played]
-            weights = np.vstack([weights, self.recorder.present()[self.shown]])
-        heatmap = weights_heatmap(rounds, weights, self.names, self.true_map)
-        self._write_picture("q/heatmap", heatmap)
-        listed = leaders(weights[-1], LISTED_WEIGHTS)
-        rows = [f"| {for_markdown(self.names[j])} | {weights[-1, j]:.3f} |" for j in listed]
-        table = "\n".join(["| map | weight |", "| --- | --- |", *rows])
-        self.events.add_text(self.section, table, self.recorder.played)
-        self.events.flush()
+        if q := self._weights(self.recorder.so_far()):
+            listed = leaders(q.values[-1], LISTED_WEIGHTS)
+            rows = [{"name": self.names[j], "q": q.values[-1, j]} for j in listed]
+            table = markdown_table({"map": "{name}", "weight": "{q:.3f}"}, rows, for_markdown)
+            self.add_text(self.section, table, self.recorder.played)
+            self._write_picture("q/heatmap", q.heatmap())
 
     def write_pictures(self) -> None:
-        """Those that are slow to draw."""
+        """TensorBoard's own charts give one colour to a job, and so to all of its maps."""
         if self.recorder.probe is not None and (ellipse := self.recorder.probe.ellipse()):
-            picture = confidence_ellipse(*(part.numpy() for part in ellipse))
-            self._write_picture("state/confidence/ellipse", picture)
-        rounds, values = self.recorder.sampled.until(self.recorder.played)
-        if self.shown in values:
-            self._pictured |= dict.fromkeys(leading_maps(values[self.shown], self.true_map))
-            looks = map_styles(self.names, [self.names[j] for j in self._pictured])
-            picture = leaders_picture(rounds, values[self.shown], self.names, self.true_map, looks)
-            self._write_picture("q/leaders", picture)
-        self.events.flush()
+            self._write_picture(
+                "state/confidence/ellipse", picture(partial(_draw_ellipse, ellipse))
+            )
+        if q := self._weights(self.recorder.so_far()):
+            self._pictured += [self.names[j] for j in q.leaders()]
+            looks = map_looks(self.names, self._pictured)
+            self._write_picture("q/leaders", picture(partial(q.draw_curves, looks, True)))
 
-    def finish(self) -> None:
-        self.write_scalars()
-        self.write_weights()
-        self.write_pictures()
-
-    def close(self) -> None:
-        self.events.close()
+    def _weights(self, curves: Arrays) -> Weights | None:
+        return Weights(curves, self.names, self.true_maps) if "q" in curves else None
 
     def _write_picture(self, tag: str, pixels: NDArray) -> None:
-        self.events.add_image(tag, pixels, self.recorder.played, dataformats="HWC")
-
-    def _by_tag(self, values: Arrays) -> Arrays:
-        charted = (name for name in values if name not in ("loop_seconds", *ARRAYS))
-        return {_tag(name): values[name] for name in charted} | self._named(values, self._charted)
-
-    def _named(self, values: Arrays, maps: list[int]) -> Arrays:
-        return {f"{self.section}/{for_tag(self.names[j])}": values[self.shown][:, j] for j in maps}
-
-    def _chart_newcomers(self, weights: NDArray) -> None:
-        """A map's chart starts with its weights in the rounds before it came to lead."""
-        if new := newcomers(weights, self._charted, self.recorder.finished):
-            _, values = self.recorder.sampled.until(self.recorder.played)
-            self._write_samples(self._named(values, new), range(self._written))
-            self._charted += new
-
-    def _write_samples(self, curves: Arrays, rows: range) -> None:
-        rounds, values = self.recorder.sampled.until(self.recorder.played)
-        times = time.time() - self.recorder.seconds + values["loop_seconds"]
-        for row in rows:
-            self._write_point(curves, row, int(rounds[row]), times[row])
-        self.events.flush()
-
-    def _write_point(self, curves: Arrays, row: int, step: int, wall_time: float) -> None:
-        point = {tag: float(curve[row]) for tag, curve in curves.items()}
-        values = [{"tag": tag, "simple_value": v} for tag, v in point.items() if math.isfinite(v)]
-        # `add_scalar` would write an event for each, which costs more than a small job's rounds.
-        self.events.file_writer.add_summary(Summary(value=values), step, wall_time)
+        self.add_image(tag, pixels, self.recorder.played, dataformats="HWC")
+        self.flush()
 
     def _write_hyperparameters(self, job: Job) -> None:
-        problem = self.environment.problem
+        environment = self.recorder.simulation.environment
         options = {
             key: value if isinstance(value, int | float) else str(value)
             for key, value in flatten(job.config)
             if key.startswith(HYPERPARAMETERS) and value is not None and not key.endswith("_")
         }
-        sizes = {"horizon": problem.horizon, "runs": problem.runs}
-        values = job.choices | options | sizes | self.environment.facts()
+        sizes = {"horizon": self.recorder.horizon, "runs": environment.problem.runs}
         # The experiment's summary is left out: it would fix the table's columns at this job's,
         # and without it TensorBoard gathers them from all jobs.
-        _experiment, start, _end = summary.hparams(values, {})
-        self.events.file_writer.add_summary(start)
+        _, start, _ = summary.hparams(job.choices | options | sizes | environment.facts(), {})
+        self._get_file_writer().add_summary(start)
 
 
 def _tag(name: str) -> str:
     """TensorBoard opens its first two sections by alphabet, so the others go under `state`."""
     return name if name.startswith(("q/", "regret/")) else f"state/{name}"
+
+
+def _draw_ellipse(ellipse: Ellipse, axes: Axes) -> None:
+    axes.fill(*ellipse.outline.numpy().T, alpha=0.25, label="confidence set")
+    axes.plot(*ellipse.estimate.numpy(), "o", label="estimate")
+    axes.plot(*ellipse.truth.numpy(), "*", markersize=10, label="θ*")
+    axes.set(xlabel="θ₁", ylabel="θ₂", title="Confidence set (first run)")
+    axes.set_aspect("equal", adjustable="datalim")
+    legend_below(axes)
 
 
 def leaders(weights: NDArray, count: int = LEADERS) -> list[int]:

@@ -6,28 +6,21 @@ import shutil
 import sys
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from torchbandits.harness.configs import asked_job, fast_imports, run_with_hydra
-from torchbandits.harness.errors import describe, one_line_errors
-from torchbandits.harness.folders import Destination, task_overrides
-from torchbandits.harness.records import (
-    CHECKPOINT,
-    FAILURE,
-    JOB,
-    SUMMARY,
-    Job,
-    job_title,
-    read_json,
-    resumed,
-    single_job,
-    with_inputs,
-    write_json,
+from torchbandits.harness import records
+from torchbandits.harness.configs import (
+    Destination,
+    asked_job,
+    fast_imports,
+    run_with_hydra,
+    task_overrides,
 )
+from torchbandits.harness.errors import describe, one_line_errors
+from torchbandits.harness.records import FAILURE, SUMMARY, Job, job_title, read_file
 
 CONFIG_NAME = "config"
 
@@ -51,52 +44,41 @@ def task(config: DictConfig) -> float:
     hydra = HydraConfig.get()
     folder = Path(hydra.runtime.output_dir)
     if hydra.mode != RunMode.MULTIRUN:
-        return _run_alone(config, folder)["regret_mean"]
+        asked, whole_config = asked_job(config, hydra), hydra.job.config_name != CONFIG_NAME
+        return _play(*records.single_job(asked, folder, config.get("resume"), whole_config), folder)
     try:
-        return _run_in_sweep(config, folder)["regret_mean"]
+        return _play_in_sweep(asked_job(config, hydra), folder)
     except Exception as error:  # the launcher goes on with the other jobs
         failure = {"overrides": task_overrides(hydra), "error": describe(error)}
-        write_json(folder / FAILURE, failure)
+        records.write_json(folder / FAILURE, failure)
         return math.inf
 
 
-def _run_alone(config: DictConfig, folder: Path) -> dict[str, Any]:
-    hydra = HydraConfig.get()
-    whole_config = hydra.job.config_name != CONFIG_NAME
-    job, source = single_job(asked_job(config, hydra), folder, config.get("resume"), whole_config)
-    summary = _run(job, folder, source)
-
-    from torchbandits.harness.job import details, headline
-
-    print(f"{summary['policy']} on {summary['env']}: {headline(summary)}")
-    print(*details(summary), _tensorboard_command(folder), sep="\n")
-    return summary
-
-
-def _run_in_sweep(config: DictConfig, folder: Path) -> dict[str, Any]:
+def _play_in_sweep(asked: Job, folder: Path) -> float:
     """Skip the job if it has finished, and resume it if it was stopped."""
-    job, source = asked_job(config, HydraConfig.get()), None
-    name = job_title(job.overrides)
-    if (folder / JOB).exists():
-        job, source = resumed(job, folder, whole_config=True), folder
-        if (folder / SUMMARY).exists() and job.config == Job.load(folder).config:
-            (folder / FAILURE).unlink(missing_ok=True)
-            print(f"{name}: finished before", flush=True)
-            return read_json(folder / SUMMARY, ("regret_mean",))
-    summary = _run(job if source else with_inputs(job), folder, source)
-
-    from torchbandits.harness.job import headline
-
-    print(f"{name}: {headline(summary)}", flush=True)
-    return summary
+    title = job_title(asked.overrides)
+    if not (folder / records.JOB).exists():
+        return _play(records.with_inputs(asked), None, folder, title)
+    job = records.resumed(asked, folder, whole_config=True)
+    if not (folder / SUMMARY).exists() or job.config != Job.load(folder).config:
+        return _play(job, folder, folder, title)
+    (folder / FAILURE).unlink(missing_ok=True)
+    print(f"{title}: finished before", flush=True)
+    return read_file(folder / SUMMARY, ("regret_mean",))["regret_mean"]
 
 
-def _run(job: Job, folder: Path, source: Path | None) -> dict[str, Any]:
+def _play(job: Job, source: Path | None, folder: Path, title: str = "") -> float:
+    """A job of a sweep has a `title`, and gets only one line."""
     if sys.stderr.isatty() and Destination.folder is not None:  # someone may want to watch
         _say_once(_tensorboard_command(Destination.folder, "To watch"))
     with fast_imports():
-        from torchbandits.harness.job import run_job
-    return run_job(job, folder, source)
+        from torchbandits.harness.job import headline, in_words, run_job
+    summary = run_job(job, folder, source)
+    if title:
+        print(f"{title}: {headline(summary)}", flush=True)
+    else:
+        print(in_words(summary), _tensorboard_command(folder), sep="\n")
+    return summary["regret_mean"]
 
 
 def _end_sweep(folder: Path) -> None:
@@ -106,7 +88,7 @@ def _end_sweep(folder: Path) -> None:
 
         print("", write_report(folder, folder), _tensorboard_command(folder), sep="\n")
     if failures := sorted(folder.glob(f"*/{FAILURE}"), key=lambda path: path.stat().st_mtime):
-        first = read_json(failures[0], ("overrides", "error"))
+        first = read_file(failures[0], ("overrides", "error"))
         Destination.remove_if_unused()
         cause = f"{job_title(first['overrides'])}: {first['error']}"
         raise ValueError(f"not every job finished; the first to fail was {cause}")
@@ -119,7 +101,7 @@ def _say_how_to_resume() -> None:
     resume = shlex.quote(f"resume={_shortened(folder)}")
     if Destination.is_sweep:
         print(f"torchbandits: stopped; to go on, add {resume} to this command", file=sys.stderr)
-    elif (folder / CHECKPOINT).exists():
+    elif (folder / records.CHECKPOINT).exists():
         print(f"torchbandits: stopped; to go on, run: torchbandits {resume}", file=sys.stderr)
 
 

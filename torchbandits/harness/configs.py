@@ -4,44 +4,86 @@ import argparse
 import filecmp
 import gc
 import re
+import shutil
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import OverrideParseException
+from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from torchbandits.harness import config_path
 from torchbandits.harness.errors import listing
-from torchbandits.harness.folders import Destination, register_resolvers, task_overrides
-from torchbandits.harness.records import TOP_LEVEL_KEYS, Job, split_override
+from torchbandits.harness.records import FAILURE, PLAN, SWEEP, TOP_LEVEL_KEYS, Job, split_override
+from torchbandits.harness.sweeps import job_folder, parsed, save_plan, sweep_overrides
 
 _USERS_CONFIGS = Path("conf")
 _PASSWORD = re.compile(r"postgres\S*://(?:[^:/@]*:.*@|.*[?&]password=)")
+GRID_SWEEPER = "hydra_plugins.torchbandits_grid.GridSweeper"
 
 
 class _TaskError(BaseException):
     """Carries an error past Hydra, which would print a line of its own for an `Exception`."""
 
 
+class Destination(Callback):
+    """Notes where the running command writes. Hydra makes the instance, so the class keeps it."""
+
+    folder: ClassVar[Path | None] = None
+    is_sweep: ClassVar[bool] = False
+    new: ClassVar[list[Path]] = []  # the folder and its parents that did not exist, deepest first
+
+    def on_run_start(self, config: DictConfig, **_: Any) -> None:
+        self._note(config.hydra.run.dir, is_sweep=False)
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        folder = self._note(config.hydra.sweep.dir, is_sweep=True)
+        if config.hydra.sweeper._target_ != GRID_SWEEPER:  # that one writes a fuller plan
+            with suppress(OSError):  # the sweeper is about to fail on this folder, and say why
+                save_plan(folder, [], _swept(sweep_overrides(OmegaConf.to_container(config.hydra))))
+
+    @classmethod
+    def _note(cls, name: object, is_sweep: bool) -> Path:
+        cls.folder, cls.is_sweep = Path(str(name)), is_sweep
+        cls.new = [path for path in (cls.folder, *cls.folder.parents) if not path.exists()]
+        return cls.folder
+
+    @classmethod
+    def remove_if_unused(cls) -> None:
+        """Remove the folders that this command made, if no job got as far as starting in them."""
+        notes = SWEEP, PLAN, FAILURE
+        if cls.new and all(item.is_dir() or item.name in notes for item in cls.new[0].rglob("*")):
+            shutil.rmtree(cls.new[0], ignore_errors=True)
+            with suppress(OSError):  # another command may be using a parent by now
+                for parent in cls.new[1:]:
+                    parent.rmdir()
+
+
 def run_with_hydra(task: Callable[[DictConfig], object], config_name: str) -> None:
     """Compose the command line and call `task`. A `conf` folder here is searched as well."""
+
+    @wraps(task)
+    def hiding_errors(config: DictConfig) -> object:
+        try:
+            return task(config)
+        except Exception as error:
+            raise _TaskError(error) from None
+
     typed = sys.argv
     _refuse_passwords(*typed)
-    register_resolvers()
-    Destination.forget()
+    _register_resolvers()
+    Destination.folder, Destination.is_sweep, Destination.new = None, False, []
     try:
         sys.argv = [typed[0], *_for_hydra(typed[1:], config_name)]
-        hydra.main(config_path(), config_name, version_base="1.3")(_hiding_errors(task))()
+        hydra.main(config_path(), config_name, version_base="1.3")(hiding_errors)()
     except BaseException as error:
         Destination.remove_if_unused()
         if isinstance(error, _TaskError):
@@ -56,7 +98,7 @@ def compose(
 ) -> DictConfig:
     """One job's config with its `hydra` node, as the command would compose it."""
     _refuse_passwords(*overrides)
-    register_resolvers()
+    _register_resolvers()
     first, second = config_path(), str(users.resolve())
     file = f"{config_name.removesuffix('.yaml')}.yaml"
     if (users / file).exists() and not Path(first, file).exists():
@@ -74,8 +116,7 @@ def compose(
 
 def asked_job(config: DictConfig, hydra_config: Any) -> Job:
     """The job that a composed config describes. A top-level key that nothing reads is refused."""
-    use_working_folder(hydra_config)
-    _refuse_passwords(OmegaConf.select(config, "env.path"))
+    prepare_task(config, hydra_config)
     keys = [str(key) for key in config if key not in ("hydra", "resume")]
     if unknown := [key for key in keys if key not in TOP_LEVEL_KEYS]:
         written = str([OmegaConf.to_container(node) for node in (config, hydra_config)])
@@ -92,6 +133,23 @@ def asked_job(config: DictConfig, hydra_config: Any) -> Job:
         if option is not None and not group.startswith("hydra/")
     }
     return Job(resolved, choices, task_overrides(hydra_config))
+
+
+def task_overrides(hydra_config: Any) -> list[str]:
+    """As they were typed: `${x}` in one of them is not looked up."""
+    return list(map(str, OmegaConf.to_container(hydra_config.overrides.task, resolve=False) or ()))
+
+
+def _register_resolvers() -> None:
+    def resumed_or(resume: object, fresh: str) -> str:
+        return fresh if resume is None else str(resume)
+
+    def job_name(_root_: DictConfig) -> str:
+        node = _root_.hydra
+        return job_folder(Path(str(node.sweep.dir)), task_overrides(node), node.job.num)
+
+    for resolver in (resumed_or, job_name):
+        OmegaConf.register_new_resolver(resolver.__name__, resolver, replace=True)
 
 
 def _refuse_passwords(*values: object) -> None:
@@ -113,47 +171,33 @@ def _for_hydra(arguments: list[str], config_name: str) -> list[str]:
     parser.add_argument("--config-name", "-cn", default=config_name)
     options = parser.parse_known_args(arguments)[0]
     arguments = [_quoted_if_needed(argument) for argument in arguments]
-    given = dict(word.split("=", 1) for word in arguments if "=" in word and word[0] != "-")
-    nested = [key for key in given if re.fullmatch(r"(?!hydra\b)\w+[./].+", key)]
-    swept = _swept(given) if nested else []
-    is_named = "experiment" in given or options.config_name != config_name
-    if nested and is_named and "experiment" not in swept:
-        study = [f"experiment={given['experiment']}"] if "experiment" in given else []
-        named = compose(study, options.config_name, options.config_dir or _USERS_CONFIGS).hydra
-        if named.mode == RunMode.MULTIRUN or {"-m", "--multirun"} & set(arguments):
-            swept += [split_override(key)[0] for key in named.sweeper.get("params") or ()]
-    groups = ("",) if "experiment" in swept else tuple(f"{key}." for key in swept)
-    if not {"--cfg", "-c"} & set(arguments):
-        for key in nested:
-            if split_override(key)[0].startswith(groups) and not _swept({key: given[key]}):
-                arguments[arguments.index(f"{key}={given[key]}")] = f"{key}=choice({given[key]})"
+    words = [word for word in arguments if "=" in word and word[0] != "-"]
+    nested = [word for word in words if re.match(r"(?!hydra\b)\w+[./][^=]+=", word)]
+    if nested and not {"--cfg", "-c"} & set(arguments):
+        swept, study = _swept(parsed(words)), [w for w in words if w.startswith("experiment=")]
+        if (study or options.config_name != config_name) and "experiment" not in swept:
+            named = compose(study, options.config_name, options.config_dir or _USERS_CONFIGS).hydra
+            if named.mode == RunMode.MULTIRUN or {"-m", "--multirun"} & set(arguments):
+                swept += [split_override(key)[0] for key in named.sweeper.get("params") or ()]
+        groups = ("",) if "experiment" in swept else tuple(f"{key}." for key in swept)
+        for word in nested:
+            if split_override(word)[0].startswith(groups) and not _swept(parsed([word])):
+                arguments[arguments.index(word)] = word.replace("=", "=choice(", 1) + ")"
     search = options.config_dir is None and _USERS_CONFIGS.is_dir()
     return [f"--config-dir={_USERS_CONFIGS}"] * search + arguments
 
 
-def _swept(given: Mapping[str, str]) -> list[str]:
-    overrides = OverridesParser.create().parse_overrides([f"{k}={v}" for k, v in given.items()])
+def _swept(overrides: list[Override]) -> list[str]:
     return [split_override(each.key_or_group)[0] for each in overrides if each.is_sweep_override()]
 
 
-def _hiding_errors(task: Callable[[DictConfig], object]) -> Callable[[DictConfig], object]:
-    @wraps(task)
-    def wrapped(config: DictConfig) -> object:
-        try:
-            _refuse_passwords(*(OmegaConf.select(config, f"{key}.path") for key in ("env", "log")))
-            return task(config)
-        except Exception as error:
-            raise _TaskError(error) from None
-
-    return wrapped
-
-
-def use_working_folder(hydra_config: Any = None) -> None:
-    """Let `_target_` name modules of the working folder. None takes the running task's.
+def prepare_task(config: DictConfig, hydra_config: Any) -> None:
+    """Let `_target_` name modules of the working folder.
 
     A user's config with the name of a packaged one is refused, since Hydra would ignore it.
     """
-    runtime = (hydra_config or HydraConfig.get()).runtime
+    _refuse_passwords(*(OmegaConf.select(config, f"{key}.path") for key in ("env", "log")))
+    runtime = hydra_config.runtime
     if runtime.cwd not in sys.path:
         sys.path.append(runtime.cwd)
     folders = [Path(source.path) for source in runtime.config_sources if source.schema == "file"]
@@ -171,7 +215,7 @@ def _quoted_if_needed(argument: str) -> str:
     if argument.startswith("-") or not equals:
         return argument
     try:
-        OverridesParser.create().parse_overrides([argument])
+        parsed([argument])
     except OverrideParseException:
         return f"{key}={_quoted(value)}"
     return argument

@@ -1,16 +1,14 @@
 """Exact figures at chosen rounds, in memory that does not grow with the horizon."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from torchbandits.files import replacing
-from torchbandits.harness.records import FORMAT, require_format
+from torchbandits.harness.records import FORMAT, read_file
 
 Arrays = dict[str, NDArray]
 
@@ -75,50 +73,11 @@ def regret_figures(name: str, regret: NDArray) -> dict[str, Any]:
     }
 
 
-def pooled_curves(jobs: Sequence[Arrays], runs: int) -> Arrays:
-    """What a report draws, as if jobs of `runs` runs each had been one. Their times are summed."""
-    exact, sampled = (_aligned(jobs, axis) for axis in ("rounds", "sample_rounds"))
-    means, errors = exact("regret_mean"), exact("regret_stderr")
-    # The squares about the pooled mean are those within each job, and those between the jobs.
-    squares = (runs * (runs - 1) * errors**2 + runs * (means - means.mean(0)) ** 2).sum(0)
-    total = runs * len(jobs)
-    pooled = {"rounds": exact("rounds")[0], "regret_mean": means.mean(0)}
-    pooled["regret_stderr"] = np.sqrt(squares / (total * (total - 1)))
-    pooled["sample_rounds"] = sampled("sample_rounds")[0]
-    pooled["loop_seconds"] = sampled("loop_seconds").sum(0)
-    shared = set.intersection(*map(set, jobs))
-    pooled |= {name: sampled(name).mean(0) for name in shared if "/" in name or name == "q"}
-    for name in {name for job in jobs for name in job if name.endswith("_share_infinite")}:
-        pooled[name] = np.nan_to_num(sampled(name)).mean(0)
-    if "q_first_run" in shared:
-        pooled["q_first_run"] = sampled("q_first_run")[0]
-    if "q_by_run" in shared:
-        pooled["q_by_run"] = np.concatenate(sampled("q_by_run", 1))
-    return pooled
-
-
-def _aligned(jobs: Sequence[Arrays], rounds: str) -> Callable[..., NDArray]:
-    """A function that stacks the jobs' curves of a name, at the `rounds` that all have."""
-    common = reduce(np.intersect1d, (job[rounds] for job in jobs))
-    rows = [np.searchsorted(job[rounds], common) for job in jobs]
-
-    def stacked(name: str, axis: int = 0) -> NDArray:
-        curves = (job.get(name, np.zeros(len(job[rounds]))) for job in jobs)
-        return np.stack([curve.take(kept, axis) for curve, kept in zip(curves, rows, strict=True)])
-
-    return stacked
-
-
 def save_curves(path: Path, curves: Arrays) -> None:
     with replacing(path) as scratch:
         np.savez(scratch, format=FORMAT, **curves)  # type: ignore[arg-type]
 
 
 def load_curves(path: Path) -> Arrays:
-    with path.open("rb") as file:
-        try:
-            curves = dict(np.load(file, allow_pickle=False))
-        except (ValueError, EOFError, BadZipFile) as error:
-            raise ValueError(f"{path} is damaged: {error}") from None
-    require_format(path, curves, ("rounds", "regret_mean", "regret_stderr"))
-    return curves
+    keys = "rounds", "regret_mean", "regret_stderr"
+    return read_file(path, keys, lambda file: dict(np.load(file, allow_pickle=False)))

@@ -92,6 +92,11 @@ def listing(unknown: str, keys: Iterable[str]) -> str:
     return f"{near}The keys are {', '.join(keys)}" if near else f"the keys are {', '.join(keys)}"
 
 
+def listed(names: Iterable[str], most: int) -> str:
+    names = list(dict.fromkeys(names))
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
 def _exit_on_signal(number: int, _frame: object) -> NoReturn:
     # An exception lets a sweep's launcher stop its workers, where the default would orphan them.
     raise SystemExit(128 + number)

@@ -1,4 +1,4 @@
-"""Users' text, made to stay text in Markdown, LaTeX, spreadsheets, figures, tags and paths."""
+"""Users' text, sorted, and made to stay text in Markdown, LaTeX, spreadsheets, tags and paths."""
 
 import hashlib
 import html
@@ -40,16 +40,6 @@ def for_csv(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
 
-def for_figure(text: str) -> str:
-    """Matplotlib reads a formula between dollar signs, and hides a label that starts with `_`."""
-    return re.sub("^_", " _", one_line(text)).replace("$", r"\$")
-
-
-def for_tag(text: str) -> str:
-    """For the part of a TensorBoard tag after its section. Only the first slash groups charts."""
-    return one_line(text)
-
-
 def for_folder(text: str) -> str:
     """One short path component, valid on every system. Different texts give different names."""
     name = _WINDOWS_DEVICES.sub(r"\1_", re.sub(r"[^\w=,.+-]+", "_", text).strip("."))
@@ -60,4 +50,11 @@ def for_folder(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    return re.sub(r"[\x00-\x1f\x7f]", " ", text)
+    """For a tag or a terminal, whose cursor a control character could move."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\ud800-\udfff]", " ", text)
+
+
+def natural_order(label: str) -> list[str | float]:
+    """A key for sorting that puts 2.5 before 10."""
+    parts = re.split(r"(\d+(?:\.\d+)?(?:e-?\d+)?)", label.casefold())
+    return [float(part) if place % 2 else part for place, part in enumerate(parts)]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,29 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
+from tqdm import tqdm
 
 from torchbandits.devices import moved, pick_device
 from torchbandits.evaluation import Hindsight
 from torchbandits.files import replacing
-from torchbandits.harness.building import (
-    Settings,
-    build_environment,
-    build_hindsight,
-    simulation_on,
-)
+from torchbandits.harness import building, records
 from torchbandits.harness.configs import fast_imports
 from torchbandits.harness.curves import regret_figures, save_curves
 from torchbandits.harness.recorder import Recorder
-from torchbandits.harness.records import (
-    CHECKPOINT,
-    CURVES,
-    FAILURE,
-    FORMATS,
-    SUMMARY,
-    Job,
-    require_format,
-    write_json,
-)
+from torchbandits.harness.records import CHECKPOINT, CURVES, FORMATS, SUMMARY, Job
 from torchbandits.kernels import kernels_enabled, use_kernels
 from torchbandits.migrate.jobs import job_checkpoint, old_job
 from torchbandits.policies.blocks import set_budget
@@ -40,7 +27,7 @@ from torchbandits.recipe import Recipe
 from torchbandits.state import restore, stored
 
 COMPILING_ROUNDS = 2  # torch.compile works during these, so they are left out of the timing
-
+SCRATCH_FILES = f".{'[0-9a-f]' * 32}.part.*"
 SHOWN_MAPS = 3
 
 
@@ -56,64 +43,61 @@ def run_job(
     `objects` take the place of groups of the config. With None for `progress`, only a terminal
     gets a bar. The config and the checkpoint are checked before any file is changed.
     """
-    config = {**job.config, **(objects or {})}
-    settings = Settings.of(config)
-    with _process_settings(settings):
+    config = building.checked({**job.config, **(objects or {})})
+    with _process_settings(config):
         recorder, hindsight = _prepare(job, config, source)
         with fast_imports():  # Lightning takes seconds to load, so bad input is refused before it
             from torchbandits.harness.charts import Charts
             from torchbandits.harness.trainer import play_to_horizon
-        with _sole_use(folder):
-            _clear(folder, keep_checkpoint=source is not None and source.samefile(folder))
+        with _sole_use(
+            folder, keep_checkpoint=source is not None and source.resolve() == folder.resolve()
+        ):
             job.save(folder)
             if source is not None and recorder.played:
                 print(f"going on after round {recorder.played:,}", flush=True)
             save = partial(save_checkpoint, folder / CHECKPOINT, recorder)
             if recorder.finished:
                 save()
-            with closing(Charts(folder, recorder, job)) as charts:
-                name = job.choices.get("policy", "")
-                play_to_horizon(recorder, charts, save, settings.checkpoint_seconds, name, progress)
-                charts.finish()
-            summary = summarise(job, recorder)
-            if hindsight is not None:
-                summary |= hindsight_figures(hindsight, recorder)
+            shown = {"leave": bool(progress), "disable": None if progress is None else not progress}
+            size = {"initial": recorder.played, "total": recorder.horizon, "unit": " rounds"}
+            with Charts(folder, recorder, job) as charts:
+                with tqdm(desc=job.choices.get("policy"), **shown, **size) as bar:
+                    play_to_horizon(recorder, charts, save, config["checkpoint_seconds"], bar)
+                charts.write_scalars()
+                charts.write_weights()
+                charts.write_pictures()
+            summary = summarise(job, recorder, hindsight)
             save_curves(folder / CURVES, recorder.curves())
-            write_json(folder / SUMMARY, summary)
+            records.write_json(folder / SUMMARY, summary)
     return summary
 
 
-@contextmanager
-def _process_settings(settings: Settings) -> Iterator[None]:
+def _process_settings(config: building.Config) -> ExitStack:
     """What a job sets for the whole process. It is put back, as the caller may be a notebook."""
-    threads = torch.get_num_threads()
-    with (
-        use_kernels(kernels_enabled() if settings.kernels is None else settings.kernels),
-        torch.random.fork_rng(devices=[]),
-    ):
-        set_budget(settings.tile_megabytes)
-        torch.set_num_threads(settings.threads or threads)
-        try:
-            yield
-        finally:
-            set_budget(None)
-            torch.set_num_threads(threads)
+    settings, threads, kernels = ExitStack(), torch.get_num_threads(), config["kernels"]
+    settings.enter_context(use_kernels(kernels_enabled() if kernels is None else kernels))
+    settings.enter_context(torch.random.fork_rng(devices=[]))
+    set_budget(config["tile_megabytes"])
+    settings.callback(set_budget, None)
+    torch.set_num_threads(config["threads"] or threads)
+    settings.callback(torch.set_num_threads, threads)
+    return settings
 
 
 def _prepare(
-    job: Job, config: dict[str, Any], source: Path | None
+    job: Job, config: building.Config, source: Path | None
 ) -> tuple[Recorder, Hindsight | None]:
-    settings, path = Settings.of(config), (source or Path()) / CHECKPOINT
+    path = (source or Path()) / CHECKPOINT
     saved = read_checkpoint(path) if source is not None and path.exists() else {}
     is_old = saved and saved["format"] < FORMATS[CHECKPOINT]
     old = old_job(saved, job.config, job.converted_from or 2) if is_old else None
     recipe = Recipe(old.recipe if old else saved.get("recipe"))
-    environment, learned = build_environment(config, recipe)
+    environment, make_policy = building.build_environment(config, recipe)
     if old:
         saved = job_checkpoint(saved, old, environment.problem)
         recipe.sections |= Recipe(saved["recipe"]).sections
-    simulation = simulation_on(config, environment, learned)
-    hindsight = build_hindsight(config, environment)
+    simulation = building.simulation_on(config, environment, make_policy)
+    hindsight = building.build_hindsight(config, environment)
     if saved:
         if saved["played"] > (environment.problem.horizon or 0):
             raise ValueError(f"horizon must be at least {saved['played']}, the rounds in {path}")
@@ -121,11 +105,11 @@ def _prepare(
             restore(simulation, saved["simulation"])
         except (ValueError, RuntimeError, KeyError) as error:
             raise ValueError(f"{path} does not fit this job: {error}") from error
-    simulation = moved(simulation, pick_device(settings.device, simulation.policy.problem))
-    recorder = Recorder(simulation, settings.chart_points, settings.chart_spacing)
+    simulation = moved(simulation, pick_device(config["device"], simulation.policy.problem))
+    recorder = Recorder(simulation, config["chart_points"], config["chart_spacing"])
     if saved:
         recorder.restore(saved)
-    if settings.compile:
+    if config["compile"]:
         simulation.policy.compile_rounds()
         for _ in range(min(COMPILING_ROUNDS, recorder.horizon - recorder.played)):
             recorder.play(seconds=0, timed=False)
@@ -133,24 +117,17 @@ def _prepare(
 
 
 @contextmanager
-def _sole_use(folder: Path) -> Iterator[None]:
-    lock = FileLock(folder / ".lock", timeout=0)
+def _sole_use(folder: Path, keep_checkpoint: bool) -> Iterator[None]:
+    """Lock the folder, and remove what an earlier job left, its half-written files included."""
     try:
-        lock.acquire()
+        held = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
         raise ValueError(f"another job is running in {folder}") from None
-    try:
+    with held:
+        names = [SUMMARY, CURVES, records.FAILURE, *([] if keep_checkpoint else [CHECKPOINT])]
+        for file in (*(folder / name for name in names), *folder.glob(SCRATCH_FILES)):
+            file.unlink(missing_ok=True)
         yield
-    finally:
-        lock.release()
-
-
-def _clear(folder: Path, keep_checkpoint: bool) -> None:
-    """Remove what an earlier job left, its half-written files included."""
-    for name in (SUMMARY, CURVES, FAILURE, *([] if keep_checkpoint else [CHECKPOINT])):
-        (folder / name).unlink(missing_ok=True)
-    for scratch in folder.glob(f".{'[0-9a-f]' * 32}.part.*"):
-        scratch.unlink()
 
 
 def save_checkpoint(path: Path, recorder: Recorder) -> None:
@@ -179,16 +156,11 @@ def _compact(value: Any) -> Any:
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """On the CPU. It holds only tensors and plain values, so opening it runs no code."""
-    with path.open("rb") as file:
-        try:
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # the unpickler's errors are of many kinds
-            raise ValueError(f"{path} is damaged, or holds more than tensors") from error
-    require_format(path, checkpoint, ("played", "seconds", "simulation", "curves"))
-    return checkpoint
+    load = partial(torch.load, map_location="cpu", weights_only=True)
+    return records.read_file(path, ("played", "seconds", "simulation", "curves"), load)
 
 
-def summarise(job: Job, recorder: Recorder) -> dict[str, Any]:
+def summarise(job: Job, recorder: Recorder, hindsight: Hindsight | None) -> dict[str, Any]:
     simulation = recorder.simulation
     problem = simulation.policy.problem
     facts = simulation.environment.facts()
@@ -204,26 +176,20 @@ def summarise(job: Job, recorder: Recorder) -> dict[str, Any]:
         **regret_figures("regret", simulation.regret.cpu().numpy()),
     }
     if (weights := simulation.policy.weights()) is not None:
-        summary |= {
-            "models": list(simulation.policy.candidates),
-            "q": weights.double().mean(0).tolist(),
-        }
+        summary["models"] = list(simulation.policy.candidates)
+        summary["q"] = weights.double().mean(0).tolist()
         if (true_model := simulation.environment.true_model()) is not None:
             summary["true_model"] = true_model.tolist()
     if simulation.slates is not None and simulation.slates.pacer is not None:
         summary["mean_cost"] = float(simulation.slates.pacer.mean_cost.mean())
     if recorder.probe is not None and recorder.probe.covered is not None:
         summary["covered"] = recorder.probe.covered
+    if hindsight is not None:  # each run's regret less that of the map that did best in it
+        alone = hindsight.regrets(recorder.horizon, simulation.regret.device)
+        excess = (simulation.regret - alone.amin(-1)).cpu().numpy()
+        by_map = dict(zip(hindsight.names, alone.mean(0).tolist(), strict=True))
+        summary |= regret_figures("hindsight_regret", excess) | {"single_map_regret": by_map}
     return summary
-
-
-def hindsight_figures(hindsight: Hindsight, recorder: Recorder) -> dict[str, Any]:
-    """Each run's regret less that of the map that did best in it. This replays the environment."""
-    regret = recorder.simulation.regret
-    alone = hindsight.regrets(recorder.horizon, regret.device)
-    excess = (regret - alone.amin(-1)).cpu().numpy()
-    by_map = dict(zip(hindsight.names, alone.mean(0).tolist(), strict=True))
-    return regret_figures("hindsight_regret", excess) | {"single_map_regret": by_map}
 
 
 def headline(summary: dict[str, Any]) -> str:
@@ -234,8 +200,8 @@ def headline(summary: dict[str, Any]) -> str:
     )
 
 
-def details(summary: dict[str, Any]) -> list[str]:
-    lines = []
+def in_words(summary: dict[str, Any]) -> str:
+    lines = [f"{summary['policy']} on {summary['env']}: {headline(summary)}"]
     if "q" in summary and "true_model" not in summary:
         top = np.argsort(summary["q"])[::-1][:SHOWN_MAPS]
         weights = (f"{summary['models'][j]} {summary['q'][j]:.2f}" for j in top)
@@ -254,4 +220,4 @@ def details(summary: dict[str, Any]) -> list[str]:
         lines.append(f"always playing the arm that is best overall has regret {fixed:.4g}")
     if facts:
         lines.append(", ".join(f"{name}: {value:,.6g}" for name, value in facts.items()))
-    return lines
+    return "\n".join(lines)

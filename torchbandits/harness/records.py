@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -27,21 +27,20 @@ OBJECT = "_object_"  # in a config, it names what was passed to `run` as a Pytho
 GROUPS = ("env", "features", "policy")
 # These leave the rounds played so far valid, so a resumed job may change them.
 FREE_KEYS = (
-    "horizon",
-    "device",
-    "compile",
-    "kernels",
-    "hindsight",
-    "tile_megabytes",
-    "threads",
-    "checkpoint_seconds",
+    *("horizon", "hindsight", "checkpoint_seconds"),
+    *("device", "compile", "kernels", "tile_megabytes", "threads"),
 )
-TOP_LEVEL_KEYS = (
-    *GROUPS,
-    *FREE_KEYS,
-    *("runs", "seed", "delay", "batch", "dtype", "preparation", "resume"),
-    *("chart_points", "chart_spacing"),
+FIXED_KEYS = (
+    "runs",
+    "seed",
+    "delay",
+    "batch",
+    "dtype",
+    "preparation",
+    "chart_points",
+    "chart_spacing",
 )
+TOP_LEVEL_KEYS = (*GROUPS, *FREE_KEYS, *FIXED_KEYS, "resume")
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Job:
     @classmethod
     def load(cls, folder: Path) -> Self:
         fields = ("config", "choices", "overrides", "inputs")
-        content = read_json(folder / JOB, fields)
+        content = read_file(folder / JOB, fields)
         if content["format"] < FORMATS[JOB]:
             from torchbandits.migrate.jobs import job_record  # it loads torch
 
@@ -69,24 +68,20 @@ class Job:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    text = json.dumps(
-        {"format": FORMATS.get(path.name, FORMAT), **content}, indent=1, ensure_ascii=False
-    )
+    content = {"format": FORMATS.get(path.name, FORMAT), **content}
     with replacing(path) as scratch:
-        scratch.write_text(text + "\n", encoding="utf-8")
+        scratch.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", "utf-8")
 
 
-def read_json(path: Path, keys: tuple[str, ...] = ()) -> dict[str, Any]:
-    """The content of a file of this format that has all of `keys`."""
-    try:
-        content = json.loads(path.read_text(encoding="utf-8"))
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
-    require_format(path, content, keys)
-    return content
-
-
-def require_format(path: Path, content: object, keys: tuple[str, ...] = ()) -> None:
+def read_file(path: Path, keys: Iterable[str] = (), load: Callable[[Any], Any] = json.load) -> Any:
+    """The content of any of a job's files, if it is of a known format and has all of `keys`."""
+    with path.open("rb") as file:
+        try:
+            content = load(file)
+        except Exception as error:  # an unpickler's errors are of many kinds
+            raise ValueError(
+                f"{path} is damaged, or holds more than tensors and plain values"
+            ) from error
     latest = FORMATS.get(path.name, FORMAT)
     if not isinstance(content, Mapping) or "format" not in content:
         raise ValueError(f"{path} was not written by torchbandits")
@@ -94,13 +89,14 @@ def require_format(path: Path, content: object, keys: tuple[str, ...] = ()) -> N
         raise ValueError(f"{path} has format {content['format']}, and this version is at {latest}")
     if missing := [key for key in keys if key not in content]:
         raise ValueError(f"{path} is damaged: it has no {missing[0]}")
+    return content
 
 
-def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value under its dotted key."""
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
+def flatten(node: Any, prefix: str = "", lists: bool = False) -> Iterator[tuple[str, Any]]:
+    """Each value under its dotted key. With `lists`, an item's place in one counts as a key."""
+    for key, value in enumerate(node) if isinstance(node, list) else node.items():
+        if isinstance(value, Mapping) or (lists and isinstance(value, list)):
+            yield from flatten(value, f"{prefix}{key}.", lists)
         else:
             yield f"{prefix}{key}", value
 
@@ -166,22 +162,12 @@ def single_job(
 def with_inputs(job: Job) -> Job:
     """Note the content of every file that the config names, such as data or a map's weights."""
     inputs = dict(job.inputs)
-    for key, text in named_texts({group: job.config.get(group) for group in GROUPS}):
-        path = Path(os.path.expanduser(text))  # noqa: PTH111, as any text may stand here
-        if os.path.isfile(path):  # noqa: PTH113
+    for key, value in flatten({group: job.config.get(group) for group in GROUPS}, lists=True):
+        path = Path(os.path.expanduser(str(value)))  # noqa: PTH111, as any text may stand here
+        if isinstance(value, str) and os.path.isfile(path):  # noqa: PTH113
             with path.open("rb") as file:
                 inputs[key] = hashlib.file_digest(file, "sha256").hexdigest()
     return replace(job, inputs=inputs)
-
-
-def named_texts(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in flatten(config, prefix):
-        if isinstance(value, list):
-            yield from named_texts(
-                {str(place): item for place, item in enumerate(value)}, f"{key}."
-            )
-        elif isinstance(value, str):
-            yield key, value
 
 
 def _require_same(saved: Job, asked: Job, is_given: Callable[[str], bool], source: Path) -> None:
@@ -190,16 +176,9 @@ def _require_same(saved: Job, asked: Job, is_given: Callable[[str], bool], sourc
     if saved.converted_from is not None:
         before |= {group.replace("/", "."): name for group, name in saved.choices.items()}
         now |= {group.replace("/", "."): name for group, name in asked.choices.items()}
-    differing = [
-        key
-        for key in before | now
-        if key not in FREE_KEYS and is_given(key) and before.get(key) != now.get(key)
-    ]
-    if not differing:
-        return
-    key = differing[0]
-    was, becomes = before.get(key), now.get(key)
-    group = key.partition(".")[0]
-    if saved.choices.get(group) != asked.choices.get(group):
-        key, was, becomes = group, saved.choices.get(group), asked.choices.get(group)
-    raise ValueError(f"cannot resume with {key}={becomes}: the job in {source} has {key}={was}")
+    for key in before | now:
+        if key not in FREE_KEYS and is_given(key) and before.get(key) != now.get(key):
+            if saved.choices.get(group := key.partition(".")[0]) != asked.choices.get(group):
+                key, before, now = group, saved.choices, asked.choices
+            was, becomes = f"{key}={before.get(key)}", f"{key}={now.get(key)}"
+            raise ValueError(f"cannot resume with {becomes}: the job in {source} has {was}")

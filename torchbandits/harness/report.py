@@ -2,32 +2,27 @@
 
 import argparse
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
-from torchbandits.files import replacing
 from torchbandits.harness.curves import standard_error
 from torchbandits.harness.errors import one_line_errors
 from torchbandits.harness.escape import for_markdown
-from torchbandits.harness.records import FORMAT
+from torchbandits.harness.reports import figures, tables
+from torchbandits.harness.reports.captions import Captions
 from torchbandits.harness.reports.results import (
-    Captions,
-    Problems,
+    FIGURES,
+    SIZES,
     Result,
+    grouped,
     picked,
     read_jobs,
-    with_map_names,
+    rename_maps,
 )
-from torchbandits.harness.reports.tables import (
-    Row,
-    csv_table,
-    explanation,
-    latex_table,
-    markdown_table,
-    ranks,
-    standings,
-)
+from torchbandits.harness.reports.tables import Row
 
 EXAMPLES = """examples:
   torchbandits-report multirun/2025-03-01/09-30-00.123456
@@ -54,26 +49,11 @@ RANK_COLUMNS = {
     "wins": "{wins}",
     "geometric mean": "{geometric_mean:.2f}",
 }
-FROM_SUMMARY = (
-    "runs",
-    "horizon",
-    "maps",
-    "regret_mean",
-    "regret_stderr",
-    "regret_median",
-    "loop_seconds",
-    "covered",
-    "hindsight_regret_mean",
-    "hindsight_regret_stderr",
-)
-FROM_FACTS = ("best_fixed_arm_regret", "kappa")
 CSV_NAMES = (
-    *("problem", "policy", "status", *FROM_SUMMARY),
-    *("baseline", "difference_mean", "difference_stderr", "format", *FROM_FACTS, "rank", "seeds"),
-)
-RANK_CSV_NAMES = (
-    *("policy", "problems", "mean_rank", "wins"),
-    *("geometric_mean", "geometric_mean_problems", "format"),
+    *("problem", "policy", "status", *SIZES, *FIGURES, "covered"),
+    *("hindsight_regret_mean", "hindsight_regret_stderr"),
+    *("baseline", "difference_mean", "difference_stderr", "format"),
+    *("best_fixed_arm_regret", "kappa", "rank", "seeds"),
 )
 
 
@@ -119,59 +99,75 @@ def write_report(
     names: Mapping[str, str] | None = None,
 ) -> str:
     """Write the report's files, and return its text for a terminal."""
-    problems, others = read_jobs(folder)
-    if not problems:
+    results, others = read_jobs(folder)
+    if not results:
         states = "".join(f"; {title} ({state})" for title, state in others.items())
         raise ValueError(f"{folder} holds no finished job{states}")
     if weights_round is not None and weights_round < 1:
         raise ValueError(f"--round must be at least 1, not {weights_round}")
-    problems = picked(with_map_names(problems, names or {}), only)
-    rows, ranked, captions = (
-        _rows(problems, baseline),
-        standings(problems),
-        Captions(problems, names),
-    )
-    files = _tables(rows, ranked, others, captions)
+    rename_maps(results, names := names or {})
+    results = picked(results, only)
+    captions, rows = Captions(results, names), _rows(results, baseline)
+    ranked = _standings(rows)
+    seeds = {"seeds": "{seeds}"} if len({row["seeds"] for row in rows}) > 1 else {}
+    files = {"report.tex": tables.latex_table(LATEX_COLUMNS | seeds, _in_words(rows, captions))}
+    if ranked:
+        files["ranks.tex"] = tables.latex_table(RANK_COLUMNS, _in_words(ranked, captions))
+        files["ranks.csv"] = tables.csv_table([*ranked[0], "format"], _renamed(ranked, captions))
     rows, ranked = _renamed(rows, captions), _renamed(ranked, captions)
+    unfinished = [{"policy": title, "status": state} for title, state in others.items()]
+    files["report.csv"] = tables.csv_table(CSV_NAMES, rows + unfinished)
     output = output or folder
     output.mkdir(parents=True, exist_ok=True)
-
-    from torchbandits.harness.reports.figures import save_figures
-
-    drawn = save_figures(problems, output, weights_round, names)
-    pictures = [f"![{name}]({name})" for name in drawn]
-    text = _text(rows, ranked, others, for_markdown)
-    files["report.md"] = "\n\n".join([f"<!-- format {FORMAT} -->", *text, *pictures]) + "\n"
-    for name, content in files.items():
-        with replacing(output / name) as scratch:
-            scratch.write_bytes(content.encode())
-    return "\n\n".join([*_text(rows, ranked, others, str), f"With figures: {output / 'report.md'}"])
+    drawn = figures.save_figures(results, output, weights_round, names)
+    text = partial(_paragraphs, COLUMNS | seeds, rows, ranked, others)
+    tables.write_files(
+        output, files | {"report.md": tables.markdown_page(text(for_markdown), drawn)}
+    )
+    return "\n\n".join([*text(str), f"With figures: {output / 'report.md'}"])
 
 
-def _rows(problems: Problems, baseline: str | None) -> list[Row]:
-    known = dict.fromkeys(policy for policies in problems.values() for policy in policies)
+def _rows(results: list[Result], baseline: str | None) -> list[Row]:
+    known = dict.fromkeys(job.label for job in results)
     if baseline is not None and baseline not in known:
         raise ValueError(f"--baseline must be one of {', '.join(known)}, not {baseline!r}")
     rows = []
-    for problem, policies in problems.items():
-        base, rank = baseline or next(iter(policies)), ranks(policies)
-        for policy, result in policies.items():
-            row = {"problem": problem, "policy": policy, "status": "finished", "rank": rank[policy]}
-            row |= {key: result.summary[key] for key in FROM_SUMMARY if key in result.summary}
-            row |= {k: v for k, v in result.summary.get("facts", {}).items() if k in FROM_FACTS}
-            row["seeds"] = len(result.by_seed)
-            if policy != base and base in policies:
-                row |= {"baseline": base, **_paired_difference(result, policies[base])}
-            rows.append(row)
+    for jobs in grouped(results, lambda job: job.problem).values():
+        base = {job.label: job for job in jobs}.get(baseline or jobs[0].label)
+        # 1 is the least regret. Policies that tie share the mean of their ranks.
+        for job, rank in zip(jobs, pd.Series([job.regret for job in jobs]).rank(), strict=True):
+            row = job.summary.get("facts", {}) | job.summary | {"status": "finished", "rank": rank}
+            row |= {"problem": job.problem, "policy": job.label, "seeds": len(job.by_seed)}
+            rows.append(row if base is None or base is job else row | _difference(job, base))
     return rows
 
 
-def _paired_difference(result: Result, baseline: Result) -> Row:
+def _difference(job: Result, base: Result) -> Row:
     """Run by run, since under one seed both jobs met the same problems and noise."""
-    if not (seeds := sorted(result.by_seed.keys() & baseline.by_seed.keys())):
-        return {}
-    gaps = np.concatenate([np.subtract(result.by_seed[s], baseline.by_seed[s]) for s in seeds])
-    return {"difference_mean": gaps.mean(), "difference_stderr": standard_error(gaps)}
+    if not (seeds := sorted(job.by_seed.keys() & base.by_seed.keys())):
+        return {"baseline": base.label}
+    gaps = np.concatenate([np.subtract(job.by_seed[seed], base.by_seed[seed]) for seed in seeds])
+    mean, error = gaps.mean(), standard_error(gaps)
+    return {"baseline": base.label, "difference_mean": mean, "difference_stderr": error}
+
+
+def _standings(rows: list[Row]) -> list[Row]:
+    """A row for each policy, best first, over the problems that every policy finished.
+
+    A regret of 0 would decide a geometric mean alone, so that leaves out the problems with one.
+    """
+    table = (
+        pd.DataFrame(rows).pivot(index="problem", columns="policy", values="regret_mean").dropna()
+    )
+    if min(table.shape) < 2:
+        return []
+    ranks, positive = table.rank(axis=1), table[(table > 0).all(axis=1)]
+    ranked = pd.DataFrame({"problems": len(table), "mean_rank": ranks.mean()}).assign(
+        wins=(ranks == 1).sum(),
+        geometric_mean=np.exp(np.log(positive).mean()) if len(positive) else None,
+        geometric_mean_problems=len(positive),
+    )
+    return ranked.sort_values(["mean_rank", "geometric_mean"]).reset_index().to_dict("records")
 
 
 def _renamed(rows: list[Row], captions: Captions) -> list[Row]:
@@ -179,44 +175,37 @@ def _renamed(rows: list[Row], captions: Captions) -> list[Row]:
     return [row | {key: captions.label(row[key]) for key in labels if key in row} for row in rows]
 
 
-def _text(
-    rows: list[Row], ranked: list[Row], others: dict[str, str], escape: Callable[[str], str]
+def _in_words(rows: list[Row], captions: Captions) -> list[Row]:
+    words = {"problem": captions.problems, "policy": captions.policies}
+    return [row | {key: words[key][row[key]] for key in words if key in row} for row in rows]
+
+
+def _paragraphs(
+    columns: tables.Columns,
+    rows: list[Row],
+    ranked: list[Row],
+    others: dict[str, str],
+    escape: Callable[[str], str],
 ) -> list[str]:
-    seeds = {row["seeds"] for row in rows}
-    paragraphs = [markdown_table(COLUMNS | _seeds_column(rows), rows, escape)]
-    paragraphs.append("Regret is the mean over runs ± its standard error.")
+    seeds, note = (
+        {row["seeds"] for row in rows},
+        "Regret is the mean over runs ± its standard error.",
+    )
     if len(seeds) > 1:
-        paragraphs[-1] += " Seeds are pooled, and a difference is over those that both jobs have."
+        note += " Seeds are pooled, and a difference is over those that both jobs have."
     elif max(seeds) > 1:
-        paragraphs[-1] += f" The runs of {max(seeds)} seeds are pooled."
+        note += f" The runs of {max(seeds)} seeds are pooled."
+    paragraphs = [tables.markdown_table(columns, rows, escape), note]
     if ranked:
-        note = explanation(ranked[0], len({row["problem"] for row in rows}))
-        paragraphs += [markdown_table(RANK_COLUMNS, ranked, escape), note]
+        used, every = ranked[0]["problems"], len({row["problem"] for row in rows})
+        note = f"Ranks are over the {used} problems"
+        note += f" of {every} that every policy finished" * (used < every)
+        if left_out := used - ranked[0]["geometric_mean_problems"]:
+            note += f". The geometric mean leaves out {left_out} with a regret of 0 or less."
+        else:
+            note += ", and so is the geometric mean of the regret."
+        paragraphs += [tables.markdown_table(RANK_COLUMNS, ranked, escape), note]
     if others:
         states = (f"- {escape(title)}: {escape(state)}" for title, state in others.items())
         paragraphs += ["Left out of the table:", "\n".join(states)]
     return paragraphs
-
-
-def _seeds_column(rows: list[Row]) -> dict[str, str]:
-    return {"seeds": "{seeds}"} if len({row["seeds"] for row in rows}) > 1 else {}
-
-
-def _tables(
-    rows: list[Row], ranked: list[Row], others: dict[str, str], captions: Captions
-) -> dict[str, str]:
-    """The content of each CSV and LaTeX file, by its name."""
-
-    def in_words(row: Row) -> Row:
-        problem = captions.problems.get(row.get("problem", ""), "")
-        return row | {"problem": problem, "policy": captions.policies[row["policy"]]}
-
-    unfinished = [{"policy": title, "status": state} for title, state in others.items()]
-    files = {"report.csv": csv_table(CSV_NAMES, _renamed(rows, captions) + unfinished)}
-    files["report.tex"] = latex_table(
-        LATEX_COLUMNS | _seeds_column(rows), list(map(in_words, rows))
-    )
-    if ranked:
-        files["ranks.csv"] = csv_table(RANK_CSV_NAMES, _renamed(ranked, captions))
-        files["ranks.tex"] = latex_table(RANK_COLUMNS, list(map(in_words, ranked)))
-    return files

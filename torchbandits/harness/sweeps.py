@@ -4,132 +4,118 @@ TensorBoard lists jobs by those names, in a narrow column.
 """
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
 from functools import cache
-from itertools import takewhile
+from os.path import commonprefix
 from pathlib import Path
-from typing import Self
+from typing import Any
 
+import yaml
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_loader import ConfigLoader
-from hydra.errors import ConfigCompositionException
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import ConfigCompositionException, HydraException
 from omegaconf import DictConfig, OmegaConf
 
+from torchbandits.harness import records
 from torchbandits.harness.escape import for_folder
-from torchbandits.harness.records import (
-    FAILURE,
-    JOB,
-    PLAN,
-    job_title,
-    read_json,
-    split_override,
-    write_json,
-)
+from torchbandits.harness.records import PLAN, job_title, read_file, split_override
 
-Overrides = tuple[str, ...]
-
-_NESTED_KEY = re.compile(r"\w+(\.\w+)+=")
+Overrides = Sequence[str]
 
 SELF_EXPLAINING = ("policy", "env", "env.path")  # their values stand first, without the key
+# A file of the sweep or of its report may come to have a name that ends in one of these.
+FILE_ENDINGS = (".json", ".yaml", ".md", ".png", ".pdf", ".tex", "report.csv", "ranks.csv")
 
 
-@dataclass(frozen=True)
-class Plan:
-    """`swept` has the values of each key that differs among the jobs, and `jobs` their overrides.
+def save_plan(sweep: Path, jobs: Sequence[Overrides], searched: Collection[str] = ()) -> None:
+    """The overrides of each job, and the values of each key that differs among them.
 
-    A sweeper that picks its jobs as it goes, such as Optuna's, leaves all of these lists empty.
+    A sweeper that picks its jobs as it goes, such as Optuna's, knows only the keys `searched`.
     """
+    values = varying([dict(map(split_override, job)) for job in jobs])
+    swept = {key: each for key, each in values.items() if len(each) > 1}
+    sweep.mkdir(parents=True, exist_ok=True)
+    records.write_json(sweep / PLAN, {"swept": swept | {key: [] for key in searched}, "jobs": jobs})
 
-    swept: dict[str, list[str]]
-    jobs: list[list[str]]
 
-    @classmethod
-    def of_grid(cls, jobs: list[list[str]]) -> Self:
-        values = defaultdict(set)
-        for key, value in (split_override(override) for job in jobs for override in job):
-            values[key].add(value)
-        return cls({key: sorted(each) for key, each in values.items() if len(each) > 1}, jobs)
+def planned_jobs(sweep: Path) -> list[list[str]]:
+    """The overrides of each job that the sweep was to run, where its grid can be read back."""
+    try:
+        if (sweep / PLAN).exists() and (jobs := read_file(sweep / PLAN)["jobs"]):
+            return jobs
+        hydra = yaml.safe_load((sweep / records.SWEEP).read_bytes())["hydra"]
+        return BasicSweeper.split_arguments(sweep_overrides(hydra), max_batch_size=None)[0]
+    except (OSError, ValueError, yaml.YAMLError, KeyError, TypeError, HydraException):
+        return []  # not a sweep, or one by glob(…) or by a sweeper with a syntax of its own
 
-    def save(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        write_json(folder / PLAN, asdict(self))
 
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        content = read_json(folder / PLAN, ("swept", "jobs"))
-        return cls(content["swept"], content["jobs"])
+def sweep_overrides(hydra: Any) -> list[Override]:
+    """Those of the sweeper's config and of the command line. `hydra` is that node, as dicts."""
+    listed = [f"{key}={value}" for key, value in (hydra["sweeper"].get("params") or {}).items()]
+    return parsed(listed + hydra["overrides"]["task"])
+
+
+def parsed(overrides: list[str]) -> list[Override]:
+    return OverridesParser.create().parse_overrides(overrides)
+
+
+def varying(settings: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
+    """The values of each key that differs among the `settings`, or that some of them lack."""
+    values = {key: {one.get(key) for one in settings} for one in settings for key in one}
+    return {
+        k: sorted(v for v in each if v is not None) for k, each in values.items() if len(each) > 1
+    }
 
 
 def plan_grid(grid: list[list[str]], config: DictConfig, loader: ConfigLoader) -> list[list[str]]:
-    """The overrides of each job, which are also written to the sweep's folder."""
-    jobs = distinct_jobs(grid, lambda overrides: loader.load_sweep_config(config, list(overrides)))
-    Plan.of_grid(jobs).save(Path(str(config.hydra.sweep.dir)))
+    """Each job keeps the keys that its config has. A key that no job has is an error.
+
+    Composing is slow, so it is done for each choice of groups, and values are then looked up.
+    """
+    groups = loader.list_groups("")
+
+    def sets_value(override: str) -> bool:
+        return bool(re.match(r"[\w.]+=", override)) and _key(override) not in groups
+
+    @cache
+    def composed(choices: tuple[str, ...]) -> tuple[Overrides, Any]:
+        """The choices that apply, and their config."""
+        try:
+            return choices, OmegaConf.to_container(loader.load_sweep_config(config, list(choices)))
+        except ConfigCompositionException as error:
+            kept = tuple(c for c in choices if f"Could not override '{_key(c)}'" not in str(error))
+            if kept == choices:
+                raise
+            return composed(kept)
+
+    def applicable(overrides: Overrides) -> tuple[str, ...]:
+        choices, its_config = composed(tuple(item for item in overrides if not sets_value(item)))
+        values = [item for item in overrides if sets_value(item)]
+        kept = [*choices, *(item for item in values if not _lacks(its_config, item, values))]
+        return tuple(item for item in overrides if item in kept)
+
+    jobs = [list(job) for job in dict.fromkeys(map(applicable, grid))]
+    used = {_key(override) for job in jobs for override in job}
+    if unused := [item for item in grid[0] if _key(item) not in used]:
+        loader.load_sweep_config(config, [*jobs[0], *unused])  # Hydra says what is wrong
+    save_plan(Path(str(config.hydra.sweep.dir)), jobs)
     return jobs
 
 
-def distinct_jobs(
-    grid: list[list[str]], compose: Callable[[Overrides], DictConfig]
-) -> list[list[str]]:
-    """Each job keeps the keys that its config has. A key that no job has is an error.
-
-    Composing is slow, so once a choice of groups has lacked a key, its config is kept to look in.
-    """
-    configs: dict[Overrides, DictConfig] = {}
-    dropped: dict[str, Overrides] = {}  # for each key, a job that would be refused for it
-
-    @cache
-    def applicable(overrides: Overrides) -> Overrides:
-        groups = tuple(item for item in overrides if not _NESTED_KEY.match(item))
-        lacking = [item for item in overrides if _lacks(configs.get(groups), item, overrides)]
-        if not lacking:
-            try:
-                compose(overrides)
-                return overrides
-            except ConfigCompositionException as error:
-                if (refused := _refused(error, overrides)) is None:
-                    raise
-            lacking = [refused]
-            if refused not in groups and groups not in configs:
-                with suppress(ConfigCompositionException):  # a group is lacking too
-                    configs[groups] = compose(groups)
-        kept = tuple(item for item in overrides if item not in lacking)
-        dropped.update({_key(item): (item, *kept) for item in lacking})
-        return applicable(kept)
-
-    jobs: list[Overrides] = []
-    for overrides in grid:
-        # The values of the keys that a job lacks make no other job.
-        if not any(set(job) <= set(overrides) for job in jobs):
-            jobs.append(applicable(tuple(overrides)))
-    used = {_key(override) for job in jobs for override in job}
-    for key, (item, *others) in dropped.items():
-        if key not in used:
-            compose((*applicable(tuple(others)), item))  # Hydra says what is wrong
-    return [list(job) for job in jobs]
-
-
-def _lacks(config: DictConfig | None, override: str, overrides: Overrides) -> bool:
-    """Whether `config` surely has no place for `override`, whatever the others put in it."""
-    key, node = _key(override), config
-    parents = (f"{_key(item)}." for item in overrides if _NESTED_KEY.match(item))
-    if not _NESTED_KEY.match(override) or key.startswith(tuple(parents)):
+def _lacks(node: Any, override: str, overrides: Overrides) -> bool:
+    """Whether a config surely has no place for `override`, whatever the others put in it."""
+    if _key(override).startswith(tuple(f"{_key(item)}." for item in overrides)):
         return False
-    for part in key.split("."):
-        if not isinstance(node, DictConfig):
+    for part in _key(override).split("."):
+        if not isinstance(node, dict):
             return False
-        if part not in node.keys():  # noqa: SIM118, as `in` passes over a value that is missing
+        if part not in node:
             return True
-        is_plain = not (OmegaConf.is_missing(node, part) or OmegaConf.is_interpolation(node, part))
-        node = node[part] if is_plain else None
+        node = node[part]
     return False
-
-
-def _refused(error: BaseException, overrides: Sequence[str]) -> str | None:
-    """The override whose key Hydra did not find in the config, if that is what `error` says."""
-    named = (item for item in overrides if f"Could not override '{_key(item)}'" in str(error))
-    return next(named, None)
 
 
 def _key(override: str) -> str:
@@ -138,20 +124,19 @@ def _key(override: str) -> str:
 
 def job_folder(sweep: Path, overrides: list[str], number: int) -> str:
     """The folder that this job has from an earlier launch, or else a short name that is free."""
-    plan, title = Plan.load(sweep), job_title(overrides)
-    taken = dict(_earlier_jobs(sweep))
-    full = for_folder(job_title(overrides, separator=","))
-    words = _words(dict(map(split_override, overrides)), plan)
-    if plan.jobs:
-        short = for_folder(",".join(words) or "job")
-        earlier = list(taken)
-    else:  # a search may try the same values twice, even at the same time
-        short = for_folder(",".join([f"{number:03}", *words]))
-        earlier = [name for name in (short, full) if name in taken]
-    for name in earlier:
-        if job_title(taken[name]) == title:
+    plan, taken = read_file(sweep / PLAN, ("swept", "jobs")), dict(_earlier_jobs(sweep))
+    swept, values = plan["swept"], dict(map(split_override, overrides))
+    shown = {key: short_value(values[key], swept[key]) for key in swept if key in values}
+    words = []
+    if not plan["jobs"]:  # a search may try the same values twice, even at the same time
+        words, shown = [f"{number:03}"], {key: rounded(value) for key, value in shown.items()}
+    words += [shown.pop(key) for key in SELF_EXPLAINING if key in shown]
+    words += [f"{short_keys(swept)[key]}={value}" for key, value in sorted(shown.items())]
+    short, full = for_folder(",".join(words) or "job"), for_folder(job_title(overrides, ","))
+    for name in taken if plan["jobs"] else (short, full):
+        if name in taken and job_title(taken[name]) == job_title(overrides):
             return name
-    if short not in taken and not _is_file_name(short):
+    if short not in taken and not short.endswith(FILE_ENDINGS):
         return short
     news = [override for override in overrides if override not in taken.get(short, ())]
     longer = for_folder(f"{short},{job_title(news, separator=',')}")
@@ -175,8 +160,7 @@ def short_value(value: str, values: Collection[str]) -> str:
     if value not in values or not any("/" in each or _extension(each) for each in values):
         return value.strip("'\"")
     paths = [each.strip("'\"") for each in values]
-    levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
-    folders = "".join(f"{level[0]}/" for level in takewhile(lambda x: len(set(x)) == 1, levels))
+    folders = re.sub("[^/]*$", "", commonprefix(paths))  # noqa: RUF071, as that cuts a part name off
     extensions = {_extension(path) for path in paths}
     shared = extensions.pop() if len(extensions) == 1 else ""
     return value.strip("'\"").removeprefix(folders).removesuffix(shared) or value
@@ -189,29 +173,16 @@ def rounded(value: str) -> str:
     return value
 
 
-def _is_file_name(name: str) -> bool:
-    """Whether a file of the sweep or of its report may come to have this name."""
-    return name.endswith(
-        (".json", ".yaml", ".md", ".png", ".pdf", ".tex", "report.csv", "ranks.csv")
-    )
-
-
 def _extension(path: str) -> str:
     found = re.search(r"(\.[A-Za-z]+)+$", path.strip("'\""))
     return found[0] if found else ""
 
 
-def _words(values: dict[str, str], plan: Plan) -> list[str]:
-    keys = short_keys(plan.swept)
-    shown = {key: short_value(values[key], plan.swept[key]) for key in keys if key in values}
-    if not plan.jobs:
-        shown = {key: rounded(value) for key, value in shown.items()}
-    first = [shown.pop(key) for key in SELF_EXPLAINING if key in shown]
-    return first + [f"{keys[key]}={value}" for key, value in sorted(shown.items())]
-
-
 def _earlier_jobs(sweep: Path) -> Iterator[tuple[str, list[str]]]:
     """The name of each folder that a job has used, and that job's overrides."""
-    for record in (*sorted(sweep.glob(f"*/{FAILURE}")), *sorted(sweep.glob(f"*/{JOB}"))):
+    for record in (
+        *sorted(sweep.glob(f"*/{records.FAILURE}")),
+        *sorted(sweep.glob(f"*/{records.JOB}")),
+    ):
         with suppress(ValueError, OSError):  # a job that meets its damaged file will say so
-            yield record.parent.name, read_json(record, ("overrides",))["overrides"]
+            yield record.parent.name, read_file(record, ("overrides",))["overrides"]

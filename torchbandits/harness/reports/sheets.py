@@ -1,42 +1,44 @@
-"""How a report's figures look: panels at the size of a paper's columns, lines, and ticks."""
+"""How figures are made: panels at the size of a paper's columns, their legend, ticks and fonts."""
 
 import io
 import math
 import re
 import textwrap
-import zlib
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from matplotlib import style
+import numpy as np
+from matplotlib import font_manager, get_data_path, style
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import AutoLocator, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ft2font import FT2Font
+from matplotlib.text import Text
+from matplotlib.ticker import FixedLocator, LogLocator, MaxNLocator, NullLocator
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
 
 from torchbandits.files import replacing
-from torchbandits.harness.pictures import GUIDE, Style, pick_fonts, plain_text
-from torchbandits.harness.reports.results import natural_order
+from torchbandits.harness.escape import natural_order, one_line
 
-MOST_PANELS = 24
-PANELS_ACROSS = 3
+Panel = Callable[[Axes], None]
+Style = dict[str, Any]
+
+MOST_PANELS, PANELS_ACROSS = 24, 3
 LONE_PANEL, PANEL = (4.6, 2.9), (3.4, 2.5)  # inches
 LEGEND_ROW, LEGEND_KEY, LEGEND_CHARACTER = 0.17, 0.6, 0.062  # inches
-LONGEST_LINE = 44  # characters of a title or a legend's entry
-BELOW_PANEL: dict[str, Any] = {
-    "loc": "upper center",
-    "bbox_to_anchor": (0.5, 0),
-    "borderaxespad": 3.6,
-}
+LONGEST_LINE, LONGEST_LABEL = 44, 32  # characters of a title or a legend's entry, and of a name
+USUAL_FONT = "DejaVu Sans"  # it comes with Matplotlib
+GUIDE: Style = {"color": "black", "linestyle": ":", "linewidth": 0.8}
 LOOK = {
     "font.size": 8,
     "axes.titlesize": 8.5,
+    "axes.titley": 1.0,  # to find a place takes long
     "axes.spines.top": False,
     "axes.spines.right": False,
     "lines.linewidth": 1.3,
@@ -45,39 +47,9 @@ LOOK = {
     "legend.handlelength": 3.4,
     "legend.columnspacing": 1.2,
     "figure.dpi": 160,
+    "text.parse_math": False,  # a name may hold dollar signs
     "pdf.fonttype": 42,  # text stays text, and publishers refuse the default, Type 3
 }
-
-Panel = Callable[[Axes], None]
-
-
-# Black, and the ten colours of Petroff (2021), who chose them to differ for colour-blind readers.
-# Policies that share a colour are seldom compared, and have different markers.
-COLOURS = {
-    "#000000": ("oracle", "greedy"),
-    "#3f90da": ("alexp", "ofu_ecolog"),
-    "#ffa90e": ("evidence", "log_ucb"),
-    "#bd1f01": ("stacking", "glm_ucb"),
-    "#94a4a2": ("naive", "ol2m", "epsilon_greedy"),
-    "#832db6": ("corral", "ofulog_r", "neural_ucb"),
-    "#a96b59": ("etc", "gloc", "neural_ts"),
-    "#e76300": ("alexp_paper", "squarecb", "thompson"),
-    "#b9ac70": ("ets", "neural_linear", "uniform"),
-    "#717581": ("equal", "ucb"),
-    "#92dadd": ("ed2rb", "ts_ecolog"),
-}
-MARKERS = "os^Dv<>"
-USERS_MARKERS = "*PXhpd"
-DASHES = ((), (4, 1.5), (1, 1.2), (5, 1.2, 1, 1.2), (9, 2), (4, 1.2, 1, 1.2, 1, 1.2), (2, 3))
-
-_KNOWN = {
-    policy: {"color": colour, "marker": MARKERS[(row + 2 * column) % len(MARKERS)]}
-    for row, (colour, policies) in enumerate(COLOURS.items())
-    for column, policy in enumerate(policies)
-}
-
-CHARACTER_WIDTH = 0.03  # as a share of a panel's width
-STEPS = [1, 2, 5, 10]
 
 
 class NotebookFigure(Figure):
@@ -96,48 +68,49 @@ class Sheet:
 
     name: str
     panels: Mapping[str, Panel]
-    shares_legend: bool = True
     note: str = ""
     height: float = 0  # of a panel in inches, where it needs more than the usual
 
-    def save(self, folder: Path) -> str:
-        """Write the PDF and the PNG, and return the name of the PNG."""
+    def save(self, folder: Path, kinds: Sequence[str] = ("pdf", "png")) -> None:
         figure = self.figure()
-        with own_look():
-            with replacing(folder / f"{self.name}.pdf") as scratch:
+        for kind in kinds:
+            with own_look(), replacing(folder / f"{self.name}.{kind}") as scratch:
                 figure.savefig(scratch, metadata={"CreationDate": None})
-            with replacing(folder / f"{self.name}.png") as scratch:
-                figure.savefig(scratch)
-        return f"{self.name}.png"
 
     def figure(self) -> Figure:
-        with own_look():
-            return self._drawn()
-
-    def _drawn(self) -> Figure:
         count = min(len(self.panels), MOST_PANELS)
         across = 2 if count == 4 else min(count, PANELS_ACROSS)
         down = math.ceil(count / across)
         width, height = LONE_PANEL if count == 1 else PANEL
-        height = max(height, self.height)
-        figure = NotebookFigure(figsize=(width * across, height * down), layout="constrained")
-        FigureCanvasAgg(figure)
-        for place, title in zip(range(1, count + 1), self.panels, strict=False):
-            axes = figure.add_subplot(down, across, place, title=_wrapped(plain_text(title)))
-            self.panels[title](axes)
-            _tidy_ticks(axes.xaxis)
-            _tidy_ticks(axes.yaxis)
-        if self.shares_legend:
+        cut = f"The first {count} of {len(self.panels)} panels" * (count < len(self.panels))
+        with own_look():
+            size = width * across, max(height, self.height) * down
+            figure = NotebookFigure(figsize=size, layout="constrained")
+            for place, title in enumerate(list(self.panels)[:count], 1):
+                axes = figure.add_subplot(down, across, place, title=_wrapped(plain_text(title)))
+                self.panels[title](axes)
             _add_shared_legend(figure)
-        else:
-            _add_own_legends(figure, width, down)
-        cut = f"The first {count} of {len(self.panels)} panels" if count < len(self.panels) else ""
-        if note := ". ".join(filter(None, [self.note, cut])):
-            figure.suptitle(note, fontsize="medium")
-        pick_fonts(figure)
-        figure.get_layout_engine().execute(figure)  # type: ignore[union-attr]
-        figure.set_layout_engine(None)  # once serves both files
+            if note := ". ".join(filter(None, [self.note, cut])):
+                figure.suptitle(note, fontsize="medium")
+            _finish(figure)
+            figure.get_layout_engine().execute(figure)  # type: ignore[union-attr]
+            figure.set_layout_engine(None)  # once serves both files
         return figure
+
+
+def picture(panel: Panel) -> NDArray:
+    """For TensorBoard, `[height, width, 3]`. Wide margins are cut off, as a layout takes long."""
+    with own_look():
+        figure = Figure(figsize=(4.4, 3.6), dpi=135)
+        panel(figure.add_axes((0.2, 0.42, 0.6, 0.5)))
+        canvas = _finish(figure)
+        canvas.draw()
+    return trimmed(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))
+
+
+def trimmed(image: Image.Image) -> NDArray:
+    """Its pixels, with a narrow white margin around what is drawn."""
+    return np.array(ImageOps.expand(image.crop(ImageOps.invert(image).getbbox()), 8, "white"))
 
 
 def own_look() -> AbstractContextManager[Any]:
@@ -145,118 +118,99 @@ def own_look() -> AbstractContextManager[Any]:
     return style.context(["default", LOOK])
 
 
+def draw_band(axes: Axes, x: NDArray, low: NDArray, high: NDArray, colour: str) -> None:
+    axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
+
+
+def legend_below(axes: Axes) -> None:
+    """One of the panel's own, which the sheet's then leaves out."""
+    place: Style = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "borderaxespad": 3.6}
+    longest = max(map(len, axes.get_legend_handles_labels()[1]))
+    axes.legend(
+        ncols=1 + (longest <= LONGEST_LABEL // 2), handlelength=2, labelspacing=0.25, **place
+    )
+
+
 def _add_shared_legend(figure: Figure) -> None:
-    if entries := _entries(figure.axes):
-        columns, height = _legend_shape(list(entries), figure.get_figwidth())
-        figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns)
-        figure.set_figheight(figure.get_figheight() + height)
-
-
-def _add_own_legends(figure: Figure, width: float, rows: int) -> None:
-    heights = [0.0]
-    for axes in figure.axes:
-        if entries := _entries([axes]):
-            columns, height = _legend_shape(list(entries), 0.85 * width)
-            axes.legend(entries.values(), entries, ncols=columns, handlelength=2, **BELOW_PANEL)
-            heights.append(height)
-    figure.set_figheight(figure.get_figheight() + rows * max(heights))
-
-
-def _entries(panels: list[Axes]) -> dict[str, Any]:
-    pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in panels)
-    entries = {_wrapped(label): handle for each in pairs for handle, label in each}
-    is_guide = {label: _is_guide(handle) for label, handle in entries.items()}
-    ordered = sorted(entries, key=natural_order) if len(panels) > 1 else list(entries)
-    return {label: entries[label] for label in sorted(ordered, key=is_guide.__getitem__)}
-
-
-def _is_guide(handle: Any) -> bool:
-    return isinstance(handle, Line2D) and handle.get_linewidth() == GUIDE["linewidth"]
-
-
-def _legend_shape(labels: list[str], width: float) -> tuple[int, float]:
-    """How many columns fit, and the legend's height in inches."""
-    lines = [line for label in labels for line in label.splitlines()]
-    fitting = max(1, int(width / (LEGEND_KEY + LEGEND_CHARACTER * max(map(len, lines)))))
-    columns = math.ceil(len(labels) / math.ceil(len(labels) / fitting))
-    return columns, LEGEND_ROW * math.ceil(len(lines) / columns) + 0.1
+    """In as many columns as fit. The figure grows by its height."""
+    entries: dict[str, Any] = {}
+    for axes in (axes for axes in figure.axes if not axes.get_legend()):
+        handles, names = axes.get_legend_handles_labels()
+        entries |= zip(map(_wrapped, names), handles, strict=True)
+    if not entries:
+        return
+    labels = sorted(entries, key=natural_order) if len(figure.axes) > 1 else list(entries)
+    labels.sort(key=lambda label: np.any(entries[label].get_linewidth() == GUIDE["linewidth"]))
+    lines = "\n".join(labels).splitlines()
+    column = LEGEND_KEY + LEGEND_CHARACTER * max(map(len, lines))
+    rows = math.ceil(len(labels) / max(1, figure.get_figwidth() // column))
+    columns = math.ceil(len(labels) / rows)
+    figure.legend(map(entries.get, labels), labels, loc="outside lower center", ncols=columns)
+    figure.set_figheight(figure.get_figheight() + LEGEND_ROW * (len(lines) / columns + 1))
 
 
 def _wrapped(text: str) -> str:
-    """After a comma if that will do, so that a setting stays with its value.
-
-    Never between a backslash and its dollar sign, which would then open a formula.
-    """
+    """After a comma if that will do, so that a setting stays with its value."""
     lines: list[str] = []
-    for phrase in re.split("(?<=,) ", text.replace(r"\$", "\0")):
+    for phrase in re.split("(?<=,) ", text):
         if lines and len(lines[-1]) + len(phrase) < LONGEST_LINE:
             lines[-1] += f" {phrase}"
         else:
             lines += textwrap.wrap(phrase, LONGEST_LINE, break_on_hyphens=False)
-    return "\n".join(lines).replace("\0", r"\$")
+    return "\n".join(lines)
 
 
-def line_styles(policies: dict[str, str]) -> dict[str, Style]:
-    """`policies` gives the policy of each line's label. The result is in the legend's order."""
-    users = sorted(set(policies.values()) - set(_KNOWN))
-    styles, settings = {}, Counter[str]()
-    for label in sorted(policies, key=natural_order):
-        policy = policies[label]
-        look = _KNOWN.get(policy) or _users_look(policy, users.index(policy))
-        dashes = DASHES[settings[policy] % len(DASHES)]
-        styles[label] = look | {"linestyle": (0, dashes) if dashes else "-"}
-        styles[label]["label"] = plain_text(label)
-        settings[policy] += 1
-    return styles
+def _finish(figure: Figure) -> FigureCanvasAgg:
+    """Once all is drawn, place the ticks that no panel has, and find fonts for any script."""
+    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
+        axis.set_minor_locator(NullLocator())
+        if not isinstance(axis.get_major_locator(), FixedLocator):
+            _place_ticks(axis)
+    for text in figure.findobj(Text):
+        text.set_fontfamily(font_families(text.get_text()))
+    return FigureCanvasAgg(figure)
 
 
-def _users_look(policy: str, number: int) -> Style:
-    """The colour follows from the name alone."""
-    colour = list(COLOURS)[zlib.crc32(policy.encode(errors="replace")) % len(COLOURS)]
-    marker = USERS_MARKERS[number % len(USERS_MARKERS)]
-    return {"color": colour, "marker": marker, "markerfacecolor": "white", "markersize": 6}
-
-
-def _number(value: float) -> str:
-    for unit, letter in ((1e9, "G"), (1e6, "M")):
-        if abs(value) >= unit:
-            return f"{value / unit:g}{letter}".replace("-", "−")
-    return f"{round(value, 12) + 0:,g}".replace("-", "−")
-
-
-def _tidy_ticks(axis: Axis) -> None:
-    """Call once all is drawn. Ticks that a panel has placed itself stay."""
-    locator = axis.get_major_locator()
+def _place_ticks(axis: Axis) -> None:
+    low, high = axis.get_view_interval()
     if axis.get_scale() == "log":
-        axis.set_minor_formatter(NullFormatter())
-    if isinstance(locator, LogLocator):
-        low, high = axis.get_view_interval()
-        axis.set_major_locator(_logarithmic(math.log10(high / low)))
-    elif isinstance(locator, AutoLocator):
-        counts_rounds = axis.get_label_text() == "round"
-        axis.set_major_locator(MaxNLocator(6, steps=STEPS, integer=counts_rounds))
-    else:
-        return
-    axis.set_major_formatter(FuncFormatter(lambda value, _: _number(value)))
+        multiples = (1, 2, 5) if high < 100 * low else (1,)
+        axis.set_major_locator(LogLocator(subs=multiples, numticks=7))
+    elif axis.get_scale() == "linear":
+        whole, spans = axis.get_label_text() == "round", 6 if high < 10**4 else 4
+        axis.set_major_locator(MaxNLocator(spans, steps=[1, 2, 5, 10], integer=whole))
+    axis.set_major_formatter(lambda value, _: short_number(value))
 
 
-def ticks_at(axes: Axes, values: Iterable[float]) -> None:
-    """A tick on the x axis at each value that has room, from the left."""
-    scale = axes.xaxis.get_transform().transform
-    left, right = scale(axes.get_xlim())
-    kept, taken = {}, -math.inf
-    for value in sorted(set(values)):
-        label = _number(value if value % 1 == 0 else float(f"{value:.3g}"))
-        middle = (scale([value])[0] - left) / (right - left)
-        half = CHARACTER_WIDTH * (len(label) + 0.5) / 2
-        if middle - half > taken:
-            kept[value], taken = label, middle + half
-    axes.set_xticks(list(kept), list(kept.values()))
-    axes.set_xticks([], minor=True)
+def short_number(value: float) -> str:
+    unit, letter = (1e9, "G") if abs(value) >= 1e9 else (1e6, "M") if abs(value) >= 1e6 else (1, "")
+    return f"{round(value / unit, 12) + 0:,g}{letter}".replace("-", "−")
 
 
-def _logarithmic(decades: float) -> LogLocator | MaxNLocator:
-    if decades < 0.8:
-        return MaxNLocator(4, steps=STEPS)
-    multiples = (1, 2, 5) if decades < 2 else (1, 3) if decades < 3 else (1,)
-    return LogLocator(subs=multiples, numticks=7)
+def short_label(name: str) -> str:
+    if len(name) > LONGEST_LABEL:
+        name = f"{name[: LONGEST_LABEL // 2]}…{name[1 - LONGEST_LABEL // 2 :]}"
+    return plain_text(name)
+
+
+def plain_text(text: str) -> str:
+    """A character that no font has is written as its number, so that names still differ."""
+    text = re.sub("^_", " _", one_line(text))  # Matplotlib would hide such a label
+    return "".join(sign if _family(sign) else f"<U+{ord(sign):X}>" for sign in text)
+
+
+def font_families(text: str) -> list[str]:
+    """The usual one, and any others that its characters need."""
+    return list(dict.fromkeys([USUAL_FONT, *filter(None, map(_family, one_line(text)))]))
+
+
+@cache
+def _family(sign: str) -> str | None:
+    """An installed one that has this character. Matplotlib's others are for formulas."""
+    own, fonts = get_data_path(), font_manager.fontManager.ttflist
+    files = {font.name: font.fname for font in fonts if own not in font.fname}
+    for name, file in [(USUAL_FONT, f"{own}/fonts/ttf/DejaVuSans.ttf"), *sorted(files.items())]:
+        with suppress(OSError, RuntimeError):  # Matplotlib's list outlives a font that was removed
+            if FT2Font(file).get_char_index(ord(sign)):
+                return name
+    return None

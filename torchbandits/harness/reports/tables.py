@@ -1,15 +1,15 @@
-"""A report's tables as Markdown, LaTeX and CSV. A column that no row fills is left out."""
+"""Tables as Markdown, LaTeX and CSV. In the first two, a column that no row fills is left out."""
 
 import csv
 import io
 import re
-from collections.abc import Callable, Sequence
-from statistics import fmean, geometric_mean
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from torchbandits.files import replacing
 from torchbandits.harness.escape import for_csv, for_latex
 from torchbandits.harness.records import FORMAT
-from torchbandits.harness.reports.results import Problems, Result
 
 Row = dict[str, Any]
 Columns = dict[str, str]  # each column's heading, and the template of its cells
@@ -26,35 +26,44 @@ def markdown_table(columns: Columns, rows: Sequence[Row], escape: Callable[[str]
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*padded, strict=True))
 
 
+def markdown_page(paragraphs: Iterable[str], figures: Iterable[str]) -> str:
+    pictures = (f"![{name}.png]({name}.png)" for name in figures)
+    return "\n\n".join([f"<!-- format {FORMAT} -->", *paragraphs, *pictures]) + "\n"
+
+
 def latex_table(columns: Columns, rows: Sequence[Row]) -> str:
     """A `tabular` to `\\input`. A rule sets each problem apart, and its name stands once."""
     cells, lines, last = _cells(columns, rows), [], None
-    for row, texts in zip(rows, zip(*cells.values(), strict=True), strict=True):
+    for texts in zip(*cells.values(), strict=True):
         line = {name: _latex_cell(name, text) for name, text in zip(cells, texts, strict=True)}
-        if row.get("problem", "") != last:
+        if (problem := line.get("problem", "")) != last:
             lines.append(r"\midrule")
-        elif "problem" in line:
+        elif problem:
             line["problem"] = ""
-        last = row.get("problem", "")
         lines.append(" & ".join(line.values()) + r" \\")
+        last = problem
     alignment = "".join("l" if heading in NAME_COLUMNS else "r" for heading in cells)
-    headings = " & ".join(for_latex(heading[0].upper() + heading[1:]) for heading in cells)
-    top = [
-        rf"% format {FORMAT}; needs \usepackage{{booktabs}}",
-        rf"\begin{{tabular}}{{{alignment}}}",
-    ]
-    body = [r"\toprule", rf"{headings} \\", *lines, r"\bottomrule"]
-    return "\n".join([*top, *body, r"\end{tabular}", ""])
+    headings = " & ".join(for_latex(heading.capitalize()) for heading in cells)
+    note = rf"% format {FORMAT}; needs \usepackage{{booktabs}}"
+    top = [note, rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", rf"{headings} \\"]
+    return "\n".join([*top, *lines, r"\bottomrule", r"\end{tabular}", ""])
 
 
 def csv_table(names: Sequence[str], rows: Sequence[Row]) -> str:
+    """The column `format` is filled in."""
     text = io.StringIO()
-    writer = csv.DictWriter(text, names)
+    writer = csv.DictWriter(text, names, extrasaction="ignore")
     writer.writeheader()
     for row in rows:
         texts = {key: for_csv(value) for key, value in row.items() if isinstance(value, str)}
         writer.writerow(row | texts | {"format": FORMAT})
     return text.getvalue()
+
+
+def write_files(folder: Path, contents: Mapping[str, str]) -> None:
+    for name, content in contents.items():
+        with replacing(folder / name) as scratch:
+            scratch.write_bytes(content.encode())
 
 
 def _cells(columns: Columns, rows: Sequence[Row]) -> dict[str, list[str]]:
@@ -64,49 +73,10 @@ def _cells(columns: Columns, rows: Sequence[Row]) -> dict[str, list[str]]:
 
 def _fill(template: str, row: Row) -> str:
     try:
-        return template.format_map(row)
+        return template.format_map({key: value for key, value in row.items() if value is not None})
     except KeyError:
         return ""
 
 
 def _latex_cell(heading: str, text: str) -> str:
     return for_latex(text if heading in NAME_COLUMNS else re.sub("^-", "−", text))
-
-
-def ranks(jobs: dict[str, Result]) -> dict[str, float]:
-    """1 is the least regret. Policies that tie share the mean of their ranks."""
-    regrets = sorted(job.regret for job in jobs.values())
-    return {
-        policy: regrets.index(job.regret) + (regrets.count(job.regret) + 1) / 2
-        for policy, job in jobs.items()
-    }
-
-
-def standings(problems: Problems) -> list[dict[str, Any]]:
-    """A row for each policy, best first, over the problems that every policy finished.
-
-    A regret of 0 would decide a geometric mean alone, so that leaves out the problems with one.
-    """
-    policies = list(dict.fromkeys(policy for jobs in problems.values() for policy in jobs))
-    complete = [jobs for jobs in problems.values() if len(jobs) == len(policies)]
-    if min(len(policies), len(complete)) < 2:
-        return []
-    positive = [jobs for jobs in complete if all(job.regret > 0 for job in jobs.values())]
-    ranked, rows = [ranks(jobs) for jobs in complete], []
-    for policy in policies:
-        own = [each[policy] for each in ranked]
-        row = {"policy": policy, "problems": len(complete), "mean_rank": fmean(own)}
-        row |= {"wins": own.count(1), "geometric_mean_problems": len(positive)}
-        if positive:
-            row["geometric_mean"] = geometric_mean(jobs[policy].regret for jobs in positive)
-        rows.append(row)
-    return sorted(rows, key=lambda row: (row["mean_rank"], row.get("geometric_mean", 0)))
-
-
-def explanation(row: dict[str, Any], problems: int) -> str:
-    text = f"Ranks are over the {row['problems']} problems"
-    if row["problems"] < problems:
-        text += f" of {problems} that every policy finished"
-    if left_out := row["problems"] - row["geometric_mean_problems"]:
-        return f"{text}. The geometric mean leaves out {left_out} with a regret of 0 or less."
-    return f"{text}, and so is the geometric mean of the regret."
