@@ -1,6 +1,6 @@
 """The decorators that turn a function of arrays into machine code, and its cache on disk.
 
-Kernels check no bounds, so their callers check shapes. They release the interpreter's lock.
+Kernels check no bounds, so their callers check shapes. Most release the interpreter's lock.
 
 Numba's own cache does not serve. It misses changes to the helpers that a kernel imports, it numbers
 its files in an index that two processes can race for, and it fails where no folder is writable.
@@ -17,11 +17,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
+import llvmlite.binding as llvm
 import numba
 from numba.core.caching import NullCache
-from numba.core.compiler import CompileResult
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler, CompileResult
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 from numba.typed import List
@@ -51,29 +54,87 @@ def bare_kernel(function: Function) -> Function:
     return _cached(function, nogil=True, _nrt=False)
 
 
+def serial_kernel(function: Function) -> Function:
+    """A bare kernel that keeps the interpreter's lock, so that its calls can share scratch.
+
+    Its loops are compiled as they are written, so the busy ones must be written in lanes.
+    """
+    return _cached(function, _nrt=False, pipeline_class=_compiling_into(AsWritten))
+
+
 def helper(function: Function) -> Function:
     """A function that only kernels call. It cannot allocate, or return an array."""
-    return _compiled(function, _nrt=False, no_cpython_wrapper=True, forceinline=True)
+    return _part(function, _nrt=False, forceinline=True)
 
 
 def subroutine(function: Function) -> Function:
     """A helper that need not be copied into each of its callers, which compiles sooner."""
-    return _compiled(function, _nrt=False, no_cpython_wrapper=True)
+    return _part(function, _nrt=False)
 
 
 def allocating(function: Function) -> Function:
     """A subroutine that makes arrays. Only a `kernel` may call it."""
-    return _compiled(function, no_cpython_wrapper=True)
+    return _part(function)
 
 
-def _compiled(function: Function, **options: Any) -> Any:
+def _part(function: Function, **options: Any) -> Any:
+    options |= {"no_cpython_wrapper": True, "pipeline_class": _compiling_into(Unfinished)}
     return numba.njit(**OPTIONS, **options)(function)
 
 
 def _cached(function: Function, **options: Any) -> Any:
-    dispatcher = _compiled(function, **options)
+    dispatcher: Any = numba.njit(**OPTIONS, **options)(function)
     dispatcher._cache = DiskCache(function)
     return dispatcher
+
+
+def _compiling_into(library: type) -> type:
+    class Into(Compiler):
+        def define_pipelines(self) -> Any:
+            self.state.library = library(self.state.targetctx.codegen(), library.__name__)
+            self.state.library.enable_object_caching()
+            return super().define_pipelines()
+
+    return Into
+
+
+class AsWritten(JITCodeLibrary):
+    """Code whose loops LLVM neither unrolls nor vectorises, which makes it a fifth as long."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+        passes, builder = llvm.create_new_module_pass_manager(), self._builder()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, builder)
+
+    def _optimize_final_module(self) -> None:
+        builder = self._builder()
+        builder.getModulePassManager().run(self._final_module, builder)
+
+    def _builder(self) -> Any:
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+        return llvm.create_pass_builder(self._codegen._tm, options)
+
+
+class Unfinished(AsWritten):
+    """A function that is left as LLVM's code, for the kernels that call it to finish.
+
+    Numba would optimise and assemble it alone, and again within each caller up to the kernel.
+    Without machine code it has no address, and no place for Numba's environment.
+    """
+
+    codegen: Any = SimpleNamespace(set_env=lambda name, environment: None)
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    def get_pointer_to_function(self, name: str) -> int:
+        return 0
 
 
 class DiskCache(NullCache):
@@ -84,7 +145,7 @@ class DiskCache(NullCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         for folder in folders():
-            with suppress(OSError):
+            with suppress(OSError, AttributeError, ImportError):  # a type may have moved since
                 stored = (folder / self._name(signature, context)).read_bytes()
                 digest, content = stored[:DIGEST_BYTES], stored[DIGEST_BYTES:]
                 if hashlib.sha256(content).digest() == digest:

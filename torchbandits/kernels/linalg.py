@@ -4,11 +4,14 @@ A matrix is the leading `size` rows and columns of an array.
 """
 
 import math
+from typing import Any
 
+from llvmlite import ir
+from numba import types
 from numpy import ndarray
 
 from torchbandits.kernels.jit import helper, subroutine
-from torchbandits.kernels.lanes import LANES, load, repeat, store, total
+from torchbandits.kernels.lanes import INDEX, LANES, intrinsic, load, repeat, store, total
 
 
 @helper
@@ -18,6 +21,27 @@ def dot(a: ndarray, b: ndarray, size: int) -> float:
     for i in range(0, whole, LANES):
         sums += load(a, i, LANES) * load(b, i, LANES)
     return total(sums)
+
+
+@intrinsic
+def store_totals(typing: Any, out: Any, start: Any, four: Any) -> Any:
+    """Write the totals of a tuple of `four` lanes. Summed together, they share their shuffles."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def added(a: Any, b: Any, places: list[int], apart: int) -> Any:
+            picks = ([at + shift for at in places] for shift in (0, apart))
+            masks = (ir.VectorType(INDEX, len(places))(pick) for pick in picks)
+            return builder.fadd(*(builder.shuffle_vector(a, b, mask) for mask in masks))
+
+        rows = (builder.extract_value(values[2], at) for at in range(4))
+        a, b, c, d = (added(row, row, list(range(8)), 8) for row in rows)
+        pairs = [0, 2, 8, 10, 4, 6, 12, 14]  # neighbours, as processors add them
+        halves = added(added(a, b, pairs, 1), added(c, d, pairs, 1), pairs, 1)
+        totals = added(halves, halves, list(range(4)), 4)
+        place = builder.gep(context.make_array(out)(context, builder, values[0]).data, [values[1]])
+        builder.store(totals, builder.bitcast(place, totals.type.as_pointer()), align=4)
+
+    return types.void(out, types.intp, four), emit
 
 
 @helper

@@ -1,246 +1,231 @@
-"""`estimators.processes`, with one pass over each triangular factor.
+"""`estimators.processes`, for one group at a time. A `block` is the `view` of a `Processes`.
 
-A `block` is a `ProcessArrays`.
+Vectors in scratch have zeros after their end, so that they can be read in whole lanes.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 from numpy import ndarray
 
-from torchbandits.kernels.jit import allocating, helper, kernel, subroutine
-from torchbandits.kernels.lanes import LANES, load, prefetch, repeat, store, total
-from torchbandits.kernels.linalg import combine, dot
-from torchbandits.kernels.logit import exp
+from torchbandits.kernels.jit import helper, serial_kernel, subroutine
+from torchbandits.kernels.lanes import (
+    LANES,
+    entry,
+    load,
+    prefetch,
+    repeat,
+    sqrt,
+    store,
+    total,
+    widened,
+)
+from torchbandits.kernels.linalg import combine, dot, store_totals
+from torchbandits.kernels.logit import Lanes, exp
+from torchbandits.kernels.packs import Pack, arrays_of
 
-Scratch = tuple[ndarray, ndarray, ndarray]
-
+TILE = 16  # rows that are scored together, while a dictionary is in the cache
 AHEAD = 8  # rows; a triangle's are too short for the processor to fetch ahead by itself
+# Numba would compile a function again for each of Python's own integers.
+FIRST, LINEAR, GAUSSIAN, LAPLACE, TRIANGLE = cast(list[int], np.arange(5))
 
 
-class ProcessArrays(NamedTuple):
-    """A `Processes` as the kernels see it."""
-
-    columns: Any
-    offsets: Any
-    priors: Any
-    floors: Any
-    scales: Any
-    rows: Any
-    sizes: Any
-    whitener: Any
-    factor: Any
-    coefficients: Any
-    starts: Any
-    rates: Any
-    powers: Any
-    linear: bool
-    per_arm: bool
-    constant: float
-    nugget: float
-    free_share: float
-    surprise_share: float
-    first: int
+def view(block: Any, first: int = 0) -> Pack:
+    """`first` is the place of the first of these agents among a policy's."""
+    family, zeros = block.family, block.scales.new_zeros  # torch aligns them to cache lines
+    width, size = (-(-x.shape[-1] // LANES) * LANES for x in (block.scales, block.coefficients))
+    numbers = "constant", "nugget", "free_share", "surprise_share"
+    vectors = "basis", "along", "gain", "running", "keeps", "takes"
+    return Pack(
+        **arrays_of(block),
+        **{name: float(getattr(family, name)) for name in numbers},
+        **{name: zeros(size + 2 * LANES).numpy() for name in vectors},
+        **{name: zeros(TILE, width).numpy() for name in ("x", "scaled")},
+        **{name: np.zeros(len(block.priors)) for name in ("targets", "means", "variances")},
+        linear=family.shape == "linear",
+        per_arm=block.per_arm,
+        first=first,
+    )
 
 
-def view(block: Any, first: int = 0) -> ProcessArrays:
-    c = block.family
-    arrays = (getattr(block, name).numpy() for name in ProcessArrays._fields[:13])
-    numbers = map(float, (c.constant, c.nugget, c.free_share, c.surprise_share))
-    return ProcessArrays._make((*arrays, c.shape == "linear", block.per_arm, *numbers, first))
-
-
-@allocating
-def scratch_for(block: Any) -> Scratch:
-    size, dtype = block.coefficients.shape[-1], block.coefficients.dtype
-    x = np.empty((2, block.columns.shape[1]), dtype)
-    return x, np.empty((5, size), dtype), np.empty(size + 1)
-
-
-@kernel
+@serial_kernel
 def learn_rounds(
     block: Any, played: ndarray, arms: ndarray, targets: ndarray, noise: ndarray
 ) -> None:
     """The loop of `Processes.relearn`."""
-    scratch, out = scratch_for(block), np.empty((2, len(block.priors)))
     for turn in range(len(arms)):
         for run in range(arms.shape[1]):
-            arm, row = arms[turn, run], played[turn, run]
-            for model in range(len(block.columns)):
-                a, b = block.starts[model], block.starts[model + 1]
-                given = targets[turn, run, a:b], noise[turn, run, b - 1]
-                learn(block, run, model, row, arm, given[0], given[1], scratch, out)
+            given = targets[turn, run], noise[turn, run]
+            learn(block, run, played[turn, run], arms[turn, run], given[0], given[1])
 
 
 @subroutine
-def predict(
-    block: Any, run: int, model: int, rows: ndarray, leads: ndarray, scratch: Scratch, out: ndarray
-) -> None:
-    """Means and variances, `[2, priors, arms]`. A variance is 0 unless its prior `leads`."""
-    x, work, distances = scratch
-    basis, any_leads, a = work[0], False, block.starts[model]
-    for lead in leads:
-        any_leads |= lead > 0
-    for arm in range(out.shape[2]):
-        group = arm * block.per_arm
-        if arm < len(rows):
-            _gather(block, run, model, rows[arm], x)
-        size, own, offset = _basis(block, run, model, group, x, basis, distances)
-        residual = 0.0
-        if any_leads and block.rows.shape[3]:
-            explained = _whiten(block.whitener[run, group, model], basis, size, work[1])
-            residual = max(own - explained, 0.0)
-        for p in range(len(leads)):
-            out[0, p, arm] = offset + dot(block.coefficients[run, group, a + p], basis, size)
-            out[1, p, arm] = 0
-            if leads[p] > 0:
-                left = _whiten(block.factor[run, group, a + p], basis, size, work[1])
-                out[1, p, arm] = block.priors[a + p] * (residual + left)
-
-
-@subroutine
-def learn(
-    block: Any,
-    run: int,
-    model: int,
-    row: ndarray,
-    arm: int,
-    targets: ndarray,
-    noise: float,
-    scratch: Scratch,
-    out: ndarray,
-) -> None:
-    """`out`, `[2, priors]`, gets the means before and the targets' variances."""
-    x, work, distances = scratch
-    a, b = block.starts[model], block.starts[model + 1]
-    priors, budget, group, basis = (
-        block.priors[a:b],
-        block.rows.shape[3],
-        arm * block.per_arm,
-        work[0],
-    )
-    factors, coefficients = block.factor[run, group, a:b], block.coefficients[run, group, a:b]
-    _gather(block, run, model, row, x)
-    size, own, offset = _basis(block, run, model, group, x, basis, distances)
-    for p in range(len(priors)):
-        out[0, p] = offset + dot(coefficients[p], basis, size)
-    residual, last = 0.0, len(priors) - 1
-    if budget:
-        root = block.whitener[run, group, model]
-        residual = max(own - _whiten(root, basis, size, work[1]), 0.0)
-        surprise = block.surprise_share * abs(targets[last] - out[0, last])
-        earned = (size / budget - block.free_share) * math.sqrt(noise) <= surprise
-        if size < budget and residual > block.nugget and earned:
-            _append(root, factors, work[1], size, residual + block.nugget)
-            combine(block.rows[run, group, model, size], x[1], 0.0, x[1], x.shape[1])
-            basis[size], residual = own, residual * block.nugget / (residual + block.nugget)
-            block.sizes[run, group, model] = size = size + 1
-    for p in range(len(priors)):
-        unexplained, known = 1 / priors[p] + residual, _whiten(factors[p], basis, size, work[1])
-        shrinking = max(1 - block.floors[a + p] / (priors[p] * known + 1e-30), 1e-12)
-        _shrink(factors[p], size, unexplained / shrinking, work, distances)
-        step = (targets[p] - out[0, p]) / (unexplained + known)
-        combine(coefficients[p], coefficients[p], step, work[2], size)
-        out[1, p] = (unexplained + known) * priors[p]
+def gather(block: Any, run: int, model: int, row: ndarray, slot: int) -> None:
+    """Put a map's features, and those times their scales, in a slot of the tile."""
+    x, scaled, scales = block.x[slot], block.scaled[slot], block.scales[run, model]
+    for at, column in enumerate(block.columns[model]):
+        x[at] = value = row[np.uint64(column)]
+        scaled[at] = value * scales[at]
 
 
 @helper
-def _gather(block: Any, run: int, model: int, row: ndarray, x: ndarray) -> None:
-    """A map's features into `x[0]`, and those times their scales into `x[1]`."""
-    for at in range(x.shape[1]):
-        x[0, at] = row[block.columns[model, at]]
-        x[1, at] = x[0, at] * block.scales[run, model, at]
+def predict(block: Any, run: int, model: int, arm: int, slot: int, leads: ndarray) -> None:
+    """Fill in a model's `block.means`, and the `block.variances` of its agents with `leads`."""
+    group, residual = arm * block.per_arm, -1.0
+    size, own = _means(block, run, group, model, slot)
+    for agent in range(block.starts[model], block.starts[model + 1] if len(leads) else 0):
+        block.variances[agent] = 0
+        if leads[agent] > 0:
+            if residual < 0:
+                residual = _residual(block, run, group, model, size, own)
+            known = _whiten(block, block.factor[run, group, agent], size)
+            block.variances[agent] = block.priors[agent] * (residual + known)
 
 
 @subroutine
-def _basis(
-    block: Any, run: int, model: int, group: int, x: ndarray, basis: ndarray, distances: ndarray
-) -> tuple[int, float, float]:
-    """Fill `basis`. Returns its length, the prior variance at x, and the prior mean there."""
-    width, scaled, constant = x.shape[1], x[1], block.constant
-    offset = dot(block.offsets[model, group], x[0], width) if len(block.offsets) else 0.0
-    if not block.rows.shape[3]:
-        basis[0] = 1
-        combine(basis[1:], scaled, 0.0, scaled, width)
-        return width + 1, 0.0, offset
+def learn(block: Any, run: int, row: ndarray, arm: int, targets: ndarray, noise: ndarray) -> None:
+    """`block.means` gets the means before, and `block.variances` those of the `targets`."""
+    budget, group = block.rows.shape[3], arm * block.per_arm
+    factors, coefficients = block.factor[run, group], block.coefficients[run, group]
+    for model in range(len(block.columns)):
+        gather(block, run, model, row, FIRST)
+        size, own = _means(block, run, group, model, FIRST)
+        residual, last = _residual(block, run, group, model, size, own), block.lasts[model]
+        if size < budget and residual > block.nugget:
+            surprise = block.surprise_share * abs(targets[last] - block.means[last])
+            if (size / budget - block.free_share) * math.sqrt(noise[last]) <= surprise:
+                _append(block, run, group, model, residual + block.nugget)
+                block.basis[size], size = own, size + 1
+                residual *= block.nugget / (residual + block.nugget)
+        for agent in range(block.starts[model], last + 1):
+            prior, known = np.float64(block.priors[agent]), _whiten(block, factors[agent], size)
+            unexplained, upcoming = 1 / prior + residual, factors[min(agent + 1, len(factors) - 1)]
+            shrinking = max(1 - block.floors[agent] / (prior * known + 1e-30), 1e-12)
+            _shrink(block, factors[agent], size, unexplained / shrinking, upcoming)
+            step = (targets[agent] - block.means[agent]) / (unexplained + known)
+            combine(coefficients[agent], coefficients[agent], step, block.gain, size)
+            block.variances[agent] = (unexplained + known) * prior
+
+
+@subroutine
+def _means(block: Any, run: int, group: int, model: int, slot: int) -> tuple[int, float]:
+    """Fill the basis, and the model's means. Returns the basis's length, and k(x, x)."""
+    x, width, basis, own = block.scaled[slot], block.columns.shape[1], block.basis, 1.0
     size, dictionary = block.sizes[run, group, model], block.rows[run, group, model]
-    if block.linear:
-        for row in range(size):
-            basis[row] = dot(dictionary[row], scaled, width) + constant
-        return size, dot(scaled, scaled, width) + constant, offset
-    _measure(dictionary, scaled, size, block.powers[model] == 1, distances)
-    for at in range(0, size, LANES):
-        count = min(size - at, LANES)
-        store(basis, at, count, exp(load(distances, at, count) * -block.rates[model]) + constant)
-    return size, 1 + constant, offset
+    if not len(dictionary):
+        size, basis[0] = width + 1, 1
+        _copy(x, basis[1:], len(x))
+    elif block.linear:
+        _sum_rows(dictionary, x, size, LINEAR, basis)
+        own = dot(x, x, len(x))
+    elif block.powers[model] == 1:
+        _sum_rows(dictionary, x, size, LAPLACE, basis)
+    else:
+        _sum_rows(dictionary, x, size, GAUSSIAN, basis)
+    for at in range(0, size if len(dictionary) else 0, LANES):
+        sums = widened(load(basis, at, LANES))
+        sums = sums if block.linear else exp(sums * -block.rates[model])
+        store(basis, at, LANES, sums + block.constant)
+    store(basis, size, LANES, repeat(0, basis))
+    offset = dot(block.offsets[model, group], block.x[slot], width) if len(block.offsets) else 0.0
+    for agent in range(block.starts[model], block.starts[model + 1]):
+        block.means[agent] = offset + dot(block.coefficients[run, group, agent], basis, size)
+    return size, own + block.constant
 
 
 @helper
-def _measure(dictionary: ndarray, x: ndarray, size: int, absolute: bool, out: ndarray) -> None:
-    width = len(x)
-    whole = width & -LANES
-    last = load(x, whole, width - whole)
-    for row in range(size):
-        gaps = load(dictionary, row * width + whole, width - whole) - last
-        sums = abs(gaps) if absolute else gaps * gaps
-        for at in range(0, whole, LANES):
-            gaps = load(dictionary, row * width + at, LANES) - load(x, at, LANES)
-            sums += abs(gaps) if absolute else gaps * gaps
-        out[row] = total(sums)
+def _residual(block: Any, run: int, group: int, model: int, size: int, own: float) -> float:
+    """The variance that the dictionary leaves out."""
+    root = block.whitener[run, group, model]
+    return max(own - _whiten(block, root, size), 0.0) if len(root) else 0.0
 
 
 @subroutine
-def _whiten(triangle: ndarray, basis: ndarray, size: int, out: ndarray) -> float:
-    """out = triangle·basis, four rows at a time. Returns its squared length."""
-    length, last = len(triangle), size - 1
-    for a in range(0, size, 4):
-        b, c, d = min(a + 1, last), min(a + 2, last), min(a + 3, last)
-        first = second = third = fourth = repeat(0, basis)
-        for row in range(a + AHEAD, min(a + AHEAD + 4, size)):
-            for at in range(0, row + LANES, LANES):
-                prefetch(triangle, row * length + at)
-        for at in range(0, d + 1, LANES):
-            count = min(size - at, LANES)
-            part = load(basis, at, count)
-            first += load(triangle, a * length + at, count) * part
-            second += load(triangle, b * length + at, count) * part
-            third += load(triangle, c * length + at, count) * part
-            fourth += load(triangle, d * length + at, count) * part
-        out[a], out[b], out[c], out[d] = total(first), total(second), total(third), total(fourth)
-    return dot(out, out, size)
+def _whiten(block: Any, triangle: ndarray, size: int) -> float:
+    """`block.along` ← triangle·basis. Returns its squared length."""
+    along = block.along
+    _sum_rows(triangle, block.basis, size, TRIANGLE, along)
+    store(along, size, LANES, repeat(0, along))
+    squares = repeat(0, along)
+    for at in range(0, size, LANES):
+        squares += load(along, at, LANES) * load(along, at, LANES)
+    return total(squares)
 
 
-@subroutine
-def _append(root: ndarray, factors: ndarray, whitened: ndarray, size: int, variance: float) -> None:
-    scale, new = 1 / math.sqrt(variance), root[size]
-    for row in range(size):
-        combine(new, new, -scale * whitened[row], root[row], row + 1)
+@helper
+def _sum_rows(matrix: ndarray, x: ndarray, size: int, shape: int, out: ndarray) -> None:
+    """The product or distance of x and each of `size` rows, four rows at a time."""
+    length, last = matrix.shape[1], (size - 1) * matrix.shape[1]
+    for row in range(0, size, 4):
+        a = row * length
+        b, c, d = min(a + length, last), min(a + 2 * length, last), min(a + 3 * length, last)
+        first = second = third = fourth = repeat(0, x)
+        for at in range(0, row + 1 if shape == TRIANGLE else length, LANES):
+            part, count = load(x, at, LANES), length - at
+            first += _term(load(matrix, a + at, count), part, shape)
+            second += _term(load(matrix, b + at, count), part, shape)
+            third += _term(load(matrix, c + at, count), part, shape)
+            fourth += _term(load(matrix, d + at, count), part, shape)
+            for ahead in range(AHEAD, AHEAD + 4):
+                prefetch(matrix, a + ahead * length + at)
+        store_totals(out, row, (first, second, third, fourth))
+
+
+@helper
+def _term(row: Lanes, x: Lanes, shape: int) -> Lanes:
+    if shape == GAUSSIAN:
+        return (row - x) * (row - x)
+    return abs(row - x) if shape == LAPLACE else row * x
+
+
+@helper
+def _append(block: Any, run: int, group: int, model: int, variance: float) -> None:
+    """The first slot joins the dictionary. `block.along` is its whitened basis."""
+    root, size = block.whitener[run, group, model], block.sizes[run, group, model]
+    scale, new = 1 / math.sqrt(variance), block.gain
+    for at in range(0, size, LANES):
+        sums = repeat(0, new)
+        for row in range(at, size):
+            sums += block.along[row] * load(root, row * len(root) + at, len(root) - at)
+        store(new, at, LANES, -scale * sums)
     new[size] = scale
-    for p in range(len(factors)):
-        combine(factors[p, size], new, 0.0, new, size + 1)
+    _copy(new, root[size], size + 1)
+    for agent in range(block.starts[model], block.starts[model + 1]):
+        _copy(new, block.factor[run, group, agent, size], size + 1)
+    _copy(block.scaled[0], block.rows[run, group, model, size], block.columns.shape[1])
+    block.sizes[run, group, model] = size + 1
 
 
 @subroutine
-def _shrink(factor: ndarray, size: int, noise: float, work: ndarray, variances: ndarray) -> None:
-    """Carlson's update, which keeps the factor triangular, given factor·basis in `work[1]`.
+def _copy(source: ndarray, target: ndarray, count: int) -> None:
+    for at in range(0, count, LANES):
+        store(target, at, count - at, load(source, at, LANES))
 
-    It goes down strips of columns, so that the running gains stay in a register.
+
+@helper
+def _shrink(block: Any, factor: ndarray, size: int, noise: float, upcoming: ndarray) -> None:
+    """Carlson's update, which keeps the factor triangular, given factor·basis in `block.along`.
+
+    It goes down strips of columns, so that the running gains stay in a register. Memory would be
+    idle meanwhile, so it fetches the `upcoming` factor.
     """
-    along, gain, keeps, takes = work[1], work[2], work[3], work[4]
-    variances[0] = variance = noise
+    along, running, keeps, takes = block.along, block.running, block.keeps, block.takes
+    running[0] = variance = noise
     for row in range(size):
         variance += along[row] * along[row]
-        variances[row + 1] = variance
-    for row in range(size):
-        keep = math.sqrt(variances[row] / variances[row + 1])
-        keeps[row], takes[row] = keep, along[row] * keep / variances[row]
+        running[row + 1] = variance
     for at in range(0, size, LANES):
-        count, gains = min(size - at, LANES), repeat(0, gain)
-        for row in range(np.uint64(at), np.uint64(size)):
-            place = np.int64(row) * len(factor) + at
+        before = load(running, at, LANES)
+        keep = sqrt(before / load(running, at + 1, LANES))
+        store(keeps, at, LANES, keep)
+        store(takes, at, LANES, load(along, at, LANES) * keep / before)
+    for at in range(0, size, LANES):
+        count, gains = len(factor) - at, repeat(0, factor)
+        for row in range(at, size):
+            place = row * len(factor) + at
             old = load(factor, place, count)
-            new = repeat(keeps[row], gain) * old - repeat(takes[row], gain) * gains
-            store(factor, place, count, new)
-            gains += repeat(along[row], gain) * old
-        store(gain, at, count, gains)
+            store(factor, place, count, entry(keeps, row) * old - entry(takes, row) * gains)
+            gains += entry(along, row) * old
+            prefetch(upcoming, place)
+        store(block.gain, at, LANES, gains)

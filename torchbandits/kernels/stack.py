@@ -1,29 +1,24 @@
 """Stacking's choice, and its rounds of learning, in one call each.
 
-`policies.selection.stacking` defines and explains all that is computed here. `held` is a list with
-one entry, `Stacking.views`. Its dozens of arrays would otherwise be unpacked at every call.
+`policies.selection.stacking` defines and explains all that is computed here. `held` is the `view`
+of a `Stacking`. It holds the scratch too, so no kernel allocates.
 """
 
 import math
 from dataclasses import asdict
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy import ndarray
 
-from torchbandits.kernels.jit import allocating, helper, kernel, listed, subroutine
+from torchbandits.kernels.jit import helper, serial_kernel, subroutine
 from torchbandits.kernels.lanes import LANES, largest, load, maximum, repeat, store, total
 from torchbandits.kernels.logit import Lanes, clamp, exp
-from torchbandits.kernels.processes import learn, predict, scratch_for
-from torchbandits.kernels.processes import view as process_view
-from torchbandits.kernels.trackers import (
-    TrackerView,
-    chance,
-    common_part,
-    fit_priors,
-    own_part,
-    track,
-)
+from torchbandits.kernels.packs import Pack, arrays_of
+from torchbandits.kernels.processes import TILE, gather, learn, predict
+from torchbandits.kernels.processes import view as view_processes
+from torchbandits.kernels.trackers import chance, common_part, fit_priors, own_part, track
+from torchbandits.kernels.trackers import view as view_trackers
 
 TINY = 1e-100
 # What sums are for. Numba would compile a function again for each of Python's own integers.
@@ -31,184 +26,115 @@ MEANS, BOUNDS, ITEMS = cast(list[int], np.arange(3))
 FIRST_RUN = cast(int, np.int64(0))
 
 
-class MixtureArrays(NamedTuple):
-    """A `Mixture` as the kernels see it."""
-
-    weights: Any
-    shares: Any
-    leads: Any
-    noise: Any
-    level: Any
-    level_variance: Any
-    walks: Any
-    walk_variances: Any
-    walk_weights: Any
-    priors: Any
-    logistic: Any
-    cuts: Any
-    steps: Any
-    walk_priors: Any
-    owners: Any
-
-
-class TallyArrays(NamedTuple):
-    """A `Tally` as the kernels see it."""
-
-    count: Any
-    noise: Any
-    centre: Any
-    reach: Any
-    total: Any
-    rate: Any
-    trust: Any
-    pulls: Any
-    wins: Any
-    last: Any
-    squares: Any
-    idle: Any
-    youth: Any
-    risen: Any
-    binary: bool
-    samples_total: bool
-    learns_noise: bool
-
-
-class RoundArrays(NamedTuple):
-    """A `FirstRounds` as the kernels see it."""
-
-    played: Any
-    arms: Any
-    rewards: Any
-    targets: Any
-
-
-def _filled(kind: Any, module: Any, **given: Any) -> Any:
-    parts = (given[name] if name in given else getattr(module, name) for name in kind._fields)
-    return kind._make(part.numpy() if hasattr(part, "numpy") else part for part in parts)
-
-
-def view(policy: Any) -> Any:
-    """All state, as the kernels' first argument."""
-    processes, trackers, numbers = [], [], asdict(policy.tuning)
+def view(policy: Any) -> Pack:
+    """All of a policy's state, shared with its tensors."""
+    tally, processes, trackers = policy.tally, [], []
     for block, part in policy.agents.each_block():
         if hasattr(block, "tracking"):
-            facts = {"logistic": policy.tally.binary, "first": part.start}
-            imagined = float(block.tracking.imagined_arms)
-            trackers.append(_filled(TrackerView, block, imagined_arms=imagined, **facts))
+            trackers.append(view_trackers(block, part.start))
         else:
-            processes.append(process_view(block, part.start))
-    tuning = np.array([tuple(numbers.values())], [(name, float) for name in numbers])
-    mixture = _filled(MixtureArrays, policy.mixture, cuts=policy.mixture.cuts[1, 0])
-    others = _filled(TallyArrays, policy.tally), _filled(RoundArrays, policy.first_rounds)
-    return listed([(listed(processes), listed(trackers), mixture, *others, tuning)])
+            processes.append(view_processes(block, part.start))
+    facts = {name: getattr(tally, name) for name in ("binary", "samples_total", "learns_noise")}
+    return Pack(
+        processes=processes,
+        trackers=trackers,
+        mixture=Pack(**arrays_of(policy.mixture)),
+        tally=Pack(**arrays_of(tally), **facts),
+        first_rounds=Pack(**arrays_of(policy.first_rounds)),
+        tuning=Pack(**{name: float(value) for name, value in asdict(policy.tuning).items()}),
+        found=np.zeros((4, len(policy.mixture.priors))),
+        sums=np.zeros((TILE, policy.problem.arms, 4)),
+        by_owner=np.zeros(len(policy.candidates)),
+    )
 
 
-@kernel
+@serial_kernel
 def decide(held: Any, columns: ndarray, available: ndarray, out: ndarray) -> int:
     """`out` is `rule.choose`'s result. `available` may have no runs. Returns run 0's leader."""
-    processes, trackers, mixture, tally, _, tuning = held[0]
-    sums = np.empty((4, out.shape[2]))
     for run in range(out.shape[1]):
-        rows = columns[min(run, len(columns) - 1)]
-        _weigh(processes, trackers, mixture, tally, run, rows, BOUNDS, sums)
-        _choose(tally, tuning[0], run, sums, available, BOUNDS, out)
-    by_owner = np.zeros(mixture.owners[0] + 1)
-    for agent in range(len(mixture.owners)):
-        by_owner[mixture.owners[agent]] += mixture.weights[0, agent]
-    leader = 0
+        offer = min(run, len(columns) - 1)
+        _weigh(held, run, columns[offer : offer + 1], BOUNDS, held.sums)
+        _choose(held.tally, held.tuning, run, held.sums[0], available, BOUNDS, out)
+    by_owner, leader = held.by_owner, 0
     for owner in range(len(by_owner)):
-        if by_owner[owner] > by_owner[leader]:
-            leader = owner
+        by_owner[owner] = 0
+    for agent, owner in enumerate(held.mixture.owners):
+        by_owner[owner] += held.mixture.weights[0, agent]
+    for owner, weight in enumerate(by_owner):
+        leader = owner if weight > by_owner[leader] else leader
     return leader
 
 
-@kernel
+@serial_kernel
 def score_rows(held: Any, columns: ndarray, out: ndarray) -> None:
     """The first run's scores, `[rows, arms]`."""
-    processes, trackers, mixture, tally, _, _ = held[0]
-    sums, run = np.empty((4, out.shape[1])), FIRST_RUN
     for row in range(len(columns)):
-        _weigh(processes, trackers, mixture, tally, run, columns[row], MEANS, sums)
+        if row % TILE == 0:
+            _weigh(held, FIRST_RUN, columns[row : row + TILE], MEANS, held.sums)
         for arm in range(out.shape[1]):
-            out[row, arm] = _limited(tally.centre[0] + sums[0, arm], tally.binary)
+            score = held.tally.centre[0] + held.sums[row % TILE, arm, 0]
+            out[row, arm] = _limited(score, held.tally.binary)
 
 
-@kernel
+@serial_kernel
 def sum_items(held: Any, columns: ndarray, sums: ndarray) -> None:
-    """`Stacking.item_sums` of the first run, `[4, items]`."""
-    processes, trackers, mixture, tally, _, _ = held[0]
-    _weigh(processes, trackers, mixture, tally, FIRST_RUN, columns, ITEMS, sums)
+    """`Stacking.item_sums` of the first run, `[items, 1, columns]` -> `[items, 1, 4]`."""
+    for item in range(0, len(columns), TILE):
+        _weigh(held, FIRST_RUN, columns[item : item + TILE], ITEMS, sums[item : item + TILE])
 
 
-@kernel
+@serial_kernel
 def choose_items(held: Any, sums: ndarray, available: ndarray, out: ndarray) -> None:
-    _, _, _, tally, _, tuning = held[0]
-    _choose(tally, tuning[0], FIRST_RUN, sums, available, ITEMS, out)
+    _choose(held.tally, held.tuning, FIRST_RUN, sums, available, ITEMS, out)
 
 
-@kernel
+@serial_kernel
 def teach(
     held: Any, columns: ndarray, arms: ndarray, rewards: ndarray, number: int, every: int
 ) -> None:
     """`Stacking._teach` for the rounds from `number` on, which are the first dimension."""
-    processes, trackers, mixture, tally, first_rounds, tuning = held[0]
-    found, c = np.empty((4, len(mixture.priors))), tuning[0]
+    mixture, tally, c, found = held.mixture, held.tally, held.tuning, held.found
     for turn in range(len(arms)):
         for run in range(arms.shape[1]):
-            arm, reward = arms[turn, run], rewards[turn, run]
-            rows = columns[turn, min(run, columns.shape[1] - 1)]
-            row, target = rows[min(arm, len(rows) - 1)], _target(tally, c, run, reward)
-            for block in processes:
+            arm, reward, offer = arms[turn, run], rewards[turn, run], min(run, columns.shape[1] - 1)
+            row = columns[turn, offer, min(arm, columns.shape[2] - 1)]
+            target = _target(tally, c, run, reward)
+            for block in held.processes:
                 _teach_processes(block, mixture, run, row, arm, target, found)
-            for block in trackers:
+            for block in held.trackers:
                 _teach_trackers(block, mixture, tally, run, row, arm, target, found)
             _move_levels(mixture, tally, c, run, target, found)
             _reweigh(mixture, tally, c, run, arm, reward, target, found)
-            _keep(first_rounds, number + turn - 1, run, row, arm, reward, target)
-            if (number + turn) % every == 0:
-                for block in trackers:
-                    for model in range(len(block.columns)):
-                        noise = mixture.noise[run, block.first + model * LANES :]
-                        fit_priors(block, run, model, noise, TINY)
-                if tally.samples_total:
-                    sums = np.empty((4, tally.pulls.shape[1]))
-                    _weigh(processes, trackers, mixture, tally, run, rows, MEANS, sums)
-                    _record_total(tally, c, run, sums[0], every)
+            _keep(held.first_rounds, number + turn - 1, run, row, arm, reward, target)
+            if (number + turn) % every:
+                continue
+            for block in held.trackers:
+                for model in range(len(block.columns)):
+                    noise = mixture.noise[run, block.first + model * LANES :]
+                    fit_priors(block, run, model, noise, TINY)
+            if tally.samples_total:
+                _weigh(held, run, columns[turn, offer : offer + 1], MEANS, held.sums)
+                _record_total(tally, c, run, held.sums[0, :, 0], every)
 
 
 # Predictions.
 
 
-@allocating
-def _weigh(
-    processes: Any,
-    trackers: Any,
-    mixture: Any,
-    tally: Any,
-    run: int,
-    rows: ndarray,
-    purpose: int,
-    sums: ndarray,
-) -> None:
-    """`Agents.predict` and `Mixture.weigh` of one run. Agents of no share do no work."""
-    for part in range(4):
-        for arm in range(sums.shape[1]):
-            sums[part, arm] = 0
-    for block in processes:
-        count = len(block.priors)
-        if _any(mixture.shares[run], block.first, count):
-            scratch = scratch_for(block), np.empty((2, count, sums.shape[1])), np.empty(count)
-            _add_processes(block, mixture, tally.binary, run, rows, purpose, scratch, sums)
-    for block in trackers:
-        _add_trackers(block, mixture, tally, run, rows, purpose, sums)
+@subroutine
+def _weigh(held: Any, run: int, columns: ndarray, purpose: int, sums: ndarray) -> None:
+    """`Agents.predict` and `Mixture.weigh`. Agents of no share do no work.
 
-
-@helper
-def _any(shares: ndarray, first: int, count: int) -> bool:
-    found = False
-    for agent in range(first, first + count):
-        found |= shares[agent] > 0
-    return found
+    `columns` is `[rows, arms or 1, columns]`, up to a tile of rows, and `sums` `[rows, arms, 4]`.
+    """
+    count = len(columns) * sums.shape[1] * 4
+    for at in range(0, count, LANES):
+        store(sums, at, count - at, repeat(0, sums))
+    for block in held.processes:
+        for model in range(len(block.columns)):
+            _add_processes(held, block, run, model, columns, purpose, sums)
+    for block in held.trackers:
+        for model in range(len(block.columns)):
+            _add_trackers(held, block, run, model, columns, purpose, sums)
 
 
 @helper
@@ -216,64 +142,57 @@ def _limited(value: float, binary: bool) -> float:
     return min(max(value, 0.0), 1.0) if binary else value
 
 
-@subroutine
+@helper
 def _add_processes(
-    block: Any,
-    mixture: Any,
-    binary: bool,
-    run: int,
-    rows: ndarray,
-    purpose: int,
-    scratch: Any,
-    sums: ndarray,
+    held: Any, block: Any, run: int, model: int, columns: ndarray, purpose: int, sums: ndarray
 ) -> None:
-    work, found, all_leads = scratch
-    for model in range(len(block.columns)):
-        first = block.first + block.starts[model]
-        leads = all_leads[: block.starts[model + 1] - block.starts[model]]
-        if not _any(mixture.shares[run], first, len(leads)):
-            continue
-        for p in range(len(leads)):
-            leads[p] = mixture.leads[run, first + p] * (purpose != MEANS)
-        predict(block, run, model, rows, leads, work, found)
-        for p in range(len(leads)):
-            share, lead = mixture.shares[run, first + p], leads[p] * mixture.noise[run, first + p]
-            for arm in range(sums.shape[1]):
-                mean = _limited(found[0, p, arm] + mixture.level[run, first + p], binary)
-                sums[0, arm] += share * mean
-                sums[1, arm] += share * mean * mean
-                sums[2, arm] += lead * found[1, p, arm]
-                sums[3, arm] += lead * mixture.level_variance[run, first + p]
+    mixture, first, whole = held.mixture, block.first, 0.0
+    agents = range(first + block.starts[model], first + block.starts[model + 1])
+    for agent in agents:
+        whole += mixture.shares[run, agent]
+    leads = mixture.leads[run, first : first if purpose == MEANS else agents.stop]
+    for arm in range(sums.shape[1] if whole > 0 else 0):
+        for row in range(len(columns)):
+            if arm < columns.shape[1]:
+                gather(block, run, model, columns[row, arm], row)
+            predict(block, run, model, arm, row, leads)
+            for agent in agents:
+                mean = block.means[agent - first] + mixture.level[run, agent]
+                mean, share = _limited(mean, held.tally.binary), mixture.shares[run, agent]
+                sums[row, arm, 0] += share * mean
+                if purpose != MEANS:
+                    lead = mixture.leads[run, agent] * mixture.noise[run, agent]
+                    sums[row, arm, 1] += share * mean * mean
+                    sums[row, arm, 2] += lead * block.variances[agent - first]
+                    sums[row, arm, 3] += lead * mixture.level_variance[run, agent]
 
 
-@subroutine
+@helper
 def _add_trackers(
-    block: Any, mixture: Any, tally: Any, run: int, rows: ndarray, purpose: int, sums: ndarray
+    held: Any, block: Any, run: int, model: int, columns: ndarray, purpose: int, sums: ndarray
 ) -> None:
-    for model in range(len(block.columns)):
-        at = run * len(mixture.priors) + block.first + model * LANES
-        shares = load(mixture.shares, at, LANES)
-        if largest(shares) <= 0:
-            continue
-        leads = load(mixture.leads, at, LANES) * load(mixture.noise, at, LANES)
-        level = common = prior = shares
-        for place in range(sums.shape[1]):
-            row, arm = rows[min(place, len(rows) - 1)], place * (purpose != ITEMS)
-            if place < len(rows):
-                level, common, prior = common_part(block, run, model, row)
+    mixture, tally = held.mixture, held.tally
+    at = run * len(mixture.priors) + block.first + model * LANES
+    level = common = prior = shares = load(mixture.shares, at, LANES)
+    leads = load(mixture.leads, at, LANES) * load(mixture.noise, at, LANES)
+    for row in range(len(columns) if largest(shares) > 0 else 0):
+        for arm in range(sums.shape[1]):
+            if arm < columns.shape[1]:
+                level, common, prior = common_part(block, run, model, columns[row, arm])
                 level += load(mixture.level, at, LANES)
                 common += load(mixture.level_variance, at, LANES)
             youth = tally.youth[run, arm] * (purpose != ITEMS)
-            mean, own = own_part(block, run, model, arm, row, prior, tally.idle[run, arm], youth)
+            mean, own = own_part(block, run, model, arm, prior, tally.idle[run, arm], youth)
             mean, weights = mean + level, leads
-            if block.logistic:
+            if tally.binary:
                 mean, shrink = chance(mean, own + common)
                 slope = shrink * mean * (1 - mean)
                 weights = leads * slope * slope
-            sums[0, place] += total(shares * mean)
-            sums[1, place] += total(shares * mean * mean)
-            sums[2, place] += total(weights * own)
-            sums[3, place] += total(weights * common)
+            sums[row, arm, 0] += total(shares * mean)
+            if purpose != MEANS:
+                sums[row, arm, 1] += total(shares * mean * mean)
+                sums[row, arm, 2] += total(weights * own)
+                sums[row, arm, 3] += total(weights * common)
 
 
 # The choice.
@@ -284,11 +203,11 @@ def _choose(
     tally: Any, c: Any, run: int, sums: ndarray, available: ndarray, purpose: int, out: ndarray
 ) -> None:
     """Until the estimates are written, `out` holds the arms' values, variances and spreads."""
-    arms, noise, of_arms = sums.shape[1], tally.noise[run], purpose != ITEMS
+    arms, noise, of_arms = len(sums), tally.noise[run], purpose != ITEMS
     values, variances, spreads = out[0, run], out[1, run], out[2, run]
     lack, all_shares, widest = 1.0, 0.0, 0.0
     for arm in range(arms):
-        variance = sums[2, arm] + c.disagreement * max(sums[1, arm] - sums[0, arm] ** 2, 0.0)
+        variance = sums[arm, 2] + c.disagreement * max(sums[arm, 1] - sums[arm, 0] ** 2, 0.0)
         if of_arms and c.imagined_rewards:
             usual = tally.squares[run, arm] / (noise + TINY) + c.imagined_rewards
             variance *= max(usual / (tally.pulls[run, arm] + c.imagined_rewards), 1.0)
@@ -297,13 +216,13 @@ def _choose(
         youth = tally.youth[run, arm] if of_arms else 0.0
         variances[arm] = variance
         spreads[arm] = math.sqrt(variance + TINY) * (1 + c.youth_bonus * youth)
-        lack -= sums[0, arm]
+        lack -= sums[arm, 0]
         all_shares += variance + c.least_variance
         widest = max(widest, spreads[arm])
     trust, best = tally.trust[run] * of_arms, -np.inf
     bonus = c.exclusive_bonus * min(max(lack + c.settled, c.least_settled), 1.0)
     for arm in range(arms):
-        value = sums[0, arm] + (1 - trust) * c.bonus * spreads[arm]
+        value = sums[arm, 0] + (1 - trust) * c.bonus * spreads[arm]
         if trust:
             wins = 1 + tally.wins[run, arm]
             patience = min(c.patience * arms * wins / (1 + tally.pulls[run, arm]), 1.0)
@@ -326,9 +245,9 @@ def _choose(
         whole += values[arm]
     for arm in range(arms):
         values[arm] /= whole
-        between = max(sums[1, arm] - sums[0, arm] ** 2, 0.0)
-        variance = sums[2, arm] + c.common_weight * sums[3, arm] + between
-        score, width = tally.centre[run] + sums[0, arm], math.sqrt(variance) if noise > 0 else 1.0
+        between = max(sums[arm, 1] - sums[arm, 0] ** 2, 0.0)
+        variance = sums[arm, 2] + c.common_weight * sums[arm, 3] + between
+        score, width = tally.centre[run] + sums[arm, 0], math.sqrt(variance) if noise > 0 else 1.0
         out[1, run, arm] = _limited(score, tally.binary)
         out[2, run, arm] = _limited(score - c.bound * width, tally.binary)
         out[3, run, arm] = _limited(score + c.bound * width, tally.binary)
@@ -366,24 +285,19 @@ def _keep(
             rounds.played[turn, run, column] = row[column]
 
 
-@allocating
+@helper
 def _teach_processes(
     block: Any, mixture: Any, run: int, row: ndarray, arm: int, target: float, found: ndarray
 ) -> None:
-    count = len(block.priors)
-    scratch, targets, out = scratch_for(block), np.empty(count), np.empty((2, count))
-    for model in range(len(block.columns)):
-        first = block.first + block.starts[model]
-        count = block.starts[model + 1] - block.starts[model]
-        for p in range(count):
-            targets[p] = target - mixture.level[run, first + p]
-        noise = mixture.noise[run, first + count - 1]
-        learn(block, run, model, row, arm, targets, noise, scratch, out)
-        for p in range(count):
-            agent = first + p
-            variance = out[1, p] + mixture.level_variance[run, agent]
-            found[0, agent], found[1, agent] = mixture.level[run, agent] + out[0, p], variance
-            found[2, agent], found[3, agent] = (targets[p] - out[0, p]) / variance, 1 / variance
+    level, targets = mixture.level[run, block.first :], block.targets
+    for own in range(len(targets)):
+        targets[own] = target - level[own]
+    learn(block, run, row, arm, targets, mixture.noise[run, block.first :])
+    for own, mean in enumerate(block.means):
+        agent = block.first + own
+        variance = block.variances[own] + mixture.level_variance[run, agent]
+        found[0, agent], found[1, agent] = level[own] + mean, variance
+        found[2, agent], found[3, agent] = (targets[own] - mean) / variance, 1 / variance
 
 
 @subroutine
@@ -402,7 +316,7 @@ def _teach_trackers(
         first = block.first + model * LANES
         at = run * agents + first
         level = load(mixture.level, at, LANES), load(mixture.level_variance, at, LANES)
-        results = track(block, run, model, arm, row, target, level, idle, youth)
+        results = track(block, run, model, arm, row, target, level, idle, youth, tally.binary)
         for part in range(4):
             store(found, part * agents + first, LANES, results[part])
 
@@ -431,6 +345,7 @@ def _move_levels(mixture: Any, tally: Any, c: Any, run: int, target: float, foun
         curvature = load(found, 3 * agents + first, count)
         level, spread = load(mixture.level, at, count), load(mixture.level_variance, at, count)
         whole = new_level = new_spread = repeat(0, noise)
+        precision = 1 / (noise + TINY)
         for speed in range(speeds):
             place = speed * runs * agents + at
             walk, variance = (
@@ -438,7 +353,7 @@ def _move_levels(mixture: Any, tally: Any, c: Any, run: int, target: float, foun
                 load(mixture.walk_variances, place, count),
             )
             gap = walk - level
-            gain = gap * (step - curvature * gap / 2) / (noise + TINY)
+            gain = gap * (step - curvature * gap * 0.5) * precision
             weight = _grown(load(mixture.walk_weights, place, count), gain, c)
             whole += weight
             reach = variance / (1 + curvature * (variance - spread))
@@ -447,9 +362,10 @@ def _move_levels(mixture: Any, tally: Any, c: Any, run: int, target: float, foun
             store(mixture.walk_weights, place, count, weight)
             store(mixture.walks, place, count, walk + reach * (step - curvature * gap))
             store(mixture.walk_variances, place, count, variance)
+        scale = 1 / whole
         for speed in range(speeds):
             place = speed * runs * agents + at
-            weight = load(mixture.walk_weights, place, count) / whole
+            weight = load(mixture.walk_weights, place, count) * scale
             weight += c.level_share * (mixture.walk_priors[speed, 0, 0] - weight)
             store(mixture.walk_weights, place, count, weight)
             new_level += weight * load(mixture.walks, place, count)
@@ -494,7 +410,7 @@ def _reweigh(
         count = min(agents - first, LANES)
         own = load(weights, first, count)
         above = maximum(own - c.least_for_mean * top, 0)
-        ahead = maximum(own - load(mixture.cuts, first, count) * top, 0)
+        ahead = maximum(own - load(mixture.cuts, agents + first, count) * top, 0)
         store(shares, first, count, above)
         store(leads, first, count, ahead)
         all_shares += total(above)

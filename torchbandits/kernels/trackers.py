@@ -1,37 +1,30 @@
-"""`estimators.trackers`, with a map's sixteen trackers as lanes. A `block` is a `TrackerView`.
+"""`estimators.trackers`, with a map's sixteen trackers as lanes.
 
-Sums over features have the state's dtype, and the rest is float64.
+A `block` is the `view` of a `Trackers`. Sums over features have the state's dtype, and the rest is
+float64.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 from numpy import ndarray
 
 from torchbandits.kernels.jit import helper, subroutine
-from torchbandits.kernels.lanes import LANES, cast, load, maximum, repeat, sqrt, store, widened
+from torchbandits.kernels.lanes import LANES, cast, load, repeat, sqrt, store, widened
 from torchbandits.kernels.logit import Lanes, exp
+from torchbandits.kernels.packs import Pack, arrays_of
 
 
-class TrackerView(NamedTuple):
-    """A `Trackers` as the kernels see it."""
-
-    columns: Any
-    settings: Any
-    intercepts: Any
-    intercept_variances: Any
-    slopes: Any
-    unknown: Any
-    centres: Any
-    priors: Any
-    shared: Any
-    shared_variances: Any
-    youth: Any
-    youth_variances: Any
-    logistic: bool
-    per_arm: bool
-    imagined_arms: float
-    first: int
+def view(block: Any, first: int) -> Pack:
+    """`first` is the place of the first of these agents among a policy's."""
+    return Pack(
+        **arrays_of(block),
+        x=block.slopes.new_zeros(block.columns.shape[1]).numpy(),
+        imagined_arms=float(block.tracking.imagined_arms),
+        per_arm=block.per_arm,
+        first=first,
+    )
 
 
 @helper
@@ -56,12 +49,18 @@ def chance(z: Lanes, variance: Lanes) -> tuple[Lanes, Lanes]:
 
 
 @helper
+def _gather(block: Any, model: int, row: ndarray) -> None:
+    for at, column in enumerate(block.columns[model]):
+        block.x[at] = row[np.uint64(column)]
+
+
+@helper
 def common_part(block: Any, run: int, model: int, row: ndarray) -> tuple[Lanes, Lanes, Lanes]:
     """w·x, its variance, and the prior variance of θ·x."""
     models, width = block.columns.shape
+    _gather(block, model, row)
     z = variance = prior = repeat(0, block.shared)
-    for feature in range(width):
-        x, at = row[block.columns[model, feature]], (run * models + model) * width + feature
+    for at, x in enumerate(block.x, (run * models + model) * width):
         z += _row(block.shared, at) * x
         variance += _row(block.shared_variances, at) * (x * x)
         prior += _row(block.priors, at) * (x * x)
@@ -70,44 +69,32 @@ def common_part(block: Any, run: int, model: int, row: ndarray) -> tuple[Lanes, 
 
 @helper
 def own_part(
-    block: Any,
-    run: int,
-    model: int,
-    arm: int,
-    row: ndarray,
-    prior: Lanes,
-    idle: float,
-    youth: float,
+    block: Any, run: int, model: int, arm: int, prior: Lanes, idle: float, youth: float
 ) -> tuple[Lanes, Lanes]:
-    """The mean and variance of all but the level and w·x. `prior` is `common_part`'s."""
+    """The mean and variance of all but the level and w·x, at the last row of `common_part`."""
     models, width = block.columns.shape
-    place = run * models + model
+    place, like = run * models + model, block.slopes
     group = place * block.intercepts.shape[2] + arm * block.per_arm
-    z = sloped = linked = centred = repeat(0, block.slopes)
-    for feature in range(width):
-        x, at = row[block.columns[model, feature]], group * width + feature
-        variance = _row(block.unknown, at) * _row(block.priors, place * width + feature)
-        centre = _row(block.centres, at)
-        z += _row(block.slopes, at) * x
-        sloped += variance * (x * x)
-        linked += variance * centre * x
-        centred += variance * centre * centre
     kept, kept_slopes = _kept(block, idle * block.per_arm)
-    first, at_zero = _wide_row(block.settings, 0), _row(block.intercept_variances, group) + centred
-    own = first + kept * kept * (widened(at_zero) - first)
-    own += prior + kept_slopes * (
-        kept_slopes * (widened(sloped) - prior) - 2 * kept * widened(linked)
-    )
+    of_centre, of_x = cast(kept, like), cast(kept_slopes, like)
+    z = sloped = repeat(0, like)
+    for feature, x in enumerate(block.x):
+        at, gap = group * width + feature, of_x * x
+        gap -= of_centre * _row(block.centres, at)
+        sloped += _row(block.unknown, at) * _row(block.priors, place * width + feature) * gap * gap
+        z += _row(block.slopes, at) * x
+    first = _wide_row(block.settings, 0)
+    own = first + kept * kept * (_wide_row(block.intercept_variances, group) - first)
+    own += widened(sloped) + (1 - kept_slopes * kept_slopes) * prior
     own += youth * youth * _wide_row(block.youth_variances, place)
     mean = kept * _wide_row(block.intercepts, group) + kept_slopes * widened(z)
-    return mean + youth * _wide_row(block.youth, place), maximum(own, 0)
+    return mean + youth * _wide_row(block.youth, place), own
 
 
 @helper
 def _kept(block: Any, rewards: float) -> tuple[Lanes, Lanes]:
-    return exp(_wide_row(block.settings, 2) * -rewards), exp(
-        _wide_row(block.settings, 3) * -rewards
-    )
+    rates = _wide_row(block.settings, 2), _wide_row(block.settings, 3)
+    return exp(rates[0] * -rewards), exp(rates[1] * -rewards)
 
 
 @helper
@@ -121,15 +108,17 @@ def track(
     level: tuple[Lanes, Lanes],
     idle: float,
     youth: float,
+    logistic: bool,
 ) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+    """Learn a target. Returns `surprise`'s results."""
     models, width = block.columns.shape
+    _gather(block, model, row)
     place, like = run * models + model, block.slopes
     group = place * block.intercepts.shape[2] + arm * block.per_arm
     kept, wide_kept = _kept(block, idle * block.per_arm + 1)
     kept_slopes, lost = cast(wide_kept, like), cast(1 - wide_kept * wide_kept, like)
     z = loosened = sloped = linked = common = repeat(0, like)
-    for feature in range(width):
-        x = row[block.columns[model, feature]]
+    for feature, x in enumerate(block.x):
         at, of_map = group * width + feature, place * width + feature
         before, centre = _row(block.unknown, at), _row(block.centres, at)
         prior, unknown = _row(block.priors, of_map), before + lost * (1 - before)
@@ -152,7 +141,7 @@ def track(
     youth_gain = youth_variance * youth
     mean = level[0] + intercept + youth * youth_mean + widened(z)
     spread = level[1] + variance + youth * youth_gain + widened(sloped) + widened(common)
-    if block.logistic:
+    if logistic:
         mean, shrink = chance(mean, spread)
         step, curvature = shrink * (target - mean), shrink * shrink * mean * (1 - mean)
         spread = repeat(1, mean)
@@ -165,8 +154,7 @@ def track(
     _put(block.youth, place, youth_mean + youth_gain * step)
     _put(block.youth_variances, place, youth_variance - youth_gain * youth_gain * curvature)
     g, h, moved_by = cast(step, like), cast(curvature, like), cast(moved, like)
-    for feature in range(width):
-        x = row[block.columns[model, feature]]
+    for feature, x in enumerate(block.x):
         at, of_map = group * width + feature, place * width + feature
         unknown, centre = _row(block.unknown, at), _row(block.centres, at)
         gain = _row(block.priors, of_map) * unknown * (x - centre)
