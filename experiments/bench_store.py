@@ -17,8 +17,8 @@ from multiprocessing.queues import Queue
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
-import sqlalchemy
 import timing
 from bench_decision import in_turns
 from torch import nn
@@ -26,7 +26,7 @@ from use_defaults import Rows, decide
 
 from torchbandits import Bandit
 from torchbandits.bandit.store import SNAPSHOT_EVERY
-from torchbandits.data.journal.database import Database
+from torchbandits.data.database import database_at
 from torchbandits.environments import Digits
 
 MAPS = {"one linear map": lambda: {"plain": nn.Identity()}, "the default maps": lambda: None}
@@ -63,16 +63,16 @@ def new_file(arguments: argparse.Namespace) -> Iterator[str]:
 @contextmanager
 def new_schema(arguments: argparse.Namespace) -> Iterator[str]:
     schema = f"bench_store_{os.getpid()}"
-    url = sqlalchemy.make_url(arguments.postgres)
-    url = url.update_query_dict({"options": f"-csearch_path={schema}"})
-    with closing(Database(arguments.postgres, create=False)) as database:
-        with database.connected() as connection:
-            connection.execute(sqlalchemy.schema.CreateSchema(schema))
+    with closing(database_at(arguments.postgres, create=False)) as database:
+        database.run(f"CREATE SCHEMA {schema}")
         try:
-            yield url.render_as_string(hide_password=False)
+            yield with_keys(arguments.postgres, options=f"-csearch_path={schema}")
         finally:
-            with database.connected() as connection:
-                connection.execute(sqlalchemy.schema.DropSchema(schema, cascade=True))
+            database.run(f"DROP SCHEMA {schema} CASCADE")
+
+
+def with_keys(url: str, **keys: object) -> str:
+    return url + ("&" if "?" in url else "?") + urlencode(keys)
 
 
 def bare_database(file: str) -> sqlite3.Connection:
@@ -182,11 +182,13 @@ def throughput(arguments: argparse.Namespace) -> str:
     if arguments.postgres:
         stores["PostgreSQL, 2 ms away"] = new_schema, far_away
     for name, (new_store, reach) in stores.items():
-        with new_store(arguments) as store, opened(store) as bandit:
-            decide_in_batches(bandit, rows, 10 * WARM_UP)
-            decide(bandit, rows, 20)  # each fork would load the kernels again
-            with reach(store) as address:
-                cells = [workers_cell(address, workers, rows) for workers in (1, 2, 4)]
+        cells = []
+        for workers in 1, 2, 4:  # each on a store of its own, in the same state
+            with new_store(arguments) as store, opened(store) as bandit:
+                decide_in_batches(bandit, rows, 10 * WARM_UP)
+                decide(bandit, rows, 20)  # each fork would load the kernels again
+                with reach(store) as address:
+                    cells.append(workers_cell(address, workers, rows))
         table.append([name, *cells, f"{os.getloadavg()[0]:.1f}"])
     return timing.markdown_table(["", "1 worker", "2 workers", "4 workers", "Load"], table)
 
@@ -200,9 +202,9 @@ def relay(source: socket.socket, target: socket.socket, delay: float) -> None:
         target.shutdown(socket.SHUT_RDWR)
 
 
-def serve_as_proxy(listener: socket.socket, url: sqlalchemy.URL) -> None:
+def serve_as_proxy(listener: socket.socket, keys: dict[str, Any]) -> None:
     """Passes each connection on to the server, and delays what the client sends."""
-    host, port = url.host or str(url.query["host"]), url.port or 5432
+    host, port = keys["host"], int(keys.get("port", 5432))
     while True:
         client = listener.accept()[0]
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -217,14 +219,11 @@ def serve_as_proxy(listener: socket.socket, url: sqlalchemy.URL) -> None:
 
 @contextmanager
 def far_away(store: str) -> Iterator[str]:
-    url, context = sqlalchemy.make_url(store), multiprocessing.get_context("fork")
+    keys, context = database_at(store, create=False).keys, multiprocessing.get_context("fork")
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        (proxy := context.Process(target=serve_as_proxy, args=(listener, url))).start()
-        near = url.difference_update_query(["host"]).set(
-            host="127.0.0.1", port=listener.getsockname()[1]
-        )
+        (proxy := context.Process(target=serve_as_proxy, args=(listener, keys))).start()
         try:
-            yield near.render_as_string(hide_password=False)
+            yield with_keys(store, host="127.0.0.1", port=listener.getsockname()[1])
         finally:
             proxy.kill()
 
@@ -233,5 +232,5 @@ if __name__ == "__main__":
     options = timing.parser(__doc__)
     options.add_argument("--folder", help="for the SQLite files; by default the temporary one")
     options.add_argument("--postgres", help="the URL of a database in which to make a schema")
-    options.add_argument("--rewards", type=int, default=1_000_000, help="before reopening")
+    options.add_argument("--rewards", type=int, default=100_000, help="before reopening")
     timing.print_tables(options, {"speed": speed, "reopening": reopening, "workers": throughput})

@@ -11,7 +11,7 @@ import pytest
 
 from torchbandits import Bandit
 from torchbandits.data import LogRow, read_log
-from torchbandits.data.csv_log import LogFile, LogWriter
+from torchbandits.data.csv_log import LogWriter
 
 
 @pytest.fixture
@@ -65,9 +65,9 @@ def test_a_rotated_log_begins_with_a_header(path, how):
 
 
 def test_a_rotation_in_the_middle_of_a_write_loses_no_header(path, monkeypatch):
-    writer, write = LogWriter(path), LogFile.write
+    writer, append = LogWriter(path), LogWriter._append
     writer.write([row(0)])
-    monkeypatch.setattr(LogFile, "write", lambda *given: (os.truncate(path, 0), write(*given)))
+    monkeypatch.setattr(LogWriter, "_append", lambda *given: os.truncate(path, 0) or append(*given))
     writer.write([row(1)])
     assert numbers(path) == [1]
 

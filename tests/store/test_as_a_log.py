@@ -26,8 +26,7 @@ from torchbandits.bandit import store
 from torchbandits.bandit.inputs import snapshot
 from torchbandits.bandit.pending import Ticket
 from torchbandits.data import read_log
-from torchbandits.data.journal.entries import REWARD, Entry
-from torchbandits.data.journal.journal import Journal, read_store
+from torchbandits.data.journal import REWARD, Entry, Journal, read_store
 
 
 def test_any_context_and_arm_come_back_as_given(address):
@@ -41,12 +40,12 @@ def test_any_context_and_arm_come_back_as_given(address):
         written.append(Ticket(id, time.time(), arms[0], 1 / 3, tuple(arms), snapshot(context)))
 
     make()
-    entries = list(store._entries_of(written, 0))
+    entries = store._entries_of(written, 0)
     with journal.transaction():
         journal.append(0, entries + [Entry(REWARD, 0, entry.id, 0.1) for entry in entries])
-    contents = [entry.contents() for _, entry in journal.read(1)[: len(written)]]
+    contents = [entry.contents() for entry in journal.read(1).values()][: len(written)]
     replayed = [Ticket.of(record | {"id": "", "time": 0}, codec, ()) for record, codec in contents]
-    for ticket, again, row in zip(written, replayed, read_store(address), strict=True):
+    for ticket, again, row in zip(written, replayed, read_store(address).rows, strict=True):
         for found in again.context, row.context:
             arbitrary.assert_same(found, ticket.context)
         for found in (again.arm, again.offered), (row.arm, row.available):
@@ -79,18 +78,18 @@ def test_an_image_comes_back(worker, address):
     image = Image.new("RGB", (3, 2), (9, 8, 7))
     first, second = (worker(features={"colour": Colour()}) for _ in range(2))
     second.learn(first.choose(image).id, 1)
-    np.testing.assert_array_equal(read_store(address)[0].context, image)
+    np.testing.assert_array_equal(read_store(address).rows[0].context, image)
 
 
 def test_a_late_click_puts_the_record_right_once(worker, address):
     first, second = (worker(max_pending=1, expired_reward=0) for _ in range(2))
     late, lost, waiting = first.choose_batch(CONTEXTS[:3])
     first.expire()
-    assert [row.reward for row in read_store(address)] == [0, 0, None]
+    assert [row.reward for row in read_store(address).rows] == [0, 0, None]
     second.learn_batch([late.id, waiting.id], [1, 1])
     with pytest.raises(UnknownError):
         first.learn(late.id, 1)
-    found = [(row.id, row.reward) for row in read_store(address)]
+    found = [(row.id, row.reward) for row in read_store(address).rows]
     assert found == [(late.id, 1), (lost.id, 0), (waiting.id, 1)]
     assert first.policy.rounds == 3
 
@@ -100,7 +99,7 @@ def test_a_click_is_taken_even_by_the_call_that_expires_its_decision(worker, add
     late = bandit.choose(CONTEXTS[0])
     pass_time(monkeypatch, 61)
     bandit.learn(late.id, 1)
-    assert [row.reward for row in read_store(address)] == [1]
+    assert [row.reward for row in read_store(address).rows] == [1]
 
 
 def test_a_warm_start_from_a_store_is_one_from_its_rows(worker, address):
@@ -136,7 +135,7 @@ def test_pruning_keeps_the_state_and_all_that_is_recent_or_pending(worker, addre
     bandit.learn(slow.id, 1)
     assert twin.pending == 1
     assert (bandit.prune(older_than=200), bandit.prune(older_than=50)) == (0, 6)
-    assert [row.id for row in read_store(address)] == [slow.id, waiting.id]
+    assert [row.id for row in read_store(address).rows] == [slow.id, waiting.id]
     assert kinds(address) == {"decision": 2, "reward": 1, "state": 2}
     asleep.learn(waiting.id, 1)
     assert (bandit.pending, bandit.policy.rounds) == (0, 8)

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-import sqlalchemy
 from torch import nn
 
 from tests.data.test_log_file import disk_full_at
@@ -21,6 +20,7 @@ from tests.store.workers import (
     take_turns,
 )
 from torchbandits import Bandit, StoreError
+from torchbandits.data.database import database_at
 
 NO_ROOM = """
 CREATE OR REPLACE FUNCTION no_room() RETURNS trigger LANGUAGE plpgsql AS
@@ -132,23 +132,17 @@ def test_a_restart_of_the_server_loses_nothing(server):
         assert (bandit.pending, bandit.policy.rounds) == (0, 2)
 
 
-def test_text_reaches_the_database_only_as_parameters(worker):
+def test_text_reaches_the_database_only_as_parameters(worker, monkeypatch):
     text, statements = "x'); DROP TABLE torchbandits_journal; --", []
     bandit = worker([text], features={text: nn.Identity()}, max_pending=1, expired_reward=0)
     database = bandit._keeper.journal.database
-    sqlalchemy.event.listen(
-        database.connection, "before_cursor_execute", lambda *call: statements.append(call[2])
-    )
+    execute = database._execute
+    monkeypatch.setattr(database, "_execute", lambda *a: statements.append(a[0]) or execute(*a))
     late, _ = bandit.choose_batch([{text: text}] * 2)
     bandit.learn(late.id, 1)
     bandit.add_arm(text * 2)
     bandit.prune(0)
-    statements += database.compiled.values()
-    assert {statement.split()[0] for statement in statements} - {"PRAGMA"} == {
-        "SELECT",
-        "INSERT",
-        "DELETE",
-    }
+    assert {statement.split()[0] for statement in statements} > {"SELECT", "INSERT", "DELETE"}
     assert not any("DROP" in statement or late.id in statement for statement in statements)
 
 
@@ -172,10 +166,24 @@ def test_no_error_shows_a_password(url, tmp_path):
     assert PASSWORD not in "".join(traceback.format_exception(caught.value))
 
 
+@pytest.mark.parametrize(
+    ("url", "keys"),
+    [
+        ("postgres://me:p%40ss/w?rd@[::1]:6432/db", {"password": "p@ss/w?rd", "host": "::1"}),
+        ("postgresql+psycopg://me@db.example:6432/db?sslmode=require", {"sslmode": "require"}),
+        ("postgresql://me@/db?port=6432&options=-csearch_path%3Da", {"options": "-csearch_path=a"}),
+    ],
+)
+def test_a_url_gives_the_keys_of_its_connection(url, keys):
+    """Nothing connects until the first statement."""
+    pytest.importorskip("psycopg")
+    expected = {"user": "me", "port": "6432", "dbname": "db"} | keys
+    assert database_at(url, create=False).keys.items() >= expected.items()
+
+
 @pytest.mark.postgres
 def test_no_file_or_log_holds_a_password(server, tmp_path, caplog):
     url = server.new_database()
-    caplog.set_level("DEBUG", "sqlalchemy")
     caplog.set_level("DEBUG", "psycopg")
     with pytest.raises(StoreError, match="authentication failed") as caught:
         Bandit(ARMS, store=url.replace(PASSWORD, PASSWORD * 2))

@@ -15,7 +15,7 @@ from torchbandits.bandit import store
 from torchbandits.bandit.decisions import Request
 from torchbandits.bandit.learner import Rebuilt
 from torchbandits.bandit.pending import Ticket
-from torchbandits.data.journal.entries import Entry
+from torchbandits.data.journal import Entry
 
 WORKERS = 4
 

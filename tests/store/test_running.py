@@ -23,8 +23,8 @@ from tests.store.workers import (
 )
 from torchbandits import Bandit, StoreError
 from torchbandits.bandit import files
-from torchbandits.data.journal import journal
-from torchbandits.data.journal.journal import Journal, read_store
+from torchbandits.data import journal
+from torchbandits.data.journal import Journal, read_store
 
 
 def only_clicks(workers, rounds):
@@ -47,7 +47,7 @@ def test_workers_agree_on_held_and_inferred_misses(worker, address, monkeypatch)
     assert workers[0].status()["inferred"] > 80
     workers[1].learn_batch(silent[:2], [1, 0])
     assert_same_state(*workers, worker(policy="stacking"))
-    assert [row.reward for row in read_store(address)].count(0) == 1
+    assert [row.reward for row in read_store(address).rows].count(0) == 1
 
 
 def test_a_snapshot_holds_no_pending_context(worker, address):
@@ -92,6 +92,15 @@ def test_no_table_holds_a_pruned_context(worker, address):
     assert "user" not in tables() and "secret" not in tables()
     assert_same_state(bandit, other, worker(features=None, policy="stacking"))
     assert bandit.policy.rounds == 39
+
+
+@pytest.mark.filterwarnings("ignore:left out")
+def test_a_decision_is_pruned_even_before_it_has_reached_the_journal(worker, address):
+    bandit = worker(features=None, policy="uniform")
+    bandit._keeper.journal.takes_arrivals = True
+    _, arrived = (bandit.choose(visit(number)).id for number in range(2))
+    assert bandit.prune(ids=[arrived]) == 1
+    assert "secret1x" not in repr(query(address, "SELECT * FROM torchbandits_journal"))
 
 
 def test_a_store_with_other_settings_takes_the_rewards_in_flight(worker, address, tmp_path):
@@ -152,7 +161,7 @@ def test_workers_agree_when_decisions_commit_out_of_order(server):
             quick.learn(quick.choose().id, 1)
         quick.learn(early.id, 0)
         assert_same_state(slow, quick, uniform(address))
-        assert read_store(address)[-1].id == early.id
+        assert read_store(address).rows[-1].id == early.id
 
 
 @pytest.mark.postgres
@@ -179,8 +188,7 @@ def test_workers_share_a_pooler_and_leave_no_setting_on_it(server):
         workers = [uniform(address) for _ in range(3)]
         take_turns(workers, CONTEXTS[:40])
         assert kinds(address)["reward"] == 40
-        with workers[0]._keeper.journal.database.connected() as connection:
-            assert connection.exec_driver_sql("SHOW lock_timeout").scalar() == "0"
+        assert workers[0]._keeper.journal.run("SHOW lock_timeout") == [("0",)]
 
 
 @pytest.mark.postgres

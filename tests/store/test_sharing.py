@@ -17,8 +17,7 @@ from tests.store.workers import (
 )
 from torchbandits import Bandit, UnknownError
 from torchbandits.bandit import store
-from torchbandits.data import read_log
-from torchbandits.data.journal import journal
+from torchbandits.data import journal, read_log
 from torchbandits.policies.catalogue import POLICIES
 
 QUICK = ("stacking", "thompson", "alexp")

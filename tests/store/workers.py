@@ -8,8 +8,8 @@ import torch
 
 from tests.bandit.routing import ARMS, CONTEXTS, maps, right
 from torchbandits.bandit.saving import pack
-from torchbandits.data.journal.database import Database
-from torchbandits.data.journal.journal import Journal
+from torchbandits.data.database import database_at
+from torchbandits.data.journal import Journal
 
 __all__ = ["ARMS", "CONTEXTS", "maps", "right"]
 
@@ -53,15 +53,14 @@ def assert_same_state(first, *others):
 
 @contextmanager
 def locking(address):
-    database = Database(address, create=True)
-    with closing(database), database.transaction(), database.connected() as connection:
-        yield connection
+    database = database_at(address, create=True)
+    with closing(database), database.transaction():
+        yield database
 
 
 def query(address, statement):
-    with locking(address) as connection:
-        result = connection.exec_driver_sql(statement)
-        return result.all() if result.returns_rows else None
+    with locking(address) as database:
+        return database.run(statement)
 
 
 def kinds(address):

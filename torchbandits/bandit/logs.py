@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import compress
 from os import PathLike
 from pathlib import Path
@@ -14,14 +14,14 @@ import torch
 from torchbandits.bandit.arms import Arms
 from torchbandits.bandit.catalogue.items import Items
 from torchbandits.bandit.decisions import Request
-from torchbandits.bandit.inputs import as_cost, as_number, snapshot, unknown
+from torchbandits.bandit.inputs import Names, as_cost, as_name, as_number, snapshot, unknown
 from torchbandits.bandit.learner import Event, Learner, Rebuilt, Resumed
 from torchbandits.bandit.model import Example, Logged
 from torchbandits.bandit.pending import MOST_LISTED, Outcome, Pending, Ticket
 from torchbandits.bandit.settings import Settings
-from torchbandits.data.codec import Context
 from torchbandits.data.csv_log import LogRow, LogWriter
-from torchbandits.data.journal.entries import REWARD, is_store
+from torchbandits.data.database import is_store
+from torchbandits.data.journal import REWARD, StoreLog, read_store
 from torchbandits.data.logs import Log, by_name, read_log
 
 
@@ -59,15 +59,15 @@ class DecisionLog:
 
 def _log_row(ticket: Ticket, reward: float | None, time: float, cost: float | None) -> LogRow:
     offered = ticket.offer_size or ticket.offered
+    if not isinstance(offered, int) and len(offered) > MOST_LISTED:
+        offered = len(offered)
     return LogRow(
         id=ticket.id,
         arm=ticket.arm,
         propensity=ticket.propensity,
         reward=reward,
         context=ticket.context,
-        available=offered
-        if isinstance(offered, int) or len(offered) <= MOST_LISTED
-        else len(offered),
+        available=offered,
         decided=ticket.time,
         rewarded=time,
         slate=ticket.slate,
@@ -78,77 +78,62 @@ def _log_row(ticket: Ticket, reward: float | None, time: float, cost: float | No
 
 
 def warm_start(log: Any, columns: dict[str, Any], learner: Learner, now: float) -> list[Event]:
-    """Learn a log's rows, and take over the decisions that still wait in it.
+    """Learn a log's rows, and take over the decisions that still wait in a store.
 
     A warning counts the rows that are skipped: those whose id the bandit is done with, and those
     for which it has neither the arm nor a use for the features that were shown.
     """
-    settings, arms, pending = learner.settings, learner.source.arms, learner.pending
-    waiting, ends, has_rewards = _open_in(log, learner) if is_store(log) else ({}, {}, True)
-    if _is_readable(log):
-        columns = {"propensity": None, "text": settings.text} | columns
-        # A store whose decisions all still wait has nothing to learn, and read_log refuses it.
-        log = [] if waiting and not has_rewards else read_log(log, **columns)
+    settings, source, store = learner.settings, learner.source, StoreLog([], set())
+    if is_store(log):
+        log = store = read_store(log)
+    if store.waiting and all(row.reward is None for row in store.rows):
+        log = []  # `read_log` would refuse it
+    elif log is store or _is_readable(log):
+        log = read_log(log, **{"propensity": None, "text": settings.text} | columns)
     elif columns:
         raise ValueError(f"{min(columns)}=… names a column, so it needs a file or a DataFrame")
-    times, inferred, late = None, [], []
     if isinstance(log, Log):
-        shows_alike, recent = (
-            isinstance(arms, Items) and _describes_alike(log, arms),
-            log.held_back,
-        )
-        log = log.unweighted()
-        log = log if log.rows is None else log.where(_are_new(log.rows, pending))
-        rows = _logged(log, arms, settings, shows_alike, now)
-        # A bandit's own log is in the order of its decisions, also within one instant.
-        times = log.time if log.rows is None else range(len(log))
-        inferred = [row.id for row in log.rows or () if row.reward is None]
-        late = [row for row in recent if row.reward is not None]
+        rows = _of_known_arms(_logged(log, learner, now), source.arms, log.arms)
     elif isinstance(log, Iterable):
-        rows = [Logged(_example(n, row, settings)._replace(time=now)) for n, row in enumerate(log)]
+        rows = [Logged(_example(n, row, settings, now)) for n, row in enumerate(log)]
+        rows = _of_known_arms(_in_fair_order(rows, None, settings.seed), source.arms, ())
     else:
         raise ValueError(f"a log must be a file, a DataFrame or a list of rows, not {log!r:.60}")
-    rows = [rows[at] for at in _fair_order(len(rows), times, settings.seed)]
-    rows = _of_known_arms(rows, arms, log.arms if isinstance(log, Log) else ())
-    events: list[Event] = [Rebuilt(learner.source.warmed(rows), rows)] if rows else []
-    # Those that the log counts as misses come first, and those that it holds back have ended.
-    taken = [waiting.pop(id) for id in inferred if id in waiting]
-    others = [*waiting.values(), *(ends[row.id] for row in late if row.id in ends)]
-    tickets = [*taken, *sorted(others, key=lambda ticket: ticket.time)]
-    if tickets:
-        if not (rows or learner.source.model.policy):
-            first = Request(tickets[0].context)
-            events.append(Rebuilt(learner.source.started(first)))
-        events.append(Resumed(tickets, len(taken)))
-    known = pending.waiting.keys() | {ticket.id for ticket in tickets}
-    paid = ((row.id, settings.checked_reward(row.reward)) for row in late if row.id in known)
+    events: list[Event] = [Rebuilt(source.warmed(rows), rows)] if rows else []
+    # A reward that the log holds back is sent like any other, so it waits here for its turn.
+    late = {row.id: row.reward for row in getattr(log, "held_back", ())}
+    resumed = _resumed(store, getattr(log, "rows", None) or (), late, learner)
+    if resumed.tickets and not (rows or source.model.policy):
+        events.append(Rebuilt(source.started(Request(resumed.tickets[0].context))))
+    events += [resumed] if resumed.tickets else []
+    known = learner.pending.waiting.keys() | {ticket.id for ticket in resumed.tickets}
+    paid = ((id, settings.checked_reward(reward)) for id, reward in late.items() if id in known)
     return [*events, *(Outcome(REWARD, id, now, reward) for id, reward in paid)]
 
 
-def _fair_order(count: int, times: Any, seed: int) -> list[int]:
+def _resumed(
+    store: StoreLog, learned: Sequence[LogRow], late: Iterable[str], learner: Learner
+) -> Resumed:
+    """The decisions that wait or are `late`. Those that were `learned` as misses come first."""
+    wanted, names = store.waiting.union(late), learner.source.model.features.arms.names
+    rows = [row for row in store.rows if row.id in wanted and row.id not in learner.pending.ids]
+    misses = {row.id for row in learned if row.reward is None}
+    rows.sort(key=lambda row: (row.id not in misses, row.decided))
+    return Resumed([_ticket(row, names) for row in rows], sum(row.id in misses for row in rows))
+
+
+def _ticket(row: Any, names: Names) -> Ticket:
+    offered = names if row.available == names else row.available  # most tickets share one
+    rest = {"slate": row.slate, "slot": row.slot, "features": row.arm_features, "cost": row.cost}
+    return Ticket(row.id, row.decided, row.arm, row.propensity, offered, row.context, **rest)
+
+
+def _in_fair_order(rows: list[Logged], times: Any, seed: int) -> list[Logged]:
     """By time where it is known, and else at random: a log may be sorted by its rewards."""
-    order = np.random.default_rng(seed % 2**64).permutation(count)
+    order = np.random.default_rng(seed % 2**64).permutation(len(rows))
     if times is not None:
         order = order[np.argsort(np.asarray(times)[order], kind="stable")]
-    return order.tolist()
-
-
-def _open_in(address: Any, learner: Learner) -> tuple[dict[str, Ticket], dict[str, Ticket], bool]:
-    """A store's waiting decisions, the later ones that have ended, and whether any has paid."""
-    from torchbandits.data.journal.journal import Journal
-
-    waiting, ended = dict[str, Ticket](), dict[str, Ticket]()
-    names = learner.source.model.features.arms.names
-    with closing(Journal(address, create=False)) as journal:
-        for entry, end in (history := journal.history(None)):
-            if (id := str(entry.id)) not in learner.pending.ids and (end is None or waiting):
-                record, codec = entry.contents()
-                ticket = Ticket.of(record | {"id": id, "time": entry.time}, codec, names)
-                if end is None:
-                    waiting[id] = ticket
-                elif waiting:  # a reward is held back only behind a decision that waits
-                    ended[id] = ticket
-    return waiting, ended, any(end and end.reward is not None for _, end in history)
+    return [rows[at] for at in order.tolist()]
 
 
 def _describes_alike(log: Log, items: Items) -> bool:
@@ -176,7 +161,7 @@ def _is_readable(log: Any) -> bool:
     return isinstance(first, str | PathLike | LogRow) or hasattr(log, "columns")
 
 
-def _example(number: int, row: Any, settings: Settings) -> Example:
+def _example(number: int, row: Any, settings: Settings, now: float) -> Example:
     if not (isinstance(row, tuple | list) and len(row) in (3, 4)):
         raise ValueError(
             f"row {number} must be (context, arm, reward), with or without a propensity"
@@ -184,11 +169,11 @@ def _example(number: int, row: Any, settings: Settings) -> Example:
     if len(row) == 4 and not 0 < (as_number(row[3]) or 0) <= 1:
         raise ValueError(f"the propensity of row {number} must lie in (0, 1], not {row[3]!r:.60}")
     reward = settings.checked_reward(row[2], f"the reward of row {number}")
-    arm = row[1].item() if getattr(row[1], "ndim", None) == 0 else row[1]
-    arm = int(arm) if isinstance(arm, float) and arm.is_integer() else arm
-    if isinstance(arm, bool) or not isinstance(arm, str | int):
-        raise ValueError(f"an arm is named by a string or a whole number, not {arm!r:.60}")
-    return Example(snapshot(row[0]), arm, reward)
+    arm = row[1]
+    if type(arm) not in (str, int):  # pandas may have made it a float
+        value = as_number(arm)
+        arm = as_name(int(value) if isinstance(value, float) and value.is_integer() else arm)
+    return Example(snapshot(row[0]), arm, reward, time=now)
 
 
 def _of_known_arms(rows: list[Logged], arms: Arms | Items, logged: Sequence[str]) -> list[Logged]:
@@ -207,35 +192,29 @@ def _of_known_arms(rows: list[Logged], arms: Arms | Items, logged: Sequence[str]
     return list(compress(rows, known))
 
 
-def _logged(
-    log: Log, arms: Arms | Items, settings: Settings, with_shown: bool, now: float
-) -> list[Logged]:
-    position = by_name(arms.names)
-    names = [arms.names[position[name]] if name in position else None for name in log.arms]
-    slots = [0] * len(log) if log.slot is None else log.slot.tolist()
-    columns = _contexts_of(log, settings), log.arm.tolist(), log.reward.tolist(), slots
-    found = []
-    for number, (context, at, reward, slot) in enumerate(zip(*columns, strict=True)):
-        own = None if log.rows is None else log.rows[number]
-        arm = names[at] if names[at] is not None else log.arms[at] if own is None else own.arm
-        example = _example(number, (context, arm, reward), settings)
-        if own is None:
-            found.append(Logged(example._replace(slot=slot, time=now)))
-        else:
-            cost = None if own.cost is None else as_cost(own.cost, f"the cost of row {number}")
-            shown = snapshot(own.arm_features) if with_shown else None
-            example = example._replace(
-                slot=slot, id=own.id, time=own.rewarded or own.decided or now
-            )
-            found.append(Logged(example, shown, cost))
-    return found
-
-
-def _contexts_of(log: Log, settings: Settings) -> Sequence[Context]:
-    """In the form that `choose` would have been given."""
+def _logged(log: Log, learner: Learner, now: float) -> list[Logged]:
+    """The rows that are new to the bandit, with contexts as `choose` would have been given them."""
+    settings, arms = learner.settings, learner.source.arms
     if log.text is not None and settings.text is None and len(log.context_names) > 1:
         raise ValueError(
             f"the log has more columns than the text {log.text!r}: make the bandit with "
             f"text={log.text!r}, or leave the others out with context=[]"
         )
-    return log.given_contexts(settings.text)
+    with_shown, log = isinstance(arms, Items) and _describes_alike(log, arms), log.unweighted()
+    log = log if log.rows is None else log.where(_are_new(log.rows, learner.pending))
+    names = {text: arms.names[at] for text, at in by_name(arms.names).items()}
+    slots = [0] * len(log) if log.slot is None else log.slot.tolist()
+    columns = log.given_contexts(settings.text), log.arm.tolist(), log.reward.tolist(), slots
+    found = []
+    for n, (context, at, reward, slot) in enumerate(zip(*columns, strict=True)):
+        own, name = log.rows[n] if log.rows else None, log.arms[at]
+        row = context, names.get(name, name if own is None else own.arm), reward
+        example = _example(n, row, settings, now)._replace(slot=slot)
+        if own is None:
+            found.append(Logged(example))
+        else:
+            example = example._replace(id=own.id, time=own.rewarded or own.decided or now)
+            cost = None if own.cost is None else as_cost(own.cost, f"the cost of row {n}")
+            found.append(Logged(example, snapshot(own.arm_features) if with_shown else None, cost))
+    # A bandit's own log is in the order of its decisions, also within one instant.
+    return found if log.rows else _in_fair_order(found, log.time, settings.seed)

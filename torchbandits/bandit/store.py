@@ -5,7 +5,7 @@ import json
 import math
 import secrets
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -19,19 +19,20 @@ from torchbandits.bandit.pending import Outcome, Ticket
 from torchbandits.bandit.settings import FREE_SETTINGS
 from torchbandits.bandit.spending import pacer_record
 from torchbandits.data.codec import ContextCodec
-from torchbandits.data.journal.entries import (
+from torchbandits.data.database import StoreError
+from torchbandits.data.journal import (
     ARMS,
     BUDGET,
-    CORRECTION,
     DECISION,
     DROP,
     EXPIRY,
+    FORMAT,
+    PAGE,
     REWARD,
     STATE,
     Entry,
-    StoreError,
+    Journal,
 )
-from torchbandits.data.journal.journal import FORMAT, PAGE, Journal
 from torchbandits.migrate.store import upgrade
 from torchbandits.policies.budget import Pacer
 
@@ -42,8 +43,8 @@ MOST_ARRIVALS = 1_000  # that a worker leaves, if no reward comes to move them
 # How much longer than a usual call these may hold the lock. Training a learned map is a change.
 SECONDS_FOR_A_REWARD, SECONDS_FOR_A_CHANGE = 0.1, 3_600
 
-# A call, given the learner and the time. Each list of events is applied before the next is made.
-Plan = Callable[[Learner, float], Iterable[Sequence[Event]]]
+_REPLAYED = (Ticket, Outcome, ArmChange, Pacer)  # after any other event, workers load the snapshot
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Store:
@@ -68,32 +69,32 @@ class Store:
         self.learner, self.journal = learner, Journal(address, create=True)
         self.position, self.is_stale = 0, True
         self.mark: tuple[Any, ...] | None = None
+        self.unwritten: list[Entry] = []  # of the present transaction
         self.listener: Callable[[Sequence[Event], Learner], None] | None = None
         self.tidied, self.arrivals = -math.inf, 0
-        self.just_expired: dict[str | None, dict[str, float | None]] = {}  # not yet in the journal
         self.renew_randomness()
-        journal, pending, arms = self.journal, learner.pending, _digest(learner.source.arms.names)
         try:
-            if journal.about() is None:
-                ends = [Outcome(REWARD, h.ticket.id, h.time, h.reward) for h in pending.rewards()]
-                entries = [
-                    *_entries_of([*pending.tickets(), *ends], 0),
-                    Entry(STATE, journal.now()),
-                ]
-                journal.create(arms, entries, saving.snapshot(learner))
-            format, first_arms = journal.about() or (FORMAT, arms)
-            if format < FORMAT:
-                upgrade(journal, check=self.current)
-            if arms not in (first_arms, _digest(self.current().source.arms.names)):
-                warnings.warn(
-                    f"the store {journal.name} keeps its own arms, which are not those given; "
-                    "update_arms changes them",
-                    stacklevel=4,
-                )
-            self.current()
+            self._open(_digest(learner.source.arms.names))
         except BaseException:
-            journal.close()
+            self.journal.close()
             raise
+
+    def _open(self, arms: str) -> None:
+        journal, pending = self.journal, self.learner.pending
+        if journal.about() is None:
+            ends = [Outcome(REWARD, h.ticket.id, h.time, h.reward) for h in pending.rewards()]
+            entries = _entries_of([*pending.tickets(), *ends], 0)
+            entries.append(Entry(STATE, journal.now()))
+            journal.create(arms, entries, saving.snapshot(self.learner))
+        format, first_arms = journal.about() or (FORMAT, arms)
+        if format < FORMAT:
+            upgrade(journal, check=self.current)
+        if arms not in (first_arms, _digest(self.current().source.arms.names)):
+            warnings.warn(
+                f"the store {journal.name} keeps its own arms, which are not those given; "
+                "update_arms changes them",
+                stacklevel=5,
+            )
 
     def renew_randomness(self) -> None:
         """Workers draw independently, whatever their seed."""
@@ -105,67 +106,48 @@ class Store:
         while not self._follow():
             pass
         if with_arrivals and self.journal.has_arrivals():
-            self._commit(_with_expiry(lambda learner, now: [], by_time=False))
+            self._commit()
         return self.learner
 
     def now(self) -> float:
         return self.journal.now()
 
     def decide(self, requests: Sequence[Request]) -> list[Decision]:
-        """Only the first choice and a budget change what is shared, and so need the lock."""
+        """Only the first choice and a budget change what is shared, and so draw under the lock."""
         learner, decisions = self.current(), list[Decision]()
 
         def drawn(learner: Learner, now: float) -> list[Event]:
             with self.choices.of(learner.source.model) as random:
                 decisions[:], events = learner.decide(requests, now, random)
-            for event in events if len(requests) > 1 else ():
-                if isinstance(
-                    event, Ticket
-                ):  # maps round otherwise in a batch than for other workers
+            for event in events:  # maps round otherwise in a batch than for other workers
+                if len(requests) > 1 and isinstance(event, Ticket):
                     event.kept = None
             return events
 
         if learner.source.model.policy is None or learner.spending is not None:
-            self._commit(_with_expiry(drawn))
+            self._commit(Learner.overdue, drawn)
             return decisions
         self._tidy()
-        tickets = drawn(self.learner, self.journal.now())
+        tickets = drawn(self.learner, self.now())
         if self.journal.takes_arrivals:
-            self.journal.arrive(list(_entries_of(tickets, 0)))
+            self.journal.arrive(_entries_of(tickets, 0))
             self.arrivals += len(tickets)
         else:
-            self._commit(_with_expiry(lambda learner, now: tickets))
+            self._commit(Learner.overdue, lambda learner, now: tickets)
         return decisions
 
     def learn(self, calls: Sequence[tuple[str, Any, Any]], skips_unknown: bool) -> int:
         """Decisions expire first, so that a reward that is too late corrects the record."""
-        outcomes = list[Outcome]()
 
         def heard(learner: Learner, now: float) -> list[Outcome]:
-            outcomes[:] = learner.outcomes(calls, now, skips_unknown, self._is_correction)
-            return outcomes
+            return learner.outcomes(calls, now, skips_unknown, self._is_correction)
 
-        self.current()
-        self._commit(_with_expiry(heard), SECONDS_FOR_A_REWARD * len(calls))
-        return len(outcomes)
+        self.current()  # so that little is left to follow under the lock
+        return len(self._commit(Learner.overdue, heard, seconds=SECONDS_FOR_A_REWARD * len(calls)))
 
     def change(self, make: Make) -> Sequence[Event]:
-        events = list[Event]()
-
-        def plan(learner: Learner, now: float) -> Iterator[Sequence[Event]]:
-            events[:] = make(learner, now)
-            yield events
-
         self.current()
-        self._commit(plan, SECONDS_FOR_A_CHANGE)
-        return events
-
-    def _is_correction(self, id: str) -> bool:
-        """Whether this decision was given `expired_reward`, and has had no reward since."""
-        if not (isinstance(id, str) and self.learner.pending.is_done(id)):
-            return False
-        earlier = self.journal.rewards_by_kind(id) | self.just_expired.get(id, {})
-        return earlier.get(EXPIRY, earlier.get(DROP)) is not None and CORRECTION not in earlier
+        return self._commit(make, seconds=SECONDS_FOR_A_CHANGE)
 
     def has_added(self, name: str, module: Any) -> bool:
         """Supply a map's module, and say whether another worker has added that map already."""
@@ -183,11 +165,13 @@ class Store:
         """The named decisions go in the same transaction as the old snapshot."""
         named = set[str]()
 
-        def erasing(learner: Learner, now: float) -> Iterator[Sequence[Event]]:
-            yield learner.erasing(erasure)
+        def erasing(learner: Learner, now: float) -> Sequence[Event]:
+            events = learner.erasing(erasure)
+            self._flush()  # arrivals may be among them
             named.update(self.journal.delete(sorted(erasure.ids)))
+            return events
 
-        self._commit(erasing, SECONDS_FOR_A_CHANGE)
+        self.change(erasing)
         kept = {ticket.id for ticket in self.learner.pending.tickets()}
         old = self.journal.prune(erasure.before, self.position - 1, kept)
         self.journal.database.scrub()
@@ -197,23 +181,30 @@ class Store:
         if not self.journal.database.in_transaction:
             self.journal.close()
 
+    def _is_correction(self, id: str) -> bool:
+        """Whether this decision was given `expired_reward`, and has had no reward since."""
+        if not (isinstance(id, str) and self.learner.pending.is_done(id)):
+            return False
+        self._flush()  # this very call may have expired it
+        paid = {each.kind for each in self.journal.entries_of([id]) if each.reward is not None}
+        return paid in ({EXPIRY}, {DROP})
+
     def _follow(self) -> bool:
         """Take a step toward the journal's end, and say whether that has been reached."""
         if self.is_stale and not self._load():
             return False
-        page, journal = self.journal.read(self.position), self.journal
+        journal, page = self.journal, self.journal.read(self.position)
         is_last = len(page) < PAGE
         # A database that was restored from a backup has no entry here, or another.
-        mark = page.pop(0)[1][:3] if page and page[0][0] == self.position else None
-        is_ours = mark == self.mark or self.mark is None
-        if is_ours and not page:
+        mark = page.pop(self.position)[:3] if self.position in page else None
+        if self.mark not in (None, mark):
+            self.is_stale = True
+            return False
+        if not page:
             self.mark = mark
             return True
-        self.is_stale, entries = True, [entry for _, entry in page]
-        if not is_ours:
-            return False
-        last = page[-1][0]
-        if last != self.position + len(page) or any(entry.kind == STATE for entry in entries):
+        self.is_stale, last = True, max(page)
+        if last > self.position + len(page) or any(e.kind == STATE for e in page.values()):
             if journal.snapshot_position() <= self.position:
                 raise ValueError(
                     f"the store {journal.name} is damaged: it lacks entries after {self.position}"
@@ -221,8 +212,8 @@ class Store:
             return False
         if not is_last and journal.snapshot_position() > last:
             return False
-        self._apply([self._event_of(entry) for entry in entries])
-        self.position, self.mark, self.is_stale = last, entries[-1][:3], False
+        self._apply([self._event_of(entry) for entry in page.values()])
+        self.position, self.mark, self.is_stale = last, page[last][:3], False
         return is_last
 
     def _load(self) -> bool:
@@ -256,49 +247,57 @@ class Store:
     def _tickets(self, serials: dict[str, int]) -> list[Ticket] | None:
         """A snapshot only names its decisions. Those that this worker lacks are in the journal."""
         known = {ticket.id: ticket for ticket in self.learner.pending.tickets()}
-        lacking = self.journal.decisions([id for id in serials if id not in known])
-        known |= {str(entry.id): self._event_of(entry) for entry in lacking}
+        lacking = self.journal.entries_of([id for id in serials if id not in known])
+        known |= {str(e.id): self._event_of(e) for e in lacking if e.kind == DECISION}
         if not known.keys() >= serials.keys():
             return None
         return [replace(known[id], serial=serial, kept=None) for id, serial in serials.items()]
 
-    def _commit(self, plan: Plan, seconds: float = 0.0, lock: str = "wait") -> None:
-        """The steps before one that is refused are committed all the same."""
-        journal, refusal, entries, start = self.journal, None, list[Entry](), self.position
+    def _commit(self, *steps: Make, seconds: float = 0.0, lock: str = "wait") -> Sequence[Event]:
+        """Record the arrivals, each step's events in turn, and drops if too many decisions wait.
+
+        Returns the last step's events. The steps before one that is refused are committed too.
+        """
+        journal, refusal = self.journal, None
+        events: Sequence[Event] = ()
         seconds += SECONDS_FOR_A_CHANGE * bool(self.learner.source.model.trained_maps)
         with journal.transaction(lock, seconds) as is_locked:
             if not is_locked:
-                return
-            learner, now, self.just_expired = self.current(), journal.now(), {}
-            start, stage, is_rebuilt = self.position, learner.stage, False
-            learner.is_following, steps = False, plan(learner, now)
-            self._record([self._event_of(e) for e in journal.take_arrivals()], entries, now)
+                return events
+            learner, now = self.current(), journal.now()
+            start, stage, self.unwritten = self.position, learner.stage, []
+            learner.is_following, is_rebuilt = False, False
+            self._record([self._event_of(entry) for entry in journal.take_arrivals()], now)
             try:
-                for events in steps:
-                    self._record(events, entries, now)
+                for make in steps:
+                    self._record(events := make(learner, now), now)
                     is_rebuilt |= not all(isinstance(each, _REPLAYED) for each in events)
             except ValueError as error:
                 if learner.unfinished is not None:
                     raise
                 refusal = error
-            if is_rebuilt or (stage != learner.stage and entries):
-                entries.append(Entry(STATE, now))
-                journal.put_snapshot(start + len(entries), saving.snapshot(learner))
-            journal.append(start, entries)
-        if entries:
-            self.position, self.mark = start + len(entries), entries[-1][:3]
+            self._record(learner.overdue(None), now)
+            if is_rebuilt or stage != learner.stage:
+                self.unwritten.append(Entry(STATE, now))
+                journal.put_snapshot(self.position + len(self.unwritten), saving.snapshot(learner))
+            self._flush()
         self.is_stale, self.arrivals = False, 0
         if refusal is not None:
             raise refusal
         self._snapshot_if_due(start)
+        return events
 
-    def _record(self, events: Sequence[Event], entries: list[Entry], now: float) -> None:
+    def _record(self, events: Sequence[Event], now: float) -> None:
         if events:
             self.is_stale = True
             self._apply(events)
-            entries += (new := list(_entries_of(events, now)))
-            expiries = (entry for entry in new if entry.kind in (EXPIRY, DROP))
-            self.just_expired |= {entry.id: {entry.kind: entry.reward} for entry in expiries}
+            self.unwritten += _entries_of(events, now)
+
+    def _flush(self) -> None:
+        if entries := self.unwritten:
+            self.journal.append(self.position, entries)
+            self.position += len(entries)
+            self.mark, self.unwritten = entries[-1][:3], []
 
     def _apply(self, events: Sequence[Event]) -> None:
         self.learner.apply(events)
@@ -308,13 +307,13 @@ class Store:
 
     def _tidy(self) -> None:
         """Expire what is overdue before a choice, now and then, and never by waiting for it."""
-        now, learner = self.journal.now(), self.learner
+        now, learner = self.now(), self.learner
         if abs(now - self.tidied) < TIDY_SECONDS:
             return
         self.tidied = now
         are_timed = learner.settings.expire_after is not None or learner.pending.inference.is_on
         if self.arrivals >= (1 if are_timed else MOST_ARRIVALS) or learner.overdue(now):
-            self._commit(_with_expiry(lambda learner, now: []), lock="try")
+            self._commit(Learner.overdue, lock="try")
 
     def _snapshot_if_due(self, start: int) -> None:
         if start // SNAPSHOT_EVERY == self.position // SNAPSHOT_EVERY:
@@ -326,7 +325,7 @@ class Store:
         try:
             snapshot = saving.snapshot(self.learner)
             with self.journal.transaction():
-                if [e[:3] for _, e in self.journal.read(self.position)[:1]] == [self.mark]:
+                if self.journal.read(self.position).get(self.position, ())[:3] == self.mark:
                     self.journal.put_snapshot(self.position, snapshot)
         except (StoreError, ValueError) as error:  # the call itself is committed
             warnings.warn(f"no snapshot was written: {error}", stacklevel=2)
@@ -349,50 +348,29 @@ class Store:
         )
 
 
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_REPLAYED = (Ticket, Outcome, ArmChange, Pacer)  # after any other event, workers load the snapshot
-
-
-def _with_expiry(make: Make, by_time: bool = True) -> Plan:
-    def plan(learner: Learner, now: float) -> Iterator[Sequence[Event]]:
-        yield learner.overdue(now if by_time else None)
-        yield make(learner, now)
-        yield learner.overdue(None)
-
-    return plan
-
-
-def _entry(
-    kind: str,
-    time: float,
-    id: str | None,
-    record: Any,
-    codec: ContextCodec | None = None,
-    reward: float | None = None,
-) -> Entry:
-    arrays = bytes(codec.blob) if codec is not None and codec.blob else None
-    return Entry(kind, time, id, reward, _encode(record) if record else None, arrays)
-
-
-def _entries_of(events: Iterable[Event], now: float) -> Iterator[Entry]:
+def _entries_of(events: Iterable[Event], now: float) -> list[Entry]:
+    """The inverse of `Store._event_of`."""
+    entries = []
     for event in events:
+        codec = ContextCodec()
         if isinstance(event, Ticket):
-            codec = ContextCodec()
-            yield _entry(DECISION, event.time, event.id, event.record(codec), codec)
+            head, record = (DECISION, event.time, event.id, None), event.record(codec)
         elif isinstance(event, Outcome):
-            record: dict[str, Any] = {} if event.cost is None else {"cost": event.cost}
+            head = event.kind, event.time, event.id, event.reward
+            record = {} if event.cost is None else {"cost": event.cost}
             record |= {"silence_is_a_miss": True} if event.silence_is_a_miss else {}
-            yield _entry(event.kind, event.time, event.id, record, reward=event.reward)
         elif isinstance(event, ArmChange):
             # JSON keys are strings, and names need not be, so the costs become a list of pairs.
-            codec = ContextCodec()
-            costs = None if event.costs is None else list(event.costs.items())
-            packed = {"features": pack_entries(event.features, codec), "costs": costs}
-            yield _entry(ARMS, now, None, event._asdict() | packed, codec)
+            head, record = (ARMS, now, None, None), event._asdict()
+            record["costs"] = None if event.costs is None else list(event.costs.items())
+            record["features"] = pack_entries(event.features, codec)
         elif isinstance(event, Pacer):
-            yield _entry(BUDGET, now, None, pacer_record(event))
-        elif isinstance(event, Resumed):
-            yield from _entries_of(event.tickets, now)
+            head, record = (BUDGET, now, None, None), pacer_record(event)
+        else:
+            entries += _entries_of(event.tickets, now) if isinstance(event, Resumed) else []
+            continue
+        entries.append(Entry(*head, _encode(record) if record else None, bytes(codec.blob) or None))
+    return entries
 
 
 def _digest(arms: Iterable[Arm]) -> str:

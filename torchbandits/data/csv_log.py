@@ -5,7 +5,6 @@ import io
 import math
 import os
 import re
-import shutil
 import stat
 import sys
 import warnings
@@ -58,126 +57,42 @@ class LogRow(NamedTuple):
 
 
 class LogWriter:
-    """Appends to a log of any format so far. Several writers may share one."""
+    """Appends to a log of any format so far, which others may share, and a tool may rotate.
 
-    def __init__(self, path: str | Path) -> None:
-        self.file, self.warned = LogFile(path), False
-        with self.file.opened():
-            pass  # a bad path must fail now, and not at the first reward
-
-    def write(self, rows: Sequence[LogRow]) -> None:
-        """All of them, or none if it raises."""
-        if not rows:
-            return
-        with self.file.opened():
-            columns = dict.fromkeys([*self.file.columns, *FIXED_COLUMNS])
-            records = [self._cells(row, columns) for row in rows]
-            lines = ([cells.get(name, "") for name in columns] for cells in records)
-            self.file.write(list(columns), lines)
-
-    def rewards_of(self, ids: Collection[str]) -> dict[str, float]:
-        """Those that the log holds already, so that a bandit which is loaded logs none twice."""
-        return self.file.rewards_of(ids)
-
-    def _cells(self, row: LogRow, columns: dict[str, None]) -> dict[str, str]:
-        """Adds to `columns` those that the context brings."""
-        fixed = _fixed_cells(row)
-        cells = fixed | self._context_cells(row.context, columns)
-        if _length(cells) + len(columns) > limits.MAX_LINE_CHARACTERS:
-            self._warn("a row was too long to be read back, so its context is left out")
-            return fixed | {"form": "left out", "arm_features": ""}
-        return cells
-
-    def _context_cells(self, context: Any, columns: dict[str, None]) -> dict[str, str]:
-        if isinstance(context, dict):
-            return {"form": "row"} | self._row_cells(context, columns)
-        if isinstance(context, np.ndarray):
-            form = f"{context.dtype.name} {'x'.join(map(str, context.shape))}"
-            return {"form": form} | self._array_cells(context, columns)
-        if isinstance(context, str):
-            return {"form": "text", TEXT if self._place(TEXT, columns) else REST: encode(context)}
-        return {"form": "none" if context is None else "image"}
-
-    def _row_cells(self, row: dict[str, Any], columns: dict[str, None]) -> dict[str, str]:
-        cells, rest = {}, {}
-        for name, value in row.items():
-            if self._place(CONTEXT_PREFIX + name, columns):
-                cells[CONTEXT_PREFIX + name] = encode(value)
-            else:
-                rest[name] = value
-        return cells | {REST: encode(rest)} if rest else cells
-
-    def _array_cells(self, array: np.ndarray, columns: dict[str, None]) -> dict[str, str]:
-        """Only a log's first array brings columns."""
-        if array.size + len(FIXED_COLUMNS) <= limits.MAX_COLUMNS:
-            names = _entry_columns(array.shape)
-            if not self.file.columns and len(columns) == len(FIXED_COLUMNS):
-                columns |= names
-            if names.keys() <= columns.keys():
-                return dict(zip(names, encode_entries(array), strict=True))
-        return {REST: encode(array)}
-
-    def _place(self, name: str, columns: dict[str, None]) -> bool:
-        """Whether the log has this column, or can be given it."""
-        if name in columns:
-            return True
-        size = self.file.size
-        can_widen = not self.file.columns or (size is not None and size < WIDEN_BELOW)
-        is_plain = is_visible(name) and len(name) < 200 and SEPARATORS.isdisjoint(name)
-        if can_widen and is_plain and len(columns) < limits.MAX_COLUMNS:
-            columns[name] = None
-        return name in columns
-
-    def _warn(self, cause: str) -> None:
-        if not self.warned:
-            warnings.warn(f"the log {self.file.path.name} is incomplete: {cause}", stacklevel=2)
-        self.warned = True
-
-
-class LogFile:
-    """A file that other writers may share, and a tool may rotate at any time.
-
-    Write inside `opened`. A write that fails leaves the file as it was. The lock is on the file
-    itself, since a lock file beside it would be rotated too, and cannot lie beside a device.
+    A write that fails leaves the file as it was. The lock is on the file itself, since a lock file
+    beside it would be rotated too, and cannot lie beside a device.
     """
 
     file: io.FileIO
     size: int | None  # None for a pipe or a device, which cannot be read back
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser().absolute()
-        self.header = b""
+        self.path, self.header = Path(path).expanduser().absolute(), b""
         self.columns: list[str] = []  # empty until the file has a header
+        with self._opened():
+            pass  # a bad path must fail now, and not at the first reward
 
-    @contextmanager
-    def opened(self) -> Iterator[None]:
-        """Keep other writers out, and take in what they or a rotation did since the last time."""
-        while True:
-            with io.FileIO(self.path, "a+") as self.file:
-                if sys.platform != "win32":
-                    fcntl.flock(self.file, fcntl.LOCK_EX)
-                about = os.fstat(self.file.fileno())
-                if self._is_at_path(about):  # or it was replaced while this waited for the lock
-                    self.size = about.st_size if stat.S_ISREG(about.st_mode) else None
-                    self._catch_up()
-                    yield
-                    return
-
-    def write(self, columns: list[str], rows: Iterable[Sequence[str]]) -> None:
-        """`columns` are the file's, and perhaps more after them."""
-        data = _encoded(rows)
-        header = self.header if columns == self.columns else _encoded([columns])
-        if not self.columns:
-            self._append(header + data)
-        elif columns != self.columns:
-            self._widen(header, len(columns) - len(self.columns), data)
-        elif self._append(data) == 0:  # a rotation emptied it just now, and takes no lock
-            self.file.truncate(0)
-            self._append(header + data)
-        self.header, self.columns = header, columns
+    def write(self, rows: Sequence[LogRow]) -> None:
+        """All of them, or none if it raises."""
+        if not rows:
+            return
+        with self._opened():
+            columns = dict.fromkeys([*self.columns, *FIXED_COLUMNS])
+            records = [self._cells(row, columns) for row in rows]
+            data = _encoded([cells.get(name, "") for name in columns] for cells in records)
+            added = len(columns) - len(self.columns)
+            header = _encoded([list(columns)]) if added else self.header
+            if not self.columns:
+                self._append(header + data)
+            elif added:
+                self._widen(header, added, data)
+            elif self._append(data) == 0:  # a rotation emptied it just now, and takes no lock
+                self.file.truncate(0)
+                self._append(header + data)
+            self.header, self.columns = header, list(columns)
 
     def rewards_of(self, ids: Collection[str]) -> dict[str, float]:
-        """The rewards of those of `ids` that the file holds. Only their rows are parsed."""
+        """Those that the log holds already, so that a bandit which is loaded logs none twice."""
         if not (ids and self.size):
             return {}
         wanted, column = {id.encode() for id in ids}, FIRST_COLUMNS.index("reward")
@@ -186,11 +101,59 @@ class LogFile:
             rows = [_cells(line.decode(errors="replace"))[: column + 1] for line in lines]
         return {row[1]: float(row[column]) for row in rows if len(row) > column and row[column]}
 
-    def _is_at_path(self, about: os.stat_result) -> bool:
-        try:
-            return os.path.samestat(self.path.stat(), about)
-        except FileNotFoundError:
-            return False
+    def _cells(self, row: LogRow, columns: dict[str, None]) -> dict[str, str]:
+        """Adds to `columns` those that the context brings."""
+        fixed = _fixed_cells(row)
+        cells = fixed | self._context_cells(row.context, columns)
+        text = "".join(cells.values())  # in the file, quotes are doubled and surround cells
+        if len(text) + text.count('"') + 2 * len(cells) + len(columns) > limits.MAX_LINE_CHARACTERS:
+            cause = "a row was too long to be read back, so its context is left out"
+            warnings.warn(f"the log {self.path.name} is incomplete: {cause}", stacklevel=2)
+            return fixed | {"form": "left out", "arm_features": ""}
+        return cells
+
+    def _context_cells(self, context: Any, columns: dict[str, None]) -> dict[str, str]:
+        if isinstance(context, str):
+            return {"form": "text", TEXT if self._place(TEXT, columns) else REST: encode(context)}
+        if isinstance(context, dict):
+            own = [name for name in context if self._place(CONTEXT_PREFIX + name, columns)]
+            rest = dict(context)
+            cells = {CONTEXT_PREFIX + name: encode(rest.pop(name)) for name in own}
+            return cells | {"form": "row", REST: encode(rest) if rest else ""}
+        if not isinstance(context, np.ndarray):
+            return {"form": "none" if context is None else "image"}
+        cells = {"form": f"{context.dtype.name} {'x'.join(map(str, context.shape))}"}
+        if context.size + len(FIXED_COLUMNS) <= limits.MAX_COLUMNS:
+            names = entry_columns(context.shape)
+            if not self.columns and len(columns) == len(FIXED_COLUMNS):
+                columns |= names  # only a log's first array brings columns
+            if names.keys() <= columns.keys():
+                return cells | dict(zip(names, encode_entries(context), strict=True))
+        return cells | {REST: encode(context)}
+
+    def _place(self, name: str, columns: dict[str, None]) -> bool:
+        """Whether the log has this column, or can be given it."""
+        if name in columns:
+            return True
+        can_widen = not self.columns or (self.size is not None and self.size < WIDEN_BELOW)
+        is_plain = is_visible(name) and len(name) < 200 and SEPARATORS.isdisjoint(name)
+        if can_widen and is_plain and len(columns) < limits.MAX_COLUMNS:
+            columns[name] = None
+        return name in columns
+
+    @contextmanager
+    def _opened(self) -> Iterator[None]:
+        """Keep other writers out, and take in what they or a rotation did since the last time."""
+        while True:
+            with io.FileIO(self.path, "a+") as self.file:
+                if sys.platform != "win32":
+                    fcntl.flock(self.file, fcntl.LOCK_EX)
+                about = os.fstat(self.file.fileno())
+                if _is_at(self.path, about):  # or it was replaced while this waited for the lock
+                    self.size = about.st_size if stat.S_ISREG(about.st_mode) else None
+                    self._catch_up()
+                    yield
+                    return
 
     def _catch_up(self) -> None:
         if self.size == 0:
@@ -209,9 +172,8 @@ class LogFile:
         with self.path.open("rb") as file:
             header, first = file.readline(LONGEST_LINE), file.readline(8)
         names = header.decode("utf-8-sig", errors="replace")
-        if not names.startswith(",".join(FIRST_COLUMNS)) or (
-            first and not first.startswith(KNOWN_STARTS)
-        ):
+        is_known = not first or first.startswith(KNOWN_STARTS)
+        if not (is_known and names.startswith(",".join(FIRST_COLUMNS))):
             raise ValueError(
                 f"{self.path} is not a log of format {FORMAT} or earlier: choose another path"
             )
@@ -242,7 +204,6 @@ class LogFile:
         """Replace the file by one with more columns, which are empty in the old rows."""
         path, padding = self.path.resolve(), b"," * added
         with replacing(path) as scratch, path.open("rb") as old, scratch.open("wb") as new:
-            shutil.copymode(path, scratch)
             new.write(header)
             new.writelines(row + padding + b"\r\n" for row in islice(_records(old), 1, None))
             new.write(data)
@@ -250,23 +211,33 @@ class LogFile:
                 self.file.close()
 
 
-def entry_names(shape: Sequence[int]) -> list[str]:
-    """An array's columns, less the prefix: 0, 1, … for a vector and 0.0, 0.1, … for a matrix."""
-    return [".".join(map(str, index)) for index in product(*map(range, shape))]
+@lru_cache(4)
+def entry_columns(shape: tuple[int, ...]) -> dict[str, None]:
+    """An array's columns: context.0, … for a vector and context.0.0, … for a matrix."""
+    indices = product(*map(range, shape))
+    return dict.fromkeys(CONTEXT_PREFIX + ".".join(map(str, index)) for index in indices)
 
 
 def shape_of_entries(names: Sequence[str]) -> tuple[int, ...] | None:
-    """The shape whose `entry_names` these are, if there is one."""
+    """The shape whose `entry_columns` these are, less the prefix, if there is one."""
     if not names or not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})*", names[-1]):
         return None
     shape = tuple(int(last) + 1 for last in names[-1].split("."))
-    return shape if math.prod(shape) == len(names) and entry_names(shape) == list(names) else None
+    columns = [CONTEXT_PREFIX + name for name in names]
+    return shape if math.prod(shape) == len(names) and [*entry_columns(shape)] == columns else None
 
 
 def is_half_row(line: str, header: str) -> bool:
     """Whether a last line that has no end is the start of a row, which since format 2 is a line."""
     is_ours = any(f"{version},".startswith(line[:2]) for version in range(2, FORMAT + 1))
     return is_ours and (line.count('"') % 2 == 1 or len(_cells(line)) < len(_cells(header)))
+
+
+def _is_at(path: Path, about: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(path.stat(), about)
+    except FileNotFoundError:
+        return False
 
 
 def _cells(line: str) -> list[str]:
@@ -311,14 +282,3 @@ def _time(seconds: float | None) -> str:
     if seconds is None:
         return ""
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
-
-
-def _length(cells: dict[str, str]) -> int:
-    """At most this many characters in the file, where quotes are doubled and surround cells."""
-    text = "".join(cells.values())
-    return len(text) + text.count('"') + 2 * len(cells)
-
-
-@lru_cache(4)
-def _entry_columns(shape: tuple[int, ...]) -> dict[str, None]:
-    return dict.fromkeys(CONTEXT_PREFIX + name for name in entry_names(shape))

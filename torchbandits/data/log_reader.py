@@ -4,9 +4,8 @@ import json
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,21 +16,15 @@ from torchbandits import limits
 from torchbandits.checks import require_count
 from torchbandits.data import vowpal
 from torchbandits.data.csv_log import CONTEXT_PREFIX, MARKER, REST, TEXT, LogRow
+from torchbandits.data.database import is_store
 from torchbandits.data.files import with_fields_as_columns
-from torchbandits.data.journal.entries import is_store
+from torchbandits.data.journal import StoreLog, read_store
 from torchbandits.data.leaks import holds_times, is_identifier_name, seconds_of, why_left_out
 from torchbandits.data.logs import Log, by_name, without_point
 from torchbandits.data.numbers import NumberFormat, as_words, holds_lists
-from torchbandits.data.own_rows import context_table, frame_of, outcome_table, read_rows
+from torchbandits.data.own_rows import columns_of, read_rows
 from torchbandits.data.samples import estimated_propensities, fair_sample
-from torchbandits.data.tables import (
-    Cells,
-    encode_labels,
-    find_column,
-    in_order,
-    read_cells,
-    read_table,
-)
+from torchbandits.data.tables import Cells, encode_labels, find_column, in_order, read_cells
 from torchbandits.limits import LARGEST_REWARD, MAX_ROWS, require_within
 
 SMALLEST_PROPENSITY = 1e-100
@@ -39,18 +32,16 @@ ESTIMATED = "estimated"
 A_PROPENSITY = "a probability above 0 and at most 1"
 _COST = re.compile(r"(?i)(^|[\W_])(cost|loss)$")
 _DECISION_TIME = re.compile(r"(?i)^(time|timestamp|ts|date|datetime)$|decid|decision|shown")
-KINDS = ("conditional", "marginal")
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """A log's table, and what its layout says by itself."""
 
     cells: Cells
     is_typed: bool  # or its cells are as a file holds them
-    roles: Mapping[str, str] = field(default_factory=dict)  # for keys that were left as they are
+    roles: Mapping[str, str] = {}  # for keys that were left as they are
     context_prefix: str = ""  # no column without it is context
-    known: Mapping[str, Any] = field(default_factory=dict)  # fields of the `Log`
+    known: Mapping[str, Any] = {}  # fields of the `Log`
 
 
 def open_source(
@@ -60,10 +51,9 @@ def open_source(
     if last_rows is not None:
         require_count("`last_rows`", last_rows)
     last = slice(-(last_rows or 0), None)
-    if is_store(source):
-        from torchbandits.data.journal.journal import read_store
-
-        return _own(read_store(source, last_rows), None, expired_reward, has_waiting=True)
+    source = read_store(source, last_rows) if is_store(source) else source
+    if isinstance(source, StoreLog):
+        return _own(source.rows[last], None, expired_reward, has_waiting=True)
     if isinstance(source, list | tuple) and source:
         rows = list(source) if isinstance(source[0], LogRow) else _rows_of_files(source, options)
         return _own(rows[last], None, expired_reward)
@@ -72,9 +62,7 @@ def open_source(
     if MARKER in table.columns:
         return _own(read_rows(*cells), cells, expired_reward)
     if re.fullmatch(r"(?i)torchbandits.?log", str(table.columns[0])):
-        raise ValueError(
-            "the header of this bandit's log has been respelled: put it back as it was"
-        )
+        raise ValueError("the header of this bandit's log was respelled: put it back as it was")
     if expired_reward is not None:
         raise ValueError("`expired_reward` is for a bandit's own log or store, and this is neither")
     if not set(vowpal.ROLES.values()) <= set(table.columns):
@@ -85,7 +73,7 @@ def open_source(
     if vowpal.DROPPED in table:  # an event that was kept with the chance 1 − pdrop
         column = cells.frame[vowpal.DROPPED].fillna(0)
         dropped = numbers.require(column, "pdrop", 0, 1 - 1e-12, "at least 0 and below 1")
-        known["weight"] = torch.tensor(1 / (1 - dropped), device="cpu") if dropped.any() else None
+        known["weight"] = _tensor(1 / (1 - dropped)) if dropped.any() else None
     return Source(cells, True, roles, vowpal.CONTEXT, known)
 
 
@@ -120,22 +108,19 @@ def _own(
     sample = fair_sample(rows, expired_reward, has_waiting)
     table, numbers = cells or (pd.DataFrame(index=range(1, len(rows) + 1)), NumberFormat())
     table, kept = table.iloc[sample.kept], [rows[position] for position in sample.kept]
-    contexts, vectors = context_table([row.context for row in kept], table.index)
-    outcomes = outcome_table(kept, table.index) | {"reward": pd.Series(sample.reward, table.index)}
+    own, vectors = columns_of(kept, table.index)
     added = [n for n in table.columns if n not in (TEXT, REST) and not n.startswith(CONTEXT_PREFIX)]
-    columns = {n: table[n] for n in added} | outcomes | {n: contexts[n] for n in contexts.columns}
-    named = ["arm", "reward", "available", TEXT]
-    named += ["slate", "slot"] if outcomes["slot"].notna().any() else []
+    columns = {n: table[n] for n in added} | own | {"reward": pd.Series(sample.reward, table.index)}
+    named = ["arm", "reward", "available", *([TEXT] if TEXT in own else [])]
+    if own["slot"].notna().any():
+        named, columns["slot"] = [*named, "slate", "slot"], own["slot"].fillna(0)
     known = {"rows": kept, "vectors": vectors, "unanswered": sample.unanswered}
     known["held_back"] = [rows[position] for position in sample.held_back]
     if any(isinstance(row.available, int) for row in kept):
         offers = (row.available or () for row in kept)
-        sizes = [offer if isinstance(offer, int) else len(offer) for offer in offers]
-        known["offer_size"] = torch.tensor(sizes, device="cpu")
-    roles = {key: key for key in named if key in columns}
-    return Source(
-        Cells(frame_of(columns, table.index), numbers), True, roles, CONTEXT_PREFIX, known
-    )
+        known["offer_size"] = _tensor([n if isinstance(n, int) else len(n) for n in offers])
+    cells = Cells(_frame(columns, table.index), numbers)
+    return Source(cells, True, {key: key for key in named}, CONTEXT_PREFIX, known)
 
 
 class LogReader:
@@ -150,52 +135,72 @@ class LogReader:
     ) -> None:
         self.source, self.options, self.own = source, options, "rows" in source.known
         self.frame, self.numbers = source.cells
-        wanted = {key: _as_list(names) for key, names in lists.items() if names is not None}
+        self.names_context = lists["context"] is not None
+        wanted = {key: _as_list(names) for key, names in lists.items()}
         if not source.is_typed:
-            as_text = [*roles.values(), *wanted.get("ignore", []), *wanted.get("categories", [])]
+            as_text = [*roles.values(), *wanted["ignore"], *wanted["categories"]]
             self.frame = source.cells.typed([*as_text, "id", "time", "text"])
         roles = {key: self._or_default(key, name) for key, name in roles.items()}
         self.propensity = roles["propensity"]
-        if isinstance(self.propensity, float) or self._is_estimated:
+        self.is_estimated = self.propensity == ESTIMATED and ESTIMATED not in self.frame
+        if isinstance(self.propensity, float) or self.is_estimated:
             del roles["propensity"]
-        self.roles = {
-            key: self._find(key, name)
-            for key, name in roles.items()
-            if name is not None or key in ("arm", "reward")
-        }
+        needed = (key for key in roles if roles[key] is not None or key in ("arm", "reward"))
+        self.roles = {key: self._find(key, roles[key]) for key in needed}
         self.lists = {key: [self._find(key, n) for n in names] for key, names in wanted.items()}
+        self.taken = {*self.roles.values(), *self.lists["ignore"]}
         self._require_one_role_each()
 
     def read(self, is_cost: bool | None, kind: str | None, arm_features: Any) -> Log:
-        apart = self.roles["arm"] in self.lists.get("categories", []) or bool(self.source.roles)
-        arm, arms = _played_arms(self._cells("arm"), self._is_exact("arm"), apart)
+        arm, arms = self._played_arms()
         reward, available = self._reward(is_cost), None
         if "available" in self.roles:
-            offers = self._cells("available")
-            arms, available = _offers(offers, arm, arms, self._is_exact("available"))
+            arms, available = _offers(self._cells("available"), arm, arms, self.own)
         fields = {**self.source.known, "arms": tuple(arms), "arm": arm, "reward": reward}
         fields |= {"available": available, "time": self._time()}
         fields |= self._context_fields(arm, reward) | self._slate_fields(kind)
         if arm_features is not None:
-            described = _described_arms(arm_features, self.roles["arm"], arms, self.options)
-            fields["arm_features"] = described
-        return Log(**fields, propensity=self._propensities(fields), estimated=self._is_estimated)
+            fields["arm_features"] = self._described(arms, arm_features)
+        return Log(**fields, propensity=self._propensities(fields), estimated=self.is_estimated)
+
+    def _played_arms(self) -> tuple[Tensor, list[str]]:
+        """Each row's arm, `[rows]`, and the names. In another system's log, 1.0 is 1."""
+        cells = self._cells("arm")
+        if self.own and cells.notna().all():
+            position = {name: at for at, name in enumerate(in_order(set(cells)))}
+            return _tensor([position[name] for name in cells]), list(position)
+        words = as_words(cells)
+        if pd.Series(words.unique()).str.fullmatch(r"-?\d+(\.0)?").all():
+            words = words.str.removesuffix(".0")
+        apart = cells.name in self.lists["categories"] or bool(self.source.roles)
+        return encode_labels(words, "arm", apart)
+
+    def _described(self, arms: list[str], source: Any) -> dict[str, dict[str, Any]]:
+        """Each arm's row of a table that names it in a column as the log does."""
+        key, is_frame = self.roles["arm"], hasattr(source, "columns")
+        table = source if is_frame else read_cells(source, **self.options).typed([key])
+        names = as_words(table[key := find_column(table, key, "arm")])
+        position, subject = by_name(names), "the table of `arm_features`"
+        if len(twice := names[names.duplicated()]):
+            raise ValueError(f"{subject} has two rows for the arm {twice.iloc[0]!r:.40}")
+        if missing := [name for name in arms if name not in position]:
+            raise ValueError(f"{subject} has no row for the arm {missing[0]!r:.40}")
+        rows: list[Any] = table.drop(columns=key).to_dict("records")
+        return {name: rows[position[name]] for name in arms}
 
     def _clocks(self) -> dict[str, pd.Series]:
-        """The columns of times that have no role, and are not ignored."""
-        taken = {*self.roles.values(), *self.lists.get("ignore", [])}
-        free = (name for name in self.frame.columns if name not in taken)
+        """Another system's columns of times that have no role, and are not ignored."""
+        free = (name for name in self.frame.columns if name not in self.taken and not self.own)
         return {name: self.frame[name] for name in free if holds_times(self.frame[name])}
 
     def _time(self) -> Tensor | None:
         """Of several columns of times the first is taken, unless one is named for the decision."""
-        if self.own:
-            seconds = self.frame["decided"].to_numpy()
-            return torch.tensor(seconds, device="cpu") if np.isfinite(seconds).all() else None
+        if self.own and self.frame["decided"].notna().all():
+            return _tensor(self.frame["decided"].to_numpy(float))
         clocks = self._clocks()
         for name in sorted(clocks, key=lambda name: not _DECISION_TIME.search(name)):
             if (found := seconds_of(clocks[name])) is not None:
-                return torch.tensor(found, device="cpu")
+                return _tensor(found)
         return None
 
     def _or_default(self, key: str, name: Any) -> Any:
@@ -205,13 +210,6 @@ class LogReader:
 
     def _cells(self, key: str) -> pd.Series:
         return self.frame[self.roles[key]]
-
-    def _is_exact(self, key: str) -> bool:
-        return self.own and self.roles[key] == key
-
-    @property
-    def _is_estimated(self) -> bool:
-        return self.propensity == ESTIMATED and ESTIMATED not in self.frame
 
     def _find(self, key: str, wanted: Any) -> str:
         if key in ("text", "context", "ignore", "categories") and self.source.context_prefix:
@@ -229,15 +227,14 @@ class LogReader:
 
     def _require_one_role_each(self) -> None:
         keys: dict[str, str] = {}
-        named = [*self.roles.items(), *(("context", n) for n in self.lists.get("context", []))]
+        named = [*self.roles.items(), *(("context", n) for n in self.lists["context"])]
         for key, name in named:
             if keys.setdefault(name, key) != key and {keys[name], key} != {"text", "context"}:
                 both = f"`{keys[name]}` and `{key}`"
                 raise ValueError(f"{both} both name the column {name!r}")
 
     def _numbers(self, key: str, least: float, most: float, expected: str) -> Tensor:
-        values = self.numbers.require(self._cells(key), key, least, most, expected)
-        return torch.tensor(values, device="cpu")
+        return _tensor(self.numbers.require(self._cells(key), key, least, most, expected))
 
     def _reward(self, is_cost: bool | None) -> Tensor:
         name = self.roles["reward"]
@@ -261,45 +258,52 @@ class LogReader:
             if not SMALLEST_PROPENSITY <= self.propensity <= 1:
                 raise ValueError(f"`propensity={self.propensity}` must be {A_PROPENSITY}")
             return torch.full_like(fields["reward"], self.propensity)
-        if not self._is_estimated:
+        if not self.is_estimated:
             return None
         if fields.get("propensity_kind") == "conditional":
             raise ValueError("estimated propensities are marginal: set `propensity_kind=marginal`")
-        columns = dict(fields["contexts"].items()) | ({} if self.own else self._clocks())
+        columns = dict(fields["contexts"].items()) | self._clocks()
         time = None if fields["time"] is None else fields["time"].numpy()
         shares = estimated_propensities(fields["arm"].numpy(), _strata(fields), time, columns)
         return torch.from_numpy(shares)
 
     def _slate_fields(self, kind: str | None) -> dict[str, Any]:
-        slates, slot = self._cells("slate") if "slate" in self.roles else None, None
-        if "slot" in self.roles and self._is_exact("slot"):
-            slot, kind = self._cells("slot").fillna(0).to_numpy(), kind or "conditional"
-        elif "slot" in self.roles:
-            positions = self._numbers("slot", 0, MAX_ROWS, "a position, as 0, 1 or 2")
-            slot = positions.unique(return_inverse=True)[1].numpy()
-        return _slates(slot, slates, kind)
+        if kind not in (None, "conditional", "marginal"):
+            raise ValueError(f"`propensity_kind` must be conditional or marginal, not {kind!r:.40}")
+        if "slot" not in self.roles:
+            if "slate" in self.roles or kind is not None:
+                raise ValueError("a log of slates needs the column of positions: set `slot`")
+            return {}
+        slot = self._numbers("slot", 0, MAX_ROWS, "a position, as 0, 1 or 2")
+        slot = slot.long() if self.own else slot.unique(return_inverse=True)[1]
+        if "slate" not in self.roles:
+            if kind == "conditional":
+                raise ValueError("conditional propensities need the column that names the `slate`")
+            return {"slot": slot, "propensity_kind": "marginal"}
+        if kind is None and not self.own:
+            raise ValueError(
+                "set `propensity_kind=conditional` if a propensity is the arm's chance given the "
+                "slots above it, or `propensity_kind=marginal` if it is its chance in that position"
+            )
+        slate = _numbered(self._cells("slate"), slot.numpy())
+        return {"slot": slot, "slate": _tensor(slate), "propensity_kind": kind or "conditional"}
 
     def _context_fields(self, arm: Tensor, reward: Tensor) -> dict[str, Any]:
-        taken = {*self.roles.values(), *self.lists.get("ignore", [])}
-        own_columns = [n for n in self.frame.columns if n.startswith(self.source.context_prefix)]
-        names = [name for name in self.lists.get("context", own_columns) if name not in taken]
-        left_out = {}
-        if not self.own and "context" not in self.lists:
-            arms, rewards = arm.numpy(), reward.numpy()
-            reasons = {name: why_left_out(self.frame[name], arms, rewards) for name in names}
+        possible = [n for n in self.frame.columns if n.startswith(self.source.context_prefix)]
+        named = self.lists["context"] if self.names_context else possible
+        names, left_out = [name for name in named if name not in self.taken], {}
+        if not (self.own or self.names_context):
+            reasons = {n: why_left_out(self.frame[n], arm.numpy(), reward.numpy()) for n in names}
             left_out = {name: reason for name, reason in reasons.items() if reason}
         columns = {self._shown(n): self._typed(n) for n in names if n not in left_out}
-        text = self._shown(self.roles["text"]) if "text" in self.roles else None
-        if text is not None:
-            texts = self._cells("text")
-            columns[text] = _own_words(texts) if self.own else as_words(texts)
-        as_given = self.own and not ("context" in self.lists or any(self.lists.values()))
+        if (text := self.roles.get("text")) is not None:
+            columns[text := self._shown(text)] = self._words(self._cells("text"))
         return {
-            "contexts": frame_of(columns, self.frame.index),
+            "contexts": _frame(columns, self.frame.index),
             "text": text,
-            "vectors": self.source.known.get("vectors", False) and names == own_columns,
+            "vectors": self.source.known.get("vectors", False) and names == possible,
             "left_out": {self._shown(name): why for name, why in left_out.items()},
-            "as_given": as_given,
+            "as_given": self.own and not (self.names_context or any(self.lists.values())),
         }
 
     def _shown(self, name: str) -> str:
@@ -309,20 +313,33 @@ class LogReader:
         """Codes such as `country_id` are categories, though they are written as numbers."""
         if holds_lists(column := self.frame[name]):
             return column.where(column.notna(), None)
-        if name in self.lists.get("categories", []) or (is_identifier_name(name) and not self.own):
-            return _own_words(column) if self.own else as_words(column)
+        if name in self.lists["categories"] or (is_identifier_name(name) and not self.own):
+            return self._words(column)
         return column.astype("float64") if pd.api.types.is_numeric_dtype(column) else column
+
+    def _words(self, column: pd.Series) -> pd.Series:
+        """A bandit's strings stay as they were given."""
+        if not self.own:
+            return as_words(column)
+        cells = column.astype(object).where(column.notna(), "")
+        words = [cell if isinstance(cell, str) else without_point(cell) for cell in cells]
+        return pd.Series(words, column.index, object)
 
 
 def _as_list(names: Any) -> list[Any]:
+    if names is None:
+        return []
     return [names] if isinstance(names, str) or not np.iterable(names) else list(names)
 
 
-def _own_words(column: pd.Series) -> pd.Series:
-    """Strings stay as they were given."""
-    cells = column.astype(object).where(column.notna(), "")
-    words = [cell if isinstance(cell, str) else without_point(cell) for cell in cells]
-    return pd.Series(words, column.index, object)
+def _tensor(values: Any) -> Tensor:
+    return torch.tensor(values, device="cpu")
+
+
+def _frame(columns: dict[str, pd.Series], index: pd.Index) -> pd.DataFrame:
+    """pandas' own strings cannot hold all of Python's, so the names stay objects."""
+    frame = pd.DataFrame(dict(enumerate(columns.values())), index)
+    return frame.set_axis(pd.Index(list(columns), dtype="object"), axis=1)
 
 
 def _strata(fields: Mapping[str, Any]) -> np.ndarray:
@@ -332,18 +349,6 @@ def _strata(fields: Mapping[str, Any]) -> np.ndarray:
         return slot.numpy()
     offer = np.unique(np.packbits(fields["available"].numpy(), 1), axis=0, return_inverse=True)[1]
     return offer.ravel() * (int(slot.max()) + 1) + slot.numpy()
-
-
-def _played_arms(cells: pd.Series, exact: bool, apart: bool) -> tuple[Tensor, list[str]]:
-    """Each row's arm, `[rows]`, and the names. Unless they are `exact`, 1.0 and 2.0 are 1 and 2."""
-    if exact and cells.notna().all():
-        names = in_order(set(cells))
-        position = {name: index for index, name in enumerate(names)}
-        return torch.tensor([position[name] for name in cells], device="cpu"), names
-    words = as_words(cells)
-    if pd.Series(words.unique()).str.fullmatch(r"-?\d+(\.0)?").all():
-        words = words.str.removesuffix(".0")
-    return encode_labels(words, "arm", apart)
 
 
 def _offers(
@@ -389,44 +394,8 @@ def _offer(cell: Any, row: object, exact: bool) -> list[str]:
     return [name.strip() if isinstance(name, str) else without_point(name) for name in names]
 
 
-def _described_arms(
-    source: Any, key: str, arms: list[str], options: Mapping[str, Any]
-) -> dict[str, dict[str, Any]]:
-    """Each arm's row of a table that names it in the column `key`, as the log does."""
-    table = source if hasattr(source, "columns") else read_table(source, **options, as_text=[key])
-    key = find_column(table, key, "arm")
-    names, position = as_words(table[key]).tolist(), by_name(as_words(table[key]))
-    if len(set(names)) < len(names):
-        twice = table[key][table[key].duplicated()].iloc[0]
-        raise ValueError(f"the table of `arm_features` has two rows for the arm {twice!r:.40}")
-    if missing := [name for name in arms if name not in position]:
-        raise ValueError(f"the table of `arm_features` has no row for the arm {missing[0]!r:.40}")
-    rows: list[Any] = table.drop(columns=key).to_dict("records")
-    return {name: rows[position[name]] for name in arms}
-
-
-def _slates(slot: np.ndarray | None, slates: pd.Series | None, kind: str | None) -> dict[str, Any]:
-    """`slot` counts from 0. A row with no slate's name is a slate of its own."""
-    if kind not in (None, *KINDS):
-        raise ValueError(f"`propensity_kind` must be conditional or marginal, not {kind!r:.40}")
-    if slot is None:
-        if slates is not None or kind is not None:
-            raise ValueError("a log of slates needs the column of each row's position: set `slot`")
-        return {}
-    fields = {"slot": torch.tensor(slot, device="cpu").long(), "propensity_kind": kind}
-    if slates is None:
-        if kind == "conditional":
-            raise ValueError("conditional propensities need the column that names the `slate`")
-        return fields | {"propensity_kind": "marginal"}
-    if kind is None:
-        raise ValueError(
-            "set `propensity_kind=conditional` if a propensity is the arm's chance given the "
-            "slots above it, or `propensity_kind=marginal` if it is its chance in that position"
-        )
-    return fields | {"slate": torch.from_numpy(_numbered(slates, slot))}
-
-
 def _numbered(slates: pd.Series, slot: np.ndarray) -> np.ndarray:
+    """A row with no slate's name is a slate of its own."""
     names = as_words(slates)
     codes = pd.factorize(names.mask(names == ""))[0].astype(np.int64)
     codes[codes < 0] = codes.max() + 1 + np.arange((codes < 0).sum())

@@ -138,10 +138,6 @@ class Log:
             )
         return self.propensity
 
-    def inputs(self) -> Contexts:
-        """What feature maps are given: a table's columns encoded, and vectors as they are."""
-        return Pipeline(linear_maps(), Preparation(), self.text).fit(self._batch())
-
     def features(
         self,
         maps: Mapping[str, Any] | None = None,

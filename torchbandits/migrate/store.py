@@ -3,10 +3,7 @@
 import json
 from collections.abc import Callable
 
-import sqlalchemy as sql
-
-from torchbandits.data.journal.entries import BUDGET
-from torchbandits.data.journal.journal import ABOUT, JOURNAL, PART, SNAPSHOTS, TABLES, Journal
+from torchbandits.data.journal import ABOUT, BUDGET, JOURNAL, PART, SNAPSHOTS, Journal
 from torchbandits.migrate.bandit import plain_numbers
 
 
@@ -15,22 +12,18 @@ def upgrade(journal: Journal, check: Callable[[], object]) -> None:
 
     If `check` raises, as for a worker that does not match, the store stays as it was.
     """
-    with journal.transaction(seconds=3_600), journal.database.connected() as connection:
-        if connection.scalar(sql.select(ABOUT.c.format)) != 1:  # another worker was quicker
-            return
-        state = SNAPSHOTS.c.state
-        position, size = connection.execute(
-            sql.select(SNAPSHOTS.c.position, sql.func.length(state))
-        ).one()
-        parts = (sql.select(sql.func.substr(state, at + 1, PART)) for at in range(0, size, PART))
-        snapshot = b"".join(connection.execute(part).scalar_one() for part in parts)
-        SNAPSHOTS.drop(connection)
-        TABLES.create_all(connection)
+    run = journal.run
+    with journal.transaction(seconds=3_600):
+        if not run(f"UPDATE {ABOUT} SET format = 2 WHERE format = 1 RETURNING format"):
+            return  # another worker was quicker
+        ((position, size),) = run(f"SELECT position, length(state) FROM {SNAPSHOTS}")
+        part = f"SELECT substr(state, ?, ?) FROM {SNAPSHOTS}"
+        snapshot = b"".join(run(part, start + 1, PART)[0][0] for start in range(0, size, PART))
+        run(f"DROP TABLE {SNAPSHOTS}")
+        journal.create_tables()
         journal.put_snapshot(position, snapshot)
-        unread = JOURNAL.select().where(JOURNAL.c.kind == BUDGET, JOURNAL.c.position > position)
-        for row in connection.execute(unread).all():
-            record = json.dumps(plain_numbers(json.loads(row.record), row.arrays))
-            this = JOURNAL.update().where(JOURNAL.c.position == row.position)
-            connection.execute(this.values(record=record, arrays=None))
-        connection.execute(ABOUT.update().values(format=2))
+        unread = f"SELECT position, record, arrays FROM {JOURNAL} WHERE kind = ? AND position > ?"
+        for at, packed, arrays in run(unread, BUDGET, position):
+            record = json.dumps(plain_numbers(json.loads(packed), arrays))
+            run(f"UPDATE {JOURNAL} SET record = ?, arrays = NULL WHERE position = ?", record, at)
         check()

@@ -1,1 +1,0 @@
-"""The database behind `Bandit(store=…)`. Only `entries` loads without SQLAlchemy."""
