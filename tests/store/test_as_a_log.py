@@ -43,7 +43,7 @@ def test_any_context_and_arm_come_back_as_given(address):
     entries = store._entries_of(written, 0)
     with journal.transaction():
         journal.append(0, entries + [Entry(REWARD, 0, entry.id, 0.1) for entry in entries])
-    contents = [entry.contents() for entry in journal.read(1).values()][: len(written)]
+    contents = [Entry(*row[1:-1]).contents() for row in journal.read(1)][: len(written)]
     replayed = [Ticket.of(record | {"id": "", "time": 0}, codec, ()) for record, codec in contents]
     for ticket, again, row in zip(written, replayed, read_store(address).rows, strict=True):
         for found in again.context, row.context:

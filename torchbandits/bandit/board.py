@@ -10,7 +10,7 @@ from torchbandits.bandit.decisions import Decision
 from torchbandits.bandit.inputs import Arm
 from torchbandits.bandit.learner import Event, Learner
 from torchbandits.bandit.pending import Outcome
-from torchbandits.data.journal.entries import CORRECTION
+from torchbandits.data.journal import CORRECTION
 
 CHART_EVERY = 50  # rewards, or decisions
 FLUSH_SECONDS = 5

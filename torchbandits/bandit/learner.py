@@ -26,7 +26,7 @@ from torchbandits.bandit.settings import Settings
 from torchbandits.bandit.spending import Spending
 from torchbandits.bandit.timing import Patience
 from torchbandits.data.codec import Context
-from torchbandits.data.journal.entries import CORRECTION, DROP, EXPIRY, REWARD
+from torchbandits.data.journal import CORRECTION, DROP, EXPIRY, REWARD
 from torchbandits.policies.budget import Pacer
 from torchbandits.randomness import Randomness, seeded_generator
 

@@ -12,7 +12,7 @@ from typing import Any
 from torchbandits.bandit.inputs import Arm, Names
 from torchbandits.bandit.timing import Ages, Patience, Timing
 from torchbandits.data.codec import Context, ContextCodec
-from torchbandits.data.journal.entries import DROP, EXPIRY, REWARD
+from torchbandits.data.journal import DROP, EXPIRY, REWARD
 
 MOST_PENDING = 1_000_000  # unless the user has set a window or a limit
 KEPT, KEPT_BYTES = 4_096, 2**25  # limits on the latest decisions whose features are kept

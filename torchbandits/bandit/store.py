@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import secrets
+import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -28,7 +29,6 @@ from torchbandits.data.journal import (
     EXPIRY,
     FORMAT,
     PAGE,
-    REWARD,
     STATE,
     Entry,
     Journal,
@@ -39,11 +39,12 @@ from torchbandits.policies.budget import Pacer
 SNAPSHOT_EVERY = 4_096  # entries, or a multiple while many decisions are pending
 FOR_AN_ENTRY = 16  # arms or pending decisions, that add as much to a snapshot's cost as one entry
 TIDY_SECONDS = 1.0  # between a worker's tries to expire decisions and to move arrivals
+FRESH_SECONDS = 0.02  # since a worker has followed, after which it does so before it locks
 MOST_ARRIVALS = 1_000  # that a worker leaves, if no reward comes to move them
 # How much longer than a usual call these may hold the lock. Training a learned map is a change.
 SECONDS_FOR_A_REWARD, SECONDS_FOR_A_CHANGE = 0.1, 3_600
 
-_REPLAYED = (Ticket, Outcome, ArmChange, Pacer)  # after any other event, workers load the snapshot
+_REPLAYED = {Ticket, Outcome, ArmChange, Pacer}  # after any other event, workers load the snapshot
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -71,7 +72,7 @@ class Store:
         self.mark: tuple[Any, ...] | None = None
         self.unwritten: list[Entry] = []  # of the present transaction
         self.listener: Callable[[Sequence[Event], Learner], None] | None = None
-        self.tidied, self.arrivals = -math.inf, 0
+        self.followed, self.tidied, self.arrivals = -math.inf, -math.inf, 0
         self.renew_randomness()
         try:
             self._open(_digest(learner.source.arms.names))
@@ -82,8 +83,7 @@ class Store:
     def _open(self, arms: str) -> None:
         journal, pending = self.journal, self.learner.pending
         if journal.about() is None:
-            ends = [Outcome(REWARD, h.ticket.id, h.time, h.reward) for h in pending.rewards()]
-            entries = _entries_of([*pending.tickets(), *ends], 0)
+            entries = _entries_of([*pending.tickets(), *pending.rewards()], 0)
             entries.append(Entry(STATE, journal.now()))
             journal.create(arms, entries, saving.snapshot(self.learner))
         format, first_arms = journal.about() or (FORMAT, arms)
@@ -105,6 +105,7 @@ class Store:
         self.learner.is_following = True
         while not self._follow():
             pass
+        self.followed = time.monotonic()
         if with_arrivals and self.journal.has_arrivals():
             self._commit()
         return self.learner
@@ -142,11 +143,9 @@ class Store:
         def heard(learner: Learner, now: float) -> list[Outcome]:
             return learner.outcomes(calls, now, skips_unknown, self._is_correction)
 
-        self.current()  # so that little is left to follow under the lock
         return len(self._commit(Learner.overdue, heard, seconds=SECONDS_FOR_A_REWARD * len(calls)))
 
     def change(self, make: Make) -> Sequence[Event]:
-        self.current()
         return self._commit(make, seconds=SECONDS_FOR_A_CHANGE)
 
     def has_added(self, name: str, module: Any) -> bool:
@@ -193,18 +192,18 @@ class Store:
         """Take a step toward the journal's end, and say whether that has been reached."""
         if self.is_stale and not self._load():
             return False
-        journal, page = self.journal, self.journal.read(self.position)
-        is_last = len(page) < PAGE
+        journal, rows = self.journal, self.journal.read(self.position)
+        is_last = len(rows) < PAGE
         # A database that was restored from a backup has no entry here, or another.
-        mark = page.pop(self.position)[:3] if self.position in page else None
-        if self.mark not in (None, mark):
+        mark = rows.pop(0)[1:4] if rows and rows[0][0] == self.position else None
+        if mark != self.mark and self.mark is not None:
             self.is_stale = True
             return False
-        if not page:
+        if not rows:
             self.mark = mark
             return True
-        self.is_stale, last = True, max(page)
-        if last > self.position + len(page) or any(e.kind == STATE for e in page.values()):
+        self.is_stale, last, entries = True, rows[-1][0], [Entry(*row[1:-1]) for row in rows]
+        if last > self.position + len(rows) or any(entry.kind == STATE for entry in entries):
             if journal.snapshot_position() <= self.position:
                 raise ValueError(
                     f"the store {journal.name} is damaged: it lacks entries after {self.position}"
@@ -212,8 +211,8 @@ class Store:
             return False
         if not is_last and journal.snapshot_position() > last:
             return False
-        self._apply([self._event_of(entry) for entry in page.values()])
-        self.position, self.mark, self.is_stale = last, page[last][:3], False
+        self._apply([self._event_of(entry) for entry in entries])
+        self.position, self.mark, self.is_stale = last, entries[-1][:3], False
         return is_last
 
     def _load(self) -> bool:
@@ -259,6 +258,8 @@ class Store:
         Returns the last step's events. The steps before one that is refused are committed too.
         """
         journal, refusal = self.journal, None
+        if self.is_stale or time.monotonic() > self.followed + FRESH_SECONDS:
+            self.current()  # so that little is left to follow under the lock
         events: Sequence[Event] = ()
         seconds += SECONDS_FOR_A_CHANGE * bool(self.learner.source.model.trained_maps)
         with journal.transaction(lock, seconds) as is_locked:
@@ -266,18 +267,19 @@ class Store:
                 return events
             learner, now = self.current(), journal.now()
             start, stage, self.unwritten = self.position, learner.stage, []
-            learner.is_following, is_rebuilt = False, False
-            self._record([self._event_of(entry) for entry in journal.take_arrivals()], now)
+            learner.is_following = False
+            if journal.takes_arrivals:
+                self._record([self._event_of(entry) for entry in journal.take_arrivals()], now)
             try:
                 for make in steps:
                     self._record(events := make(learner, now), now)
-                    is_rebuilt |= not all(isinstance(each, _REPLAYED) for each in events)
             except ValueError as error:
                 if learner.unfinished is not None:
                     raise
                 refusal = error
-            self._record(learner.overdue(None), now)
-            if is_rebuilt or stage != learner.stage:
+            if learner.is_crowded():
+                self._record(learner.overdue(None), now)
+            if stage != learner.stage or not _REPLAYED.issuperset(map(type, events)):
                 self.unwritten.append(Entry(STATE, now))
                 journal.put_snapshot(self.position + len(self.unwritten), saving.snapshot(learner))
             self._flush()
@@ -325,7 +327,7 @@ class Store:
         try:
             snapshot = saving.snapshot(self.learner)
             with self.journal.transaction():
-                if self.journal.read(self.position).get(self.position, ())[:3] == self.mark:
+                if [row[1:4] for row in self.journal.read(self.position)[:1]] == [self.mark]:
                     self.journal.put_snapshot(self.position, snapshot)
         except (StoreError, ValueError) as error:  # the call itself is committed
             warnings.warn(f"no snapshot was written: {error}", stacklevel=2)

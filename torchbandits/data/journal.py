@@ -59,6 +59,8 @@ class Journal:
         self.transaction = database.transaction
         self.takes_arrivals = not isinstance(database, SQLite)  # it has one writer at a time anyway
         self.ahead: float | None = None  # the server's clock, less this machine's steady one
+        self.page = f"SELECT position, {ENTRY}, {database.CLOCK} FROM {JOURNAL} "
+        self.page += "WHERE position >= ? ORDER BY position LIMIT ?"
 
     def about(self) -> tuple[int, str] | None:
         """The format and the digest that `create` was given, or None if there is no store."""
@@ -99,14 +101,12 @@ class Journal:
         """By the database's clock, as it stood at the last read."""
         return time.time() if self.ahead is None else self.ahead + time.monotonic()
 
-    def read(self, first: int) -> dict[int, Entry]:
-        """The entries from that position on, `PAGE` at most, by their positions."""
-        columns = f"position, {ENTRY}, {self.database.CLOCK}"
-        wanted = f"position >= ? ORDER BY position LIMIT {PAGE}"
-        rows = self.run(f"SELECT {columns} FROM {JOURNAL} WHERE {wanted}", first)
+    def read(self, first: int) -> list[Any]:
+        """From that position on, `PAGE` rows at most: a position, an entry's fields, the clock."""
+        rows = self.run(self.page, first, PAGE)
         if rows and rows[-1][-1] is not None:
             self.ahead = rows[-1][-1] - time.monotonic()
-        return {row[0]: Entry._make(row[1:-1]) for row in rows}
+        return rows
 
     def append(self, last: int, entries: Sequence[Entry]) -> None:
         """Under the lock, after the entry at `last`."""
@@ -122,7 +122,7 @@ class Journal:
 
     def take_arrivals(self) -> list[Entry]:
         """Under the lock. The caller appends them."""
-        rows = self.run(f"DELETE FROM {ARRIVALS} RETURNING *") if self.takes_arrivals else []
+        rows = self.run(f"DELETE FROM {ARRIVALS} RETURNING *")
         return [Entry(*row[1:]) for row in sorted(rows)]
 
     def entries_of(self, ids: Sequence[str]) -> Iterator[Entry]:
