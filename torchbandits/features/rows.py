@@ -106,8 +106,8 @@ class RowEncoder(nn.Module):
         recipe = recipe or Recipe()
         self.constants = recipe.resolve("rows", RowConstants())
         self.reader = recipe.resolve("cells", CellReader())
-        self.text, self.scaled = text, scaled
-        self.layout, self.late = ColumnLayout(), LateColumns() if late else None
+        self.text, self.scaled, self.takes_late = text, scaled, late
+        self.layout, self.late = ColumnLayout(), LateColumns()
         self.scale, self.late_scale = Standardise().double(), Standardise().double()
         use_recipe(self, recipe)
 
@@ -176,7 +176,7 @@ class RowEncoder(nn.Module):
         if with_raw and self.scaled and vectors is not None and given.size:
             raw = vectors.copy()
             raw[:, : given.shape[1]] = np.where(np.isnan(given), 0, given.clip(-1e30, 1e30))
-        late = self._late_vectors(columns, len(rows)) if self.late and self.late.width else None
+        late = self._late_vectors(columns, len(rows)) if self.late.width else None
         return vectors, texts, late, raw
 
     def copied(self) -> Self:
@@ -184,7 +184,7 @@ class RowEncoder(nn.Module):
         other = _shallow(self)
         other.scale, other.late_scale = _shallow(self.scale), _shallow(self.late_scale)
         other.layout = ColumnLayout(**_copied_fields(self.layout))
-        other.late = self.late and LateColumns(**_copied_fields(self.late))
+        other.late = LateColumns(**_copied_fields(self.late))
         return other
 
     def review(self, rows: Any) -> bool:
@@ -192,15 +192,15 @@ class RowEncoder(nn.Module):
         columns, _ = self._columns(rows)
         numbers = as_numbers(columns, self.layout.numeric, len(rows))
         changed = self.scale.review(torch.from_numpy(numbers))
-        if self.late is not None:
+        if self.takes_late:
             self._find_texts(columns)
-            changed |= self._place(self.late, columns, len(rows))
+            changed |= self._place(columns, len(rows))
         return changed
 
     def stored(self) -> Tensors:
-        scales = {"scale/": self.scale, "late_scale/": self.late_scale}
-        tensors = {k: v for name, s in scales.items() for k, v in prefixed(name, stored(s)).items()}
-        return tensors | {"layout": self.get_extra_state()}
+        scales = prefixed("scale/", stored(self.scale))
+        scales |= prefixed("late_scale/", stored(self.late_scale))
+        return scales | {"layout": self.get_extra_state()}
 
     def restore(self, tensors: Tensors) -> None:
         self.set_extra_state(tensors["layout"])
@@ -209,12 +209,11 @@ class RowEncoder(nn.Module):
             restore(self.late_scale, late_scale)
 
     def get_extra_state(self) -> Tensor:
-        return json_tensor({"columns": vars(self.layout), "late": self.late and vars(self.late)})
+        return json_tensor({"columns": vars(self.layout), "late": vars(self.late)})
 
     def set_extra_state(self, state: Tensor) -> None:
         found = tensor_json(state)
-        self.layout = ColumnLayout(**found["columns"])
-        self.late = self.late and LateColumns(**found["late"] or {})
+        self.layout, self.late = ColumnLayout(**found["columns"]), LateColumns(**found["late"])
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         return self  # rows are encoded on the CPU, whatever the bank's device and dtype
@@ -230,7 +229,7 @@ class RowEncoder(nn.Module):
 
     def _first_columns(self, rows: Any) -> Columns:
         """Without nested fields that only one of many rows has, since their keys may be ids."""
-        self.layout, self.late = ColumnLayout(), self.late and LateColumns()
+        self.layout, self.late = ColumnLayout(), LateColumns()
         columns, _ = self._columns(rows)
         columns = {name: column for name, column in columns.items() if _recurs(name, column)}
         self._find_texts(columns)
@@ -280,23 +279,24 @@ class RowEncoder(nn.Module):
 
     def _settled(self, columns: Columns, numbers: ndarray) -> Self:
         self.scale.fit(torch.from_numpy(numbers))
-        if self.late is not None:
-            self._place(self.late, columns, len(numbers))
+        if self.takes_late:
+            self._place(columns, len(numbers))
             self.late.counts.clear()  # or a row of the sample would count twice when it came
         return self
 
     # Places for what comes late
 
-    def _place(self, late: LateColumns, columns: Columns, count: int) -> bool:
+    def _place(self, columns: Columns, count: int) -> bool:
         """Give a free slot or a late place to what has none. Says if anything changed."""
-        before, numeric, changed = late.used, {*self.layout.numeric, *late.numbers}, False
+        late, changed = self.late, False
+        before, numeric = late.used, {*self.layout.numeric, *late.numbers}
         for name, column in columns.items():
             if name not in numeric and (cells.is_blank(column) or not _recurs(name, column)):
                 continue
             if name not in numeric and self.reader.holds_numbers(column):
                 numeric.add(name)
-                self._place_number(late, name)
-            changed |= self._place_values(late, name, cells.values_in(column, name in numeric))
+                self._place_number(name)
+            changed |= self._place_values(name, cells.values_in(column, name in numeric))
         for counted in late.counts, late.variety:
             for oldest in list(counted)[: -self.constants.most_counted]:
                 del counted[oldest]
@@ -307,7 +307,8 @@ class RowEncoder(nn.Module):
             late.width = max(4, min(power, -(-late.used // step) * step))
         return changed or late.used > before
 
-    def _place_number(self, late: LateColumns, name: str) -> None:
+    def _place_number(self, name: str) -> None:
+        late = self.late
         if not late.numbers:  # every place starts quiet
             self.late_scale.fit(torch.from_numpy(self._late_numbers({}, 1)))
         free = self.constants.most_late_numbers - len(late.numbers)
@@ -317,9 +318,9 @@ class RowEncoder(nn.Module):
         else:
             self._leave_out([_source(name)], "some of its numbers came too late to find room")
 
-    def _place_values(self, late: LateColumns, name: str, values: list[str]) -> bool:
+    def _place_values(self, name: str, values: list[str]) -> bool:
         """A value gets a place when it has come twice, or often if its column has very many."""
-        constants, changed = self.constants, False
+        constants, late, changed = self.constants, self.late, False
         early, placed = self.layout.places.get(name, {}), late.places.get(name, {})
         counts = {value_key(name, value): n for value, n in Counter(values).most_common()}
         if not (counts := {k: n for k, n in counts.items() if k not in early and k not in placed}):
@@ -333,7 +334,7 @@ class RowEncoder(nn.Module):
                 late.counts[key] = count
             elif has_slot:
                 early[key], changed = len(early), True
-            elif self._has_room(late, name):
+            elif self._has_room(name):
                 late.places.setdefault(name, placed)[key], late.used = late.used, late.used + 1
             elif not name.endswith(WORDS):
                 self._leave_out([name], "some of its values, since it has used its share of room")
@@ -341,10 +342,11 @@ class RowEncoder(nn.Module):
             self._leave_out([name])
         return changed
 
-    def _has_room(self, late: LateColumns, name: str) -> bool:
+    def _has_room(self, name: str) -> bool:
         """No column can take all that is free, and so none crowds out another."""
-        constants, free = self.constants, self.constants.most_late - late.used
-        held = sum(len(each) for n, each in late.places.items() if _source(n) == _source(name))
+        constants, places = self.constants, self.late.places.items()
+        held = sum(len(each) for other, each in places if _source(other) == _source(name))
+        free = constants.most_late - self.late.used
         if held < constants.first_few:
             return free > 0
         return held < constants.most_of_free * (free - constants.reserved)
@@ -367,7 +369,7 @@ class RowEncoder(nn.Module):
         return encoded
 
     def _late_vectors(self, columns: Columns, count: int) -> ndarray:
-        late = self.late or LateColumns()
+        late = self.late
         encoded = np.zeros((count, max(late.used, late.width)), dtype=np.float32)
         if late.numbers:
             numbers = self._late_numbers(columns, count)
@@ -379,9 +381,9 @@ class RowEncoder(nn.Module):
         return encoded[:, : late.width]
 
     def _late_numbers(self, columns: Columns, count: int) -> ndarray:
-        names = list(self.late.numbers) if self.late else []
+        """`[count, most_late_numbers]`, with NaN in the places that are free."""
         numbers = np.full((count, self.constants.most_late_numbers), np.nan)
-        numbers[:, : len(names)] = as_numbers(columns, names, count)
+        numbers[:, : len(self.late.numbers)] = as_numbers(columns, list(self.late.numbers), count)
         return numbers
 
 
@@ -458,20 +460,19 @@ class HashedRows(NamedTuple):
         encoded, reader = np.empty((len(rows), self.width), dtype), CellReader(**self.reading)
         with np.errstate(over="ignore"):  # the caller refuses what is not finite
             for target, row in zip(encoded, rows, strict=True):
-                flat = dict(part for entry in row.items() for part in reader.parts(*entry))
-                for name in self.texts:
-                    flat[name + WORDS] = reader.words(flat.get(name))
-                target[:] = self._vector(flat)
+                target[:] = self._vector(row, reader)
         return encoded
 
-    def _vector(self, row: dict[str, Any]) -> list[float]:
+    def _vector(self, row: dict[str, Any], reader: CellReader) -> list[float]:
+        flat = dict(part for entry in row.items() for part in reader.parts(*entry))
+        flat |= {name + WORDS: reader.words(flat.get(name)) for name in self.texts}
         numbers, slots, marked = [], [0.0] * self.slots, []
         for name, centre in self.centres.items():
-            number = cells.as_number(row.get(name))
+            number = cells.as_number(cell := flat.pop(name, None))
             numbers.append(0.0 if math.isnan(number) else number - centre)
-            marked += [(name, cells.as_word(row.get(name)), 1.0)] if math.isnan(number) else []
-        for name, cell in row.items():
-            if cell is None or name in self.centres or name in self.ignored:
+            marked += [(name, cells.as_word(cell), 1.0)] if math.isnan(number) else []
+        for name, cell in flat.items():
+            if cell is None or name in self.ignored:
                 continue
             if isinstance(cell, str | tuple):
                 values = cell if isinstance(cell, tuple) else (cell.strip(),)

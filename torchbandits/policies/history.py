@@ -12,7 +12,6 @@ from torchbandits.reindexing import Change, Reindex
 from torchbandits.state import Stateful, Tensors
 
 FIRST_ROOM, GROWTH = 64, 1.25
-BLOCK = 1_024  # rows whose features are computed at a time
 
 
 class Rows(NamedTuple):

@@ -1,12 +1,9 @@
 """Feature maps that are trained on the rewards, in competition with the fixed ones."""
 
-import copy
-import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any, Self
+from functools import cached_property
+from typing import Any
 from urllib.parse import quote
 
 import torch
@@ -14,37 +11,15 @@ from numpy import ndarray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchbandits.features.maps.learned import (
-    ACTIONS,
-    INPUTS,
-    LearnedMap,
-    feeds_a_network,
-    linear_or_first,
-)
-from torchbandits.policies.base import (
-    SPREAD,
-    Answer,
-    Compare,
-    HostAnswer,
-    OneRun,
-    Policy,
-    Records,
-    Round,
-)
-from torchbandits.policies.history import BLOCK, History, Rows
+from torchbandits.features.maps.learned import LearnedMap, feeds_a_network
+from torchbandits.policies.base import Answer, Compare, HostAnswer, OneRun, Policy, Records, Round
+from torchbandits.policies.history import History, Rows
 from torchbandits.policies.selection import Evidence
-from torchbandits.policies.training import (
-    RewardNetworks,
-    Start,
-    Train,
-    Trained,
-    Training,
-    train_in_torch,
-)
+from torchbandits.policies.training import Start, Train, TrainedMap, train_in_torch
 from torchbandits.problem import LastOffer, Layout, Offer, Problem
-from torchbandits.randomness import continue_streams, seeded_generator
-from torchbandits.reindexing import Change, inherit_state
-from torchbandits.state import Stateful, Tensors, restore, stored, under, uninterrupted
+from torchbandits.randomness import continue_streams
+from torchbandits.reindexing import Change
+from torchbandits.state import Tensors, restore, stored, under, uninterrupted
 
 
 class WithLearnedMaps(Policy):
@@ -206,7 +181,7 @@ class WithLearnedMaps(Policy):
         return torch.cat([*parts, fixed.new_zeros(*parts[0].shape[:2], zeros)], -1)
 
     @torch.no_grad()
-    def _relearn(self, changed: Sequence["TrainedMap"]) -> None:
+    def _relearn(self, changed: Sequence[TrainedMap]) -> None:
         self.drop_views()
         if self.fixed_history is not None:
             self._rebuild(self.fixed_history)
@@ -288,170 +263,11 @@ def _rounds(rows: Rows, policy: Policy) -> Iterator[Round]:
         yield offer, arm, reward.to(policy.reward_dtype)
 
 
-def _built(name: str, *arguments: Any) -> "TrainedMap":
+def _built(name: str, *arguments: Any) -> TrainedMap:
     try:
         return TrainedMap(name, *arguments)
     except (ValueError, TypeError) as error:
         raise ValueError(f"learned map {name!r}: {error}") from error
-
-
-class TrainedMap(Stateful):
-    """Training begins when `seen` rewards reach `due`, on the `taken` rows of the history.
-
-    Its outcome takes effect at once. With a `background` to start it in, that is `options.delay`
-    rewards later, so the time that it takes changes no decision.
-    """
-
-    counters = ("seen", "due", "began", "taken", "learned")
-    losses: Tensor  # in training and in validation, `[2, runs]`
-
-    def __init__(
-        self,
-        name: str,
-        learned: LearnedMap,
-        problem: Problem,
-        train: Train,
-        background: Start | None = None,
-    ) -> None:
-        super().__init__()
-        self.name, self.problem, self.options = name, problem, learned.options(name, problem.recipe)
-        if learned.inputs is None:
-            learned = replace(learned, inputs=self.options.inputs)
-        self.train_networks, self.background = train, background
-        self.source = Source(problem.layout, name, learned)
-        self.networks = RewardNetworks(name, learned, self.source.sizes, problem).eval()
-        self.width = self.networks.width + problem.layout.shared
-        self.history = History(problem, self.source.inputs + problem.layout.shared)
-        losses = torch.zeros(2, problem.runs, dtype=problem.dtype, device="cpu")
-        self.register_buffer("losses", losses)
-        self.seen, self.due, self.taken = 0, self.options.first_refresh, 0
-        self.began = self.learned = 0  # `seen` as the last training began, and the last to end
-        self._outcome: Callable[[], Trained] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy holds no thread, and so starts an unfinished training again."""
-        return super().__getstate__() | {"_outcome": None}
-
-    def train(self, mode: bool = True) -> Self:
-        """A parent's `train()` must not turn dropout on."""
-        return self
-
-    def features(self, inputs: Tensor) -> Tensor:
-        """From `source`'s columns: `[runs or 1, batch, columns]` -> `[runs, batch, width]`."""
-        inputs, count = inputs.expand(self.problem.runs, -1, -1), self.source.inputs
-        with torch.set_grad_enabled(inputs.requires_grad):
-            features = self.networks.features(inputs[..., :count])
-        if not features.is_cpu:  # looking would wait for the device; training reports the fault
-            features = features.nan_to_num(0, 0, 0)
-        elif not math.isfinite(features.detach().sum()):
-            self._warn("gave NaN or infinity, which count as 0")
-            features = features.nan_to_num(0, 0, 0)
-        shared = inputs[..., count:]
-        return torch.cat([features, shared], -1) if shared.numel() else features
-
-    def past(self) -> Rows:
-        """The history, with the features that the networks give now."""
-        rows = self.history.rows
-        if not rows.size:
-            return rows._replace(columns=rows.columns.new_zeros(*rows.arms.shape, self.width))
-        blocks = [self.features(block) for block in rows.columns.split(BLOCK, 1)]
-        return rows._replace(columns=torch.cat(blocks, 1))
-
-    def remember(self, columns: Tensor, arm: Tensor, reward: Tensor) -> None:
-        """Store a round that the policy has been scored on. `columns` is the played arms'."""
-        self.history.append(self.source(columns), arm, reward)
-        self.seen += 1
-
-    def refresh(self) -> bool:
-        """Do what is due after a reward. Says whether the weights have changed."""
-        if self.began == self.learned:
-            if self.seen < self.due:
-                return False
-            self.history.keep_last(self.options.memory)
-            self.began, self.taken = self.seen, self.history.size
-            self.due = self.seen + math.ceil(self.taken * self.options.growth) - self.taken
-        self._outcome = self._outcome or self._start()  # a saved state holds no thread
-        delay = 0 if self.background is None else self.options.delay
-        if self.seen < min(self.began + delay, self.due - 1):
-            return False
-        trained = self._outcome()
-        self.networks, self.learned, self._outcome = trained.networks, self.began, None
-        self.losses = torch.stack([trained.training_loss, trained.validation_loss])
-        if trained.fault is not None:
-            self._warn(f"{trained.fault} after {self.began:,} rewards: it keeps its last weights")
-        return True
-
-    def inherit(self, old: Self, change: Change) -> None:
-        """A training that was under way begins again, on the arms that there are now."""
-        inherit_state(self, old, change)
-        self.taken = old.history.carried(old.history.rows.at(slice(old.taken)), change.arms).size
-        if not self.taken:
-            self.began = self.learned
-
-    def diagnostics(self) -> dict[str, Tensor]:
-        if not (self.taken and self.learned):
-            return {}
-        tags = f"learned/{self.name}/training_loss", f"learned/{self.name}/validation_loss"
-        return dict(zip(tags, self.losses, strict=True))
-
-    def _start(self) -> Callable[[], Trained]:
-        columns, arms, rewards = self.history.rows.at(slice(self.taken))
-        if self.problem.reward == "real":  # in standard units, whatever their own
-            spread, mean = torch.std_mean(rewards, -1, correction=0, keepdim=True)
-            rewards = (rewards - mean) * SPREAD / spread.where(spread > 0, 1)
-        rows = Rows(columns[..., : self.source.inputs], arms, rewards.to(columns))
-        generator = seeded_generator(self.problem.seed, f"{self.name}/at {self.began}")
-        with torch.inference_mode(False):
-            networks = copy.deepcopy(self.networks)
-        training = Training(networks, rows, self.began - self.learned, self.options, generator)
-        if self.background is None:
-            return partial(training.run, self.train_networks)
-        return self.background(training, self.train_networks)
-
-    def _warn(self, fault: str) -> None:
-        warnings.warn(f"learned map {self.name!r} {fault}", stacklevel=2)
-
-
-class Source(nn.Module):
-    """Reads a network's `inputs` from a bank's columns, followed by those that all maps share.
-
-    `names` are the maps that it reads, one for each of the network's arguments, of these `sizes`.
-    """
-
-    picked: Tensor
-    divisors: Tensor | None  # the column of each input's constant, which was 1 before any scaling
-
-    def __init__(self, layout: Layout, name: str, learned: LearnedMap) -> None:
-        super().__init__()
-        self.names = source_names(layout.names, name, learned)
-        rows = [row[row >= 0] for row in (layout.index[layout.position(n)] for n in self.names)]
-        own, divisors = [row[: len(row) - layout.shared] for row in rows], None
-        shared = rows[0][len(own[0]) :]
-        if feeds_a_network(self.names[0]):
-            divisors = torch.cat([row[-1].repeat(len(row) - 1) for row in own])
-            own = [row[:-1] for row in own]
-        self.sizes = [len(row) for row in own]
-        self.inputs = sum(self.sizes)
-        self.register_buffer("picked", torch.cat([*own, shared]), persistent=False)
-        self.register_buffer("divisors", divisors, persistent=False)
-
-    def forward(self, columns: Tensor) -> Tensor:
-        """`[..., bank's columns]` -> `[..., inputs + shared]`"""
-        picked = columns.index_select(-1, self.picked)
-        if self.divisors is not None:
-            picked[..., : self.inputs] /= columns.index_select(-1, self.divisors)
-        return picked
-
-
-def source_names(names: Sequence[str], name: str, learned: LearnedMap) -> list[str]:
-    """Which of the maps `names` the learned map `name` reads."""
-    if isinstance(learned.inputs, str | int):
-        return [str(learned.inputs)]
-    if own := [name + suffix for suffix in (INPUTS, ACTIONS) if name + suffix in names]:
-        return own
-    if learned.inputs is not None:
-        raise ValueError("nothing evaluates its inputs: pass the features through split_learned")
-    return [linear_or_first([each for each in names if not feeds_a_network(each)])]
 
 
 def _joined_problem(problem: Problem, widths: Mapping[str, int]) -> tuple[Problem, Tensor]:
