@@ -31,7 +31,7 @@ from torchbandits.features.maps.learned import (
 )
 from torchbandits.features.maps.steps import Constant, Step
 from torchbandits.features.pipeline import Modules
-from torchbandits.policies.learned import source_names
+from torchbandits.policies.training import source_names
 from torchbandits.recipe import Recipe
 
 SAMPLE = 1_024  # numbers of each tensor that are compared, at most
