@@ -61,6 +61,7 @@ class Processes(Stacked):
     A `budget` of 0 rows keeps linear processes in ridge's form. `size` is the budget, or 1 + width.
     """
 
+    runs: Tensor  # 0, 1, 2, …
     columns: Tensor  # where each model's features lie, `[models, width]`
     offsets: Tensor  # θ₀, `[models or 0, groups, width]`
     rates: Tensor  # `[models]`
@@ -88,11 +89,8 @@ class Processes(Stacked):
         offsets: Tensor | None = None,
     ) -> None:
         super().__init__()
-        self.covariances, self.family, self.per_arm = (
-            covariances,
-            covariances[0].family(),
-            bool(arms),
-        )
+        self.covariances, self.family = covariances, covariances[0].family()
+        self.per_arm = bool(arms)
         (models, width), like = columns.shape, torch.empty(0, dtype=dtype, device="cpu")
         starts = [0, *accumulate(len(each.priors) for each in covariances)]
         self.parts = [*map(slice, starts, starts[1:])]
@@ -108,7 +106,7 @@ class Processes(Stacked):
             priors=like.new_tensor([prior for each in covariances for prior in each.priors]),
             floors=like.new_tensor([floor for each in covariances for floor in each.floors]),
         )
-        scales = max(width, 1) ** (self.powers / 2 - 1)
+        scales = max(width, 1) ** (self.powers / 2 - 1)  # 1/√width for absolute differences
         self.register_buffer("scales", scales[:, None].repeat(runs, 1, width))
         self.register_buffer("sizes", columns.new_zeros(runs, arms or 1, models))
         self._make_room(budget)
@@ -122,11 +120,11 @@ class Processes(Stacked):
         # Tensors are `[runs, groups, models or agents, rows of the offer, ·]`.
         x = columns[:, None, :, self.columns].transpose(2, 3)
         basis, own = self._basis(self.rows, x * self.scales[:, None, :, None])
-        spread = basis.expand(*self.sizes.shape, -1, -1).index_select(2, self.owners)
-        means = spread @ self.coefficients.unsqueeze(-1)
+        by_agent = basis.expand(*self.sizes.shape, -1, -1).index_select(2, self.owners)
+        means = by_agent @ self.coefficients.unsqueeze(-1)
         if len(self.offsets):
             means += (x @ self.offsets.transpose(0, 1).unsqueeze(-1))[:, :, self.owners]
-        variances = _squares(spread @ self.factor.mT)
+        variances = _squares(by_agent @ self.factor.mT)
         if self.budget:
             variances += (own - _squares(basis @ self.whitener.mT)).relu()[:, :, self.owners]
         means, variances = (part.squeeze(-1).mT.flatten(1, 2) for part in (means, variances))
@@ -145,8 +143,8 @@ class Processes(Stacked):
         factor, coefficients = self.factor[at], self.coefficients[at].unsqueeze(2)
         rows, scaled = self.rows[at] if self.budget else self.rows, x * self.scales.unsqueeze(2)
         basis, own = self._basis(rows, scaled)
-        spread = basis.index_select(1, self.owners)
-        means = spread @ coefficients.mT
+        by_agent = basis.index_select(1, self.owners)
+        means = by_agent @ coefficients.mT
         if len(self.offsets):
             means += (x @ self.offsets.transpose(0, 1)[at[1]].unsqueeze(-1))[:, self.owners]
         errors, priors = targets[..., None, None] - means, self.priors[:, None, None]
@@ -155,9 +153,9 @@ class Processes(Stacked):
             slot, row, missed = self._admit(at, basis, own, errors, noise)
             self.rows[at] = rows.addcmul_(slot.mT, scaled)
             factor.addcmul_(slot[:, self.owners].mT, row[:, self.owners])
-            spread = basis.lerp(own, slot).index_select(1, self.owners)
+            by_agent = basis.lerp(own, slot).index_select(1, self.owners)
             unexplained = unexplained + missed[:, self.owners]
-        along = spread @ factor.mT
+        along = by_agent @ factor.mT
         squares = along.square()
         known = squares.sum(-1, keepdim=True)
         shrinking = 1 - self.floors[:, None, None] / (priors * known).clamp_min(TINY)
@@ -288,8 +286,10 @@ class Processes(Stacked):
             return functional.pad(x, (1, 0), value=1.0), None
         if self.family.shape == "linear":
             return x @ rows.mT + constant, _squares(x) + constant
-        gaps = (x.unsqueeze(-2) - rows.unsqueeze(-3)).abs_().pow_(self.powers[:, None, None, None])
-        basis = (gaps.sum(-1) * -self.rates[:, None, None]).exp() + constant
+        # By products, the distance between near rows would be lost to rounding.
+        squared = torch.cdist(x, rows, compute_mode="donot_use_mm_for_euclid_dist").square()
+        distances = torch.cdist(x, rows, 1).where(self.powers[:, None, None] == 1, squared)
+        basis = (distances * -self.rates[:, None, None]).exp() + constant
         return basis, x.new_full((), 1 + constant)
 
     def _admit(

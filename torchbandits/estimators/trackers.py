@@ -66,6 +66,7 @@ class Trackers(Stacked):
     """
 
     columns: Tensor  # where each map's features lie, `[models, width]`
+    runs: Tensor  # 0, 1, 2, …
     settings: Tensor  # the prior variances of b and θ, and their rates, `[4, 16]`
     intercepts: Tensor  # b, `[runs, models, groups, 16]`
     intercept_variances: Tensor  # given θ
@@ -95,7 +96,7 @@ class Trackers(Stacked):
             slope, shared = slope + shared, 0 * shared
         settings = torch.stack([intercept, slope, *rows[3:5]])
         self.add_constants(
-            runs=torch.arange(runs, device="cpu"), columns=columns, settings=settings
+            columns=columns, settings=settings, runs=torch.arange(runs, device="cpu")
         )
         (models, self.width), groups = columns.shape, arms or 1
 
@@ -104,9 +105,7 @@ class Trackers(Stacked):
 
         self.add_stack("arm_intercepts", like(groups), intercepts=0, intercept_variances=intercept)
         self.add_stack("arm_slopes", like(groups, self.width), slopes=0, unknown=1, centres=0)
-        self.add_stack(
-            "features", like(self.width), priors=slope, shared=0, shared_variances=shared
-        )
+        self.add_stack("common", like(self.width), priors=slope, shared=0, shared_variances=shared)
         self.add_stack("newness", like(), youth=0, youth_variances=unit * tracking.youth)
 
     def predict(self, columns: Tensor, idle: Tensor, youth: Tensor) -> tuple[Tensor, ...]:
@@ -122,12 +121,8 @@ class Trackers(Stacked):
         own = own.addcmul(youth.square(), self.youth_variances.unsqueeze(2))
         if not self.width:
             return means, own
-        arms = max(columns.shape[1], self.slopes.shape[2])
-        x = (
-            columns.expand(len(self.runs), arms, -1)[:, :, self.columns]
-            .transpose(1, 2)
-            .contiguous()
-        )
+        columns = columns.expand(len(self.runs), max(columns.shape[1], self.slopes.shape[2]), -1)
+        x = columns[:, :, self.columns].transpose(1, 2).contiguous()
         squares, variances = x.square(), self.unknown * self.priors.unsqueeze(2)
         links = variances * self.centres
         means = (x @ self.shared + means).addcmul(kept_slopes, _along(x, self.slopes))

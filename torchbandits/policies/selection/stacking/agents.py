@@ -91,14 +91,16 @@ class Agents(nn.Module):
         blocks = [_block(problem, kinds, plan, places) for plan in self.plans]
         self.blocks: Sequence[Processes | Trackers] = nn.ModuleList(blocks)  # type: ignore[assignment]
         self.names: list[tuple[str, str, int]] = []
-        self.places: dict[Model, slice] = {}  # among the agents
-        self.parts: list[slice] = []  # the same for each block
+        self.parts: list[slice] = []  # each block's place among the agents
+        # Each model's key in a file, its block, its place there, and its place among the agents.
+        self.models: list[tuple[str, Processes | Trackers, int, slice]] = []
         for plan, block in zip(self.plans, blocks, strict=True):
             start = len(self.names)
-            for at, model in enumerate(plan.models):
+            for at, (name, kind) in enumerate(plan.models):
                 count = COUNT if isinstance(block, Trackers) else len(block.covariances[at].priors)
-                self.places[model] = slice(len(self.names), len(self.names) + count)
-                self.names += [(*model, agent) for agent in range(count)]
+                part = slice(len(self.names), len(self.names) + count)
+                self.models.append((f"agent/{name}/{kind}/", block, at, part))
+                self.names += [(name, kind, agent) for agent in range(count)]
             self.parts.append(slice(start, len(self.names)))
         self.tracks = [kind == TRACKERS for _, kind, _ in self.names]
         self.owners = [places[name] for name, *_ in self.names]
@@ -106,12 +108,6 @@ class Agents(nn.Module):
 
     def each_block(self) -> Iterator[tuple[Processes | Trackers, slice]]:
         return zip(self.blocks, self.parts, strict=True)
-
-    def each_model(self) -> Iterator[tuple[str, Processes | Trackers, int, slice]]:
-        """Its key, its block, its place there, and the place of its agents among all."""
-        for plan, block in zip(self.plans, self.blocks, strict=True):
-            for at, model in enumerate(plan.models):
-                yield f"agent/{model.map}/{model.kind}/", block, at, self.places[model]
 
     @property
     def rescaled(self) -> list[tuple[Processes, slice]]:

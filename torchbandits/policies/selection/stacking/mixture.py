@@ -9,7 +9,7 @@ from torch.linalg import vecdot
 from torchbandits.estimators.stacked import Stacked
 from torchbandits.estimators.trackers import chance, surprise
 from torchbandits.policies.selection.stacking.agents import Agents
-from torchbandits.policies.selection.stacking.rule import TINY, Tally
+from torchbandits.policies.selection.stacking.rule import AGES, TINY, Tally
 from torchbandits.reindexing import Reindex
 
 STANDING = "weights", "shares", "leads"
@@ -39,6 +39,7 @@ class Mixture(Stacked):
     walk_weights: Tensor
     priors: Tensor  # the first q, `[agents]`
     logistic: Tensor  # 1 or 0
+    linear: Tensor  # 0 or 1
     cuts: Tensor  # of `shares` and `leads`, as shares of the largest weight, `[2, 1, agents]`
     steps: Tensor  # the variance that a walk gains with each reward, `[speeds, 1, agents]`
     walk_priors: Tensor  # `[speeds, 1, 1]`
@@ -55,12 +56,13 @@ class Mixture(Stacked):
         self.add_constants(
             priors=priors,
             logistic=logistic,
+            linear=(linear := 1 - logistic),
             cuts=least[:, None, None].lerp(least[0], tracks),
-            steps=speeds * (logistic + (1 - logistic) * kinds.logit_variance),
+            steps=speeds * (logistic + linear * kinds.logit_variance),
             walk_priors=chances / chances.sum(),
             owners=like.long().new_tensor(agents.owners),
         )
-        noise = logistic + (1 - logistic) * like[:, None]
+        noise = logistic + linear * like[:, None]
         self.add_stack("judged", noise, weights=priors, noise=noise)
         self.add_stack("portions", noise, shares=1, leads=1)
         self.add_stack("levels", noise, level=0, level_variance=variance)
@@ -95,8 +97,8 @@ class Mixture(Stacked):
         self, agents: Agents, tally: Tally, played: Tensor, arm: Tensor, reward: Tensor
     ) -> Tensor:
         """Teach a reward to the agents, and their error to the tally. Returns `Tally.target`."""
-        tuning, target, of_arm = self.tuning, tally.target(reward), tally.of_arm(arm)
-        targets, ages = (target[:, None] - self.level).to(played), of_arm[-2:].to(played)
+        target, of_arm, rate = tally.target(reward), tally.of_arm(arm), tally.noise_rate()
+        targets, ages = (target[:, None] - self.level).to(played), of_arm[AGES].to(played)
         found, lessons = agents.forecast(played, arm, targets, self.noise, ages)
         means, variances, steps, curvatures = surprise(
             *(self.levels + found), target[:, None], self.logistic if self.binary else None
@@ -104,22 +106,15 @@ class Mixture(Stacked):
         derivatives = steps.to(played), curvatures.to(played)
         for learn, part in lessons:
             learn(*(each[:, part] for each in derivatives))
-        rate = tally.noise_rate()
-        rates = rate[:, None].addcmul(rate[:, None], self.logistic, value=-1)
-        self.noise.lerp_(steps.square() * variances, rates)
+        self.noise.lerp_(steps.square() * variances, rate[:, None] * self.linear)
         self._move_levels(steps, curvatures, tally.trust[:, None])
         means = means.clamp(0, 1) if self.binary else means
         mean, variance = vecdot(self.weights, means), vecdot(self.weights, variances)
-        error, gaps = target - mean, means - mean[:, None]
+        error = target - mean
         tally.record(arm, of_arm, reward, error, variance, rate)
-        variance = (tally.noise * variance).lerp(
-            mean.addcmul(mean, mean, value=-1), tuning.click_share
-        )
-        gains = gaps * error[:, None].sub(gaps, alpha=tuning.solitude / 2)
-        self._grow(self.weights, tuning.step * gains / (variance + TINY)[:, None], -1)
-        share = torch.add(tuning.lasting_share, tally.count.reciprocal(), alpha=tuning.early_share)
-        self.weights.lerp_(self.priors, share[:, None])
-        self.share_out()
+        of_click = mean.addcmul(mean, mean, value=-1)
+        variance = (tally.noise * variance).lerp(of_click, self.tuning.click_share) + TINY
+        self._reweigh(means - mean[:, None], *(x[:, None] for x in (error, variance, tally.count)))
         return target
 
     def share_out(self) -> None:
@@ -133,7 +128,7 @@ class Mixture(Stacked):
 
     def start_at_noise(self, tally: Tally) -> None:
         """For agents that join late, and have no estimate of their own."""
-        self.noise.lerp_(tally.noise[:, None], 1 - self.logistic)
+        self.noise.lerp_(tally.noise[:, None], self.linear)
 
     def admit(self, newcomers: list[int]) -> None:
         """New agents get their prior weight, and the others share the rest as they did."""
@@ -142,6 +137,14 @@ class Mixture(Stacked):
         weights *= (1 - self.priors[newcomers].sum()) / weights.sum(-1, keepdim=True)
         weights[:, newcomers] = self.priors[newcomers]
         self.weights.copy_(weights)
+        self.share_out()
+
+    def _reweigh(self, gaps: Tensor, error: Tensor, variance: Tensor, count: Tensor) -> None:
+        tuning = self.tuning
+        gains = gaps * error.sub(gaps, alpha=tuning.solitude / 2) / variance
+        self._grow(self.weights, tuning.step * gains, -1)
+        share = torch.add(tuning.lasting_share, count.reciprocal(), alpha=tuning.early_share)
+        self.weights.lerp_(self.priors, share)
         self.share_out()
 
     def _move_levels(self, steps: Tensor, curvatures: Tensor, trust: Tensor) -> None:

@@ -15,11 +15,12 @@ from torchbandits.checks import require_between, require_count
 from torchbandits.devices import Compiled
 from torchbandits.estimators.trackers import Trackers
 from torchbandits.policies.base import Answer, OneRun, Policy, Round
+from torchbandits.policies.selection.stacking import rule
 from torchbandits.policies.selection.stacking.agents import NO_CONTEXT, Agents
 from torchbandits.policies.selection.stacking.kernel_run import ALL_ARMS, KernelRun
 from torchbandits.policies.selection.stacking.mixture import STANDING, Mixture
-from torchbandits.policies.selection.stacking.rule import TINY, Tally, Tuning, choose, probabilities
-from torchbandits.problem import Layout, Offer, Problem
+from torchbandits.policies.selection.stacking.rule import AGES, TINY, Tally, Tuning
+from torchbandits.problem import Offer, Problem
 from torchbandits.reindexing import Change, Reindex
 from torchbandits.state import Stateful, Tensors, prefixed, under
 
@@ -44,7 +45,7 @@ class Stacking(Policy):
     arm; None takes fewer for more arms. It carries no regret theorem.
     """
 
-    launches = 464  # operators that a round launches on a GPU, for `device=auto`
+    launches = 463  # operators that a round launches on a GPU, for `device=auto`
     is_compiled = False
 
     def __init__(self, problem: Problem, optimism: float = 1.0, budget: int | None = None) -> None:
@@ -95,10 +96,8 @@ class Stacking(Policy):
 
     def preferences(self, offer: Offer) -> Tensor:
         """The upper bounds, without the terms that belong to an arm and not to its features."""
-        if offer.columns.shape[-1] != self.offer_width:
-            raise ValueError(
-                f"the offer has {offer.columns.shape[-1]} columns, not {self.offer_width}"
-            )
+        if (width := offer.columns.shape[-1]) != self.offer_width:
+            raise ValueError(f"the offer has {width} columns, not {self.offer_width}")
         means, _, variances, _ = self.item_sums(offer.columns)
         bounds = means + self.tuning.bonus * (variances + TINY).sqrt()
         return bounds.unsqueeze(1).to(offer.columns.dtype)
@@ -168,7 +167,7 @@ class Stacking(Policy):
         found = {"rounds": torch.tensor(self.rounds, device="cpu")}
         found |= prefixed("tally/", self.tally.learned())
         found |= prefixed("first_rounds/", self.first_rounds.in_use(self.rounds))
-        for key, block, model, part in self.agents.each_model():
+        for key, block, model, part in self.agents.models:
             own = {name: values[..., part] for name, values in self.mixture.learned().items()}
             found |= prefixed(key, own | block.stored_map(model))
         return {
@@ -192,7 +191,7 @@ class Stacking(Policy):
             self.first_rounds.refill(under("first_rounds/", tensors))
             self.mixture.start_at_noise(self.tally)
             mixture, in_order = self.mixture, (f"process/{n}/" for n in itertools.count())
-            for key, block, model, part in self.agents.each_model():
+            for key, block, model, part in self.agents.models:
                 if key not in by_agent and "process/0/" in by_agent:
                     if isinstance(block, Trackers):
                         for name in STANDING:
@@ -213,9 +212,8 @@ class Stacking(Policy):
         """Their agents have seen the rewards that they would be judged by, so no weight moves."""
         self.agents.take_over(trainees.agents, arms, no_context=False)
         named = [None if name[0] == NO_CONTEXT else name for name in trainees.agents.names]
-        self.mixture.take_over(
-            trainees.mixture, Reindex.between(named, self.agents.names), *STANDING
-        )
+        agents = Reindex.between(named, self.agents.names)
+        self.mixture.take_over(trainees.mixture, agents, *STANDING)
         self.drop_views()
 
     def _fits_kernels(self, *tensors: Tensor | None) -> bool:
@@ -223,17 +221,18 @@ class Stacking(Policy):
 
     def _choose(self, offer: Offer) -> Tensor:
         if not self._fits_kernels(offer.columns, offer.available):
-            return choose(self.tally, self._sums(offer.columns), offer.available)
+            return rule.choose(self.tally, self._sums(offer.columns), offer.available)
         available = ALL_ARMS if offer.available is None else kernels.array(offer.available)
         out = np.empty((4, self.problem.runs, self.problem.arms))
         kernels.stack.decide(self.views, kernels.array(offer.columns), available, out)
         return torch.from_numpy(out)
 
     def _sums(self, columns: Tensor) -> Tensor:
-        return self.mixture.weigh(self.agents.predict(columns, *self.tally.by_arm[-2:].to(columns)))
+        idle, youth = self.tally.by_arm[AGES].to(columns)
+        return self.mixture.weigh(self.agents.predict(columns, idle, youth))
 
     def _chances(self, columns: Tensor, available: Tensor | None) -> Tensor:
-        return probabilities(self.tally, self._sums(columns), available).to(columns.dtype)
+        return rule.probabilities(self.tally, self._sums(columns), available).to(columns.dtype)
 
     def _step(self, played: Tensor, arm: Tensor, reward: Tensor) -> Tensor:
         return self.mixture.learn(self.agents, self.tally, played, arm, reward)
@@ -264,10 +263,8 @@ class Stacking(Policy):
         self.tally.reach.copy_(reach)
         for part in self.mixture, *self.agents.blocks:
             part.reset()
-        for turn in range(rounds):
-            self._teach(
-                first.played[turn, :, None], first.arms[turn], first.rewards[turn], turn + 1
-            )
+        for at in range(rounds):
+            self._teach(first.played[at, :, None], first.arms[at], first.rewards[at], at + 1)
 
 
 def centre_and_reach(rewards: Tensor, clip: float) -> tuple[Tensor, Tensor]:
@@ -322,15 +319,15 @@ class FirstRounds(Stateful):
         if change.maps.added or len(old.arms) != len(self.arms):
             self.close()
             return
-        for name in self.layout.names:
-            source = _columns_of(old.layout, name)
-            target = _columns_of(self.layout, name)[: len(source)]
-            self.played[..., target] = old.played[..., source[: len(target)]]
+        maps = Reindex.between(old.layout.names, self.layout.names)
+        width = min(old.layout.width, self.layout.width)
+        source, target = (
+            old.layout.index[maps.source, :width],
+            self.layout.index[maps.target, :width],
+        )
+        both = (source >= 0) & (target >= 0)
+        self.played[..., target[both]] = old.played[..., source[both]]
         places = self.arms.new_full((change.arms.before + 1,), -1)
         places[change.arms.source] = places.new_tensor(change.arms.target)
         self.arms = places[old.arms]
         self.rewards, self.targets = old.rewards.clone(), old.targets.clone()
-
-
-def _columns_of(layout: Layout, name: str) -> list[int]:
-    return [column for column in layout.index[layout.position(name)].tolist() if column >= 0]

@@ -1,6 +1,6 @@
 """Stacking's constants, what it keeps of each arm, and its rule of choice.
 
-`docs/stacking.md` gives the reason for each term, and what it earns.
+`docs/stacking.md` gives the reason for each term.
 """
 
 from dataclasses import dataclass, replace
@@ -14,6 +14,7 @@ from torchbandits.problem import Problem
 from torchbandits.reindexing import Reindex
 
 TINY = 1e-100
+AGES = slice(-2, None)  # `idle` and `youth` among the rows of `Tally.by_arm`
 
 
 @dataclass(frozen=True)
