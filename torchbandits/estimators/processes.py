@@ -65,7 +65,9 @@ class Processes(Stacked):
     columns: Tensor  # where each model's features lie, `[models, width]`
     offsets: Tensor  # θ₀, `[models or 0, groups, width]`
     rates: Tensor  # `[models]`
-    powers: Tensor  # of the differences that a distance sums, `[models]`
+    decays: Tensor  # exp(−rate), `[models, 1, 1]`
+    laplace: Tensor  # whether a distance sums absolute differences, `[models]`
+    peak: Tensor  # k(x, x), unless k is linear
     starts: Tensor  # each model's first agent, `[models + 1]`
     lasts: Tensor  # and its last, `[models]`
     owners: Tensor  # each agent's model, `[agents]`
@@ -94,19 +96,22 @@ class Processes(Stacked):
         (models, width), like = columns.shape, torch.empty(0, dtype=dtype, device="cpu")
         starts = [0, *accumulate(len(each.priors) for each in covariances)]
         self.parts = [*map(slice, starts, starts[1:])]
+        rates = like.new_tensor([each.rate for each in covariances])
         self.add_constants(
             runs=torch.arange(runs, device="cpu"),
             columns=columns,
             offsets=like.new_zeros(0, arms or 1, width) if offsets is None else offsets.to(like),
-            rates=like.new_tensor([each.rate for each in covariances]),
-            powers=like.new_tensor([1 if each.shape == "laplace" else 2 for each in covariances]),
+            rates=rates,
+            decays=(-rates).exp()[:, None, None],
+            laplace=torch.tensor([each.shape == "laplace" for each in covariances], device="cpu"),
+            peak=like.new_tensor([1 + self.family.constant]),
             starts=columns.new_tensor(starts),
             lasts=columns.new_tensor(starts[1:]) - 1,
             owners=torch.repeat_interleave(columns.new_tensor(starts).diff()),
             priors=like.new_tensor([prior for each in covariances for prior in each.priors]),
             floors=like.new_tensor([floor for each in covariances for floor in each.floors]),
         )
-        scales = max(width, 1) ** (self.powers / 2 - 1)  # 1/√width for absolute differences
+        scales = like.new_ones(models).masked_fill(self.laplace, max(width, 1) ** -0.5)
         self.register_buffer("scales", scales[:, None].repeat(runs, 1, width))
         self.register_buffer("sizes", columns.new_zeros(runs, arms or 1, models))
         self._make_room(budget)
@@ -288,9 +293,8 @@ class Processes(Stacked):
             return x @ rows.mT + constant, _squares(x) + constant
         # By products, the distance between near rows would be lost to rounding.
         squared = torch.cdist(x, rows, compute_mode="donot_use_mm_for_euclid_dist").square()
-        distances = torch.cdist(x, rows, 1).where(self.powers[:, None, None] == 1, squared)
-        basis = (distances * -self.rates[:, None, None]).exp() + constant
-        return basis, x.new_full((), 1 + constant)
+        distances = torch.cdist(x, rows, 1).where(self.laplace[:, None, None], squared)
+        return self.decays**distances + constant, self.peak
 
     def _admit(
         self, at: Any, basis: Tensor, own: Tensor, errors: Tensor, noise: Tensor

@@ -119,7 +119,7 @@ def _means(block: Any, run: int, group: int, model: int, slot: int) -> tuple[int
     elif block.linear:
         _sum_rows(dictionary, x, size, LINEAR, basis)
         own = dot(x, x, len(x))
-    elif block.powers[model] == 1:
+    elif block.laplace[model]:
         _sum_rows(dictionary, x, size, LAPLACE, basis)
     else:
         _sum_rows(dictionary, x, size, GAUSSIAN, basis)
