@@ -14,7 +14,7 @@ delay: 0                # each reward is heard this many rounds late
 batch: 1                # rewards are heard only after every so many rounds
 device: auto            # auto, cpu, cuda or cuda:N
 dtype: float32          # or float64
-compile: false          # run the estimators' updates through torch.compile
+compile: false          # run the rounds' tensor work through torch.compile
 kernels: null           # fused CPU loops; false runs the torch code alone, and null is true
 resume: null            # the folder of a job or a sweep to go on with
 hindsight: null         # also play each map alone; null does so in simulations with no true map

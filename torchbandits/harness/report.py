@@ -1,12 +1,13 @@
 """The `torchbandits-report` command: a sweep as tables and figures."""
 
 import argparse
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import fmean, geometric_mean
 
 import numpy as np
-import pandas as pd
 
 from torchbandits.harness.curves import standard_error
 from torchbandits.harness.errors import one_line_errors
@@ -49,11 +50,11 @@ RANK_COLUMNS = {
     "wins": "{wins}",
     "geometric mean": "{geometric_mean:.2f}",
 }
+FACTS = ("best_fixed_arm_regret", "kappa")
 CSV_NAMES = (
     *("problem", "policy", "status", *SIZES, *FIGURES, "covered"),
     *("hindsight_regret_mean", "hindsight_regret_stderr"),
-    *("baseline", "difference_mean", "difference_stderr", "format"),
-    *("best_fixed_arm_regret", "kappa", "rank", "seeds"),
+    *("baseline", "difference_mean", "difference_stderr", "format", *FACTS, "rank", "seeds"),
 )
 
 
@@ -134,9 +135,11 @@ def _rows(results: list[Result], baseline: str | None) -> list[Row]:
     rows = []
     for jobs in grouped(results, lambda job: job.problem).values():
         base = {job.label: job for job in jobs}.get(baseline or jobs[0].label)
-        # 1 is the least regret. Policies that tie share the mean of their ranks.
-        for job, rank in zip(jobs, pd.Series([job.regret for job in jobs]).rank(), strict=True):
-            row = job.summary.get("facts", {}) | job.summary | {"status": "finished", "rank": rank}
+        regrets = [job.regret for job in jobs]  # the least comes first
+        for job in jobs:
+            rank = regrets.index(job.regret) + (regrets.count(job.regret) + 1) / 2  # ties share one
+            row = {k: v for k, v in job.summary.get("facts", {}).items() if k in FACTS}
+            row |= job.summary | {"status": "finished", "rank": rank}
             row |= {"problem": job.problem, "policy": job.label, "seeds": len(job.by_seed)}
             rows.append(row if base is None or base is job else row | _difference(job, base))
     return rows
@@ -156,18 +159,23 @@ def _standings(rows: list[Row]) -> list[Row]:
 
     A regret of 0 would decide a geometric mean alone, so that leaves out the problems with one.
     """
-    table = (
-        pd.DataFrame(rows).pivot(index="problem", columns="policy", values="regret_mean").dropna()
-    )
-    if min(table.shape) < 2:
-        return []
-    ranks, positive = table.rank(axis=1), table[(table > 0).all(axis=1)]
-    ranked = pd.DataFrame({"problems": len(table), "mean_rank": ranks.mean()}).assign(
-        wins=(ranks == 1).sum(),
-        geometric_mean=np.exp(np.log(positive).mean()) if len(positive) else None,
-        geometric_mean_problems=len(positive),
-    )
-    return ranked.sort_values(["mean_rank", "geometric_mean"]).reset_index().to_dict("records")
+    policies, jobs = (Counter(row[key] for row in rows) for key in ("policy", "problem"))
+    complete = {problem for problem, count in jobs.items() if count == len(policies)}
+    positive = complete - {row["problem"] for row in rows if row["regret_mean"] <= 0}
+    ranked = []
+    for policy in policies if min(len(policies), len(complete)) > 1 else ():
+        own = {row["problem"]: row for row in rows if row["policy"] == policy}
+        ranks, regrets = (
+            [own[p]["rank"] for p in complete],
+            [own[p]["regret_mean"] for p in positive],
+        )
+        row = {"policy": policy, "problems": len(ranks), "mean_rank": fmean(ranks)}
+        row |= {
+            "wins": ranks.count(1),
+            "geometric_mean": geometric_mean(regrets) if regrets else None,
+        }
+        ranked.append(row | {"geometric_mean_problems": len(regrets)})
+    return sorted(ranked, key=lambda row: (row["mean_rank"], row["geometric_mean"] or 0))
 
 
 def _renamed(rows: list[Row], captions: Captions) -> list[Row]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ from torchbandits.harness.errors import describe, listed
 from torchbandits.harness.escape import natural_order
 from torchbandits.harness.records import Job, flatten, job_title, read_file, split_override
 from torchbandits.harness.sweeps import planned_jobs, varying
+
+Item = TypeVar("Item")
 
 SIZES = ("runs", "horizon", "maps")
 FIGURES = ("regret_mean", "regret_stderr", "regret_median", "loop_seconds")
@@ -226,10 +228,10 @@ def _labels(results: list[Result]) -> list[str]:
     return [name for job in results for name in (job.policy, job.label, job.problem) if name]
 
 
-def grouped(results: Iterable[Result], key: Callable[[Result], Any]) -> dict[Any, list[Result]]:
+def grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> dict[Any, list[Item]]:
     groups = defaultdict(list)
-    for result in results:
-        groups[key(result)].append(result)
+    for item in items:
+        groups[key(item)].append(item)
     return groups
 
 

@@ -145,7 +145,8 @@ def _add_shared_legend(figure: Figure) -> None:
     column = LEGEND_KEY + LEGEND_CHARACTER * max(map(len, lines))
     rows = math.ceil(len(labels) / max(1, figure.get_figwidth() // column))
     columns = math.ceil(len(labels) / rows)
-    figure.legend(map(entries.get, labels), labels, loc="outside lower center", ncols=columns)
+    handles = [entries[label] for label in labels]
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns)
     figure.set_figheight(figure.get_figheight() + LEGEND_ROW * (len(lines) / columns + 1))
 
 
@@ -174,7 +175,7 @@ def _finish(figure: Figure) -> FigureCanvasAgg:
 def _place_ticks(axis: Axis) -> None:
     low, high = axis.get_view_interval()
     if axis.get_scale() == "log":
-        multiples = (1, 2, 5) if high < 100 * low else (1,)
+        multiples = (1, 2, 5) if high < 100 * low else (1, 3) if high < 2_000 * low else (1,)
         axis.set_major_locator(LogLocator(subs=multiples, numticks=7))
     elif axis.get_scale() == "linear":
         whole, spans = axis.get_label_text() == "round", 6 if high < 10**4 else 4

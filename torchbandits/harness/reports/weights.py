@@ -157,6 +157,7 @@ def _coloured(levels: NDArray, width: int) -> Image.Image:
 
 
 def _write(image: Image.Image, x: float, y: float, text: str, anchor: str) -> None:
-    """`x` and `y` are shares of the heatmap's width and height."""
-    font = ImageFont.truetype(findfont(FontProperties(family=sheets.font_families(text)[-1:])), 16)
+    """`x` and `y` are shares of the heatmap. TensorBoard shrinks it, which breaks thin letters."""
+    bold = FontProperties(family=sheets.font_families(text)[-1:], weight="bold")
+    font = ImageFont.truetype(findfont(bold), 15)
     ImageDraw.Draw(image).text((LEFT + x * WIDTH, TOP + y * HEIGHT), text, "black", font, anchor)
