@@ -1,4 +1,4 @@
-"""Do intervals hold on the default bandit's own logs, and does its lift show?
+"""Do intervals hold on the default bandit's own logs?
 
 Each log is read after every 500 rows while it is written, and an interval counts as a miss if it
 leaves out the truth at any of those readings.
@@ -6,20 +6,26 @@ leaves out the truth at any of those readings.
 
 import argparse
 import tempfile
-import time
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import timing
 
 from torchbandits import Bandit
-from torchbandits.data import read_log
+from torchbandits.data import Log, read_log
 from torchbandits.evaluation import LogWarning, doubly_robust, ips, lift, snips
 
 ARMS, READ_EVERY = ["a", "b", "c"], 500
 CLICK_WAIT, WINDOW = 60, 300  # in decisions, which are a second apart
+SHOWN = {
+    "Median width: `snips` of uniform play": ("snips", "uniform"),
+    "of the best rule": ("snips", "best rule"),
+    "of the lift": ("lift", "uniform"),
+}
 CONDITIONS = {
     "default": {},
     "floor": {"floor": 0.1},
@@ -31,7 +37,7 @@ CONDITIONS = {
 class World:
     """Click rates near 0.05 to 0.4, where the best arm depends on the context."""
 
-    def __init__(self, seed):
+    def __init__(self, seed: int) -> None:
         self.random = np.random.default_rng(seed)
         self.levels = self.random.uniform(-3, -0.5) + 0.5 * self.random.normal(size=len(ARMS))
         self.slopes = 0.7 * self.random.normal(size=(2, len(ARMS)))
@@ -40,10 +46,10 @@ class World:
         self.values = dict(zip(ARMS, rates.mean(0), strict=True))
         self.values |= {"uniform": rates.mean(), "best rule": rates.max(1).mean()}
 
-    def rates(self, contexts):
+    def rates(self, contexts: np.ndarray) -> np.ndarray:
         return 1 / (1 + np.exp(-self.levels - contexts @ self.slopes))
 
-    def readings(self, log):
+    def readings(self, log: Log) -> Iterator[tuple]:
         """Each estimate with its truth, by what it is of."""
         rates, ranked = self.rates(log.arrays()), sorted(ARMS, key=self.values.get)
         targets = {"worst arm": ranked[0], "best arm": ranked[-1], "uniform": "uniform"}
@@ -58,8 +64,8 @@ class World:
         yield ("lift", "uniform"), lift(log), earned - rates.mean()
 
 
-def one_log(seed, rows, settings, path):
-    """For each estimate: whether it held at all readings, at the last, and its last width."""
+def one_log(seed: int, rows: int, settings: dict, path: Path) -> dict[tuple, tuple]:
+    """For each estimate: whether it held at all readings, and its last width."""
     world, clicks, now = World(seed), defaultdict(list), [1.7e9]
     found, is_late = {}, "expire_after" in settings
     with (
@@ -87,63 +93,29 @@ def one_log(seed, rows, settings, path):
                     readings.append((("snips", "the bandit"), snips(log, bandit), value))
                 for key, (_, low, high, *_), truth in readings:
                     holds = low <= truth <= high
-                    found[key] = holds and found.get(key, [True])[0], holds, high - low
+                    found[key] = holds and found.get(key, [True])[0], high - low
     return found
 
 
-def coverage(logs, rows, folder):
-    print("| Logs | Estimate | Of | Held at all readings | At the last | Median width |")
-    print("| --- | --- | --- | --- | --- | --- |")
+def coverage(logs: int, rows: int, folder: Path) -> str:
+    lines = []
     for number, (condition, settings) in enumerate(CONDITIONS.items()):
         seeds = range(number * logs, (number + 1) * logs)
-        results = [one_log(seed, rows, settings, folder / f"{seed}.csv") for seed in seeds]
-        for key in results[0]:
-            always, last, width = np.array([each[key] for each in results]).T
-            figures = f"{always.mean():.0%} | {last.mean():.0%} | {np.median(width):.3f}"
-            print(f"| {condition} | {' | '.join(key)} | {figures} |", flush=True)
+        found = [one_log(seed, rows, settings, folder / f"{seed}.csv") for seed in seeds]
+        held = min(sum(each[key][0] for each in found) for key in found[0])
+        widths = (np.median([each[key][1] for each in found]) for key in SHOWN.values())
+        lines.append([condition, f"{held} of {logs}", *(f"{width:.2f}" for width in widths)])
+    return timing.markdown_table(["Logs", "Held, for the worst estimate", *SHOWN], lines)
 
 
-def segments(seed, rounds=30_000, groups=20, arms=8):
-    """Rare clicks that come late, from groups of unequal size, each with a taste for few arms."""
-    random = np.random.default_rng(seed)
-    noise, sizes = random.normal(size=(rounds, 6))[:, :2], 1 / np.arange(1, groups + 1)
-    group = random.choice(groups, rounds, p=sizes / sizes.sum())
-    tastes = 0.9 * random.normal(size=(groups, arms)) * (random.random((groups, arms)) < 0.25)
-    logits = tastes - 3 + 0.7 * random.normal(size=(groups, 1)) + 0.2 * random.normal(size=arms)
-    rates, waits = 1 / (1 + np.exp(-logits[group])), random.exponential(100, rounds).astype(int)
-    return np.c_[noise, np.eye(groups)[group]], rates, random.random(rates.shape) < rates, waits
-
-
-def lifts(seeds, folder):
-    print("\n| Seed | True lift | Estimate | 95% interval |\n| --- | --- | --- | --- |")
-    for seed in seeds:
-        contexts, rates, clicks, waits = segments(seed)
-        path, due, gains = folder / f"segments{seed}.csv", defaultdict(list), []
-        with Bandit(range(rates.shape[1]), floor=0.1, seed=seed, log=path) as bandit:
-            for turn, context in enumerate(contexts):
-                decision = bandit.choose(context)
-                gains.append(rates[turn, decision.arm] - rates[turn].mean())
-                due[turn + waits[turn]].append((decision.id, clicks[turn, decision.arm]))
-                for id, click in due.pop(turn, ()):
-                    bandit.learn(id, click)
-        value, low, high, *_ = lift(read_log(path))
-        print(
-            f"| {seed} | {np.mean(gains):.4f} | {value:.4f} | {low:.4f} to {high:.4f} |", flush=True
-        )
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--logs", type=int, default=50, help="in each of four conditions")
-    parser.add_argument("--rows", type=int, default=1_500, help="a multiple of 500")
-    parser.add_argument("--runs", type=int, default=20, help="of the lift on `segments`")
-    options, start = parser.parse_args(), time.process_time()
+def main() -> None:
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("--logs", type=int, default=25, help="in each of four conditions")
+    options.add_argument("--rows", type=int, default=1_500, help="a multiple of 500")
+    arguments = options.parse_args()
     warnings.simplefilter("ignore", LogWarning)
     with tempfile.TemporaryDirectory() as folder:
-        if options.logs:
-            coverage(options.logs, options.rows, Path(folder))
-        lifts(range(options.runs), Path(folder))
-    print(f"\n{time.process_time() - start:.0f} s of processor time")
+        print(coverage(arguments.logs, arguments.rows, Path(folder)))
 
 
 if __name__ == "__main__":

@@ -1,100 +1,105 @@
-"""How time and memory grow with rounds and with maps."""
+"""How time and memory grow with ten times the rounds, maps, arms, rows and waiting decisions."""
 
 import argparse
-import copy
+import itertools
+import statistics
+import tempfile
+from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
+import default_problems
+import numpy as np
+import psutil
 import timing
-import torch
-from regret import MakePolicy, regrets, simulation
+import use_defaults
+from regret import MakePolicy, regrets
 
-from torchbandits.environments import Environment, Legendre, Logistic
-from torchbandits.estimators import ECOLog
-from torchbandits.evaluation import Simulation
-from torchbandits.policies.logistic import LogUCB, ofu_ecolog
+from torchbandits import Bandit
+from torchbandits.environments import Legendre
 from torchbandits.policies.selection import ALEXP, Evidence
 
-TIMED_ROUNDS = 100
+EARLY, LATE, TIMED = 10_000, 100_000, 200
+DEGREES = {1_140: 19, 10_660: 40}  # by the number of maps of three terms
+BATCH = 1_000
 
 
-def state_size(playing: Simulation) -> str:
-    tensors = [value for value in playing.state_dict().values() if isinstance(value, torch.Tensor)]
-    return f"{sum(tensor.nbytes for tensor in tensors) / 1024:,.0f} kB"
+def decide(bandit: Bandit, rows: Iterator, count: int) -> None:
+    for context, rewards in itertools.islice(rows, count):
+        decision = bandit.choose(context)
+        bandit.learn(decision.id, rewards[decision.arm])
 
 
-def late_rounds(arguments: argparse.Namespace) -> str:
-    def row(name: str, policy: MakePolicy, environment: Environment, early: int) -> list[str]:
-        playing = simulation(policy, environment, arguments.device)
-        playing.play(early)
-        stages = [copy.deepcopy(playing), playing]  # so that both are timed in the same minute
-        playing.play(9 * early)
-        measure = partial(timing.measure, repeats=arguments.repeats, clock=arguments.clock)
-        first, second = (measure(partial(s.play, TIMED_ROUNDS)).seconds for s in stages)
-        times = (timing.duration(seconds / TIMED_ROUNDS) for seconds in (first, second))
-        sizes = ", ".join(map(state_size, stages))
-        return [f"`{name}`", f"{early:,}", *times, f"{second / first:.2f}×", sizes]
-
-    logistic = partial(Logistic, dim=2, arms=20, norm=5, runs=20, horizon=200_000)
-    rows = [
-        row("ofu_ecolog", ofu_ecolog, logistic(), 10_000),
-        row("evidence", Evidence, Legendre(10, 2, runs=5, horizon=200_000), 10_000),
-        row("log_ucb", LogUCB, logistic(), 1_000),
+def rounds(arguments: argparse.Namespace) -> str:
+    """On N2. A copy stays at the early round, so that both can be timed in turns."""
+    x, _, rewards = default_problems.rare_clicks(np.random.default_rng(0), LATE)
+    bandit, rows = Bandit(range(10), seed=0), itertools.cycle(list(zip(x, rewards, strict=True)))
+    decide(bandit, rows, EARLY)
+    with tempfile.TemporaryDirectory() as folder:
+        bandit.save(path := Path(folder, "early.safetensors"))
+        early = Bandit.load(path)
+    sizes = [psutil.Process().memory_info().rss]
+    decide(bandit, rows, LATE - EARLY)
+    sizes.append(psutil.Process().memory_info().rss)
+    measure = partial(timing.measure, repeats=1, warmups=0, clock=arguments.clock)
+    turns = [
+        [measure(partial(decide, each, rows, TIMED)).seconds / TIMED for each in (early, bandit)]
+        for _ in range(3 * arguments.repeats)
     ]
-    return timing.markdown_table(["Policy", "t", "Round t", "Round 10 t", "Ratio", "State"], rows)
-
-
-def whole_jobs(arguments: argparse.Namespace) -> str:
-    def cost(policy: MakePolicy, **options: int) -> tuple[float, float]:
-        def job() -> None:
-            regrets(policy, Legendre(**options), arguments.device)
-
-        added = timing.peak_megabytes(job, arguments.device)
-        return timing.measure(job, 1, warmups=0, clock=arguments.clock).seconds, added
-
-    maps = [{"degree": degree, "terms": 3, "runs": 30} for degree in (19, 40)]
-    horizons = [
-        {"degree": 10, "terms": 2, "runs": 20, "horizon": horizon} for horizon in (1000, 10_000)
+    seconds = map(statistics.median, zip(*turns, strict=True))
+    lines = [
+        [f"{at:,}", timing.duration(time), f"{size / timing.MEGABYTE:.0f} MB"]
+        for at, time, size in zip((EARLY, LATE), seconds, sizes, strict=True)
     ]
+    return timing.markdown_table(["Round", "Takes", "The process"], lines)
+
+
+def sizes(arguments: argparse.Namespace) -> str:
+    log = use_defaults.uniform_log(50_000)
+    contexts = np.array([context for context, *_ in log[:BATCH]])
+
+    def with_maps(policy: MakePolicy, count: int) -> None:
+        regrets(policy, Legendre(degree=DEGREES[count], terms=3, runs=10), arguments.device)
+
+    def with_arms(count: int) -> None:
+        random = np.random.default_rng(0)
+        clicks = (random.random(count) < 0.05 for _ in contexts)
+        decide(Bandit(range(count), seed=0), zip(contexts, clicks, strict=True), BATCH)
+
+    def with_rows(count: int) -> None:
+        Bandit(range(10), seed=0).warm_start(log[:count])
+
+    def with_waiting(count: int) -> None:
+        bandit = Bandit(range(10), seed=0)
+        for _ in range(count // BATCH):
+            bandit.choose_batch(contexts)
+
     cases = {
-        "`evidence`, 1,140 to 10,660 maps": (Evidence, maps),
-        "`alexp`, 1,140 to 10,660 maps": (ALEXP, maps),
-        "`alexp refit_growth=1.15`, 1,000 to 10,000 rounds": (
-            partial(ALEXP, refit_growth=1.15),
-            horizons,
-        ),
+        "maps, under `evidence`": (partial(with_maps, Evidence), *DEGREES),
+        "maps, under `alexp`": (partial(with_maps, ALEXP), *DEGREES),
+        "arms": (with_arms, 100, 1_000),
+        "rows of `warm_start`": (with_rows, 5_000, 50_000),
+        "decisions that wait": (with_waiting, 10_000, 100_000),
     }
-    rows = []
-    for name, (policy, sizes) in cases.items():
-        (small, less), (large, more) = (cost(policy, **size) for size in sizes)
-        times = map(timing.duration, (small, large))
-        rows.append([name, *times, f"{large / small:.1f}×", f"{less:.0f} MB, {more:.0f} MB"])
-    return timing.markdown_table(["Job", "Small", "Large", "Ratio", "Memory added"], rows)
+    measure, lines = partial(timing.measure, repeats=1, warmups=0, clock=arguments.clock), []
+    for name, (work, *counts) in cases.items():
+        work(counts[0])  # loads the kernels
+        small, large = (measure(partial(timing.peak_megabytes, partial(work, n))) for n in counts)
+        times = " to ".join(timing.duration(each.seconds) for each in (small, large))
+        memory = f"{small.result:.0f} to {large.result:.0f} MB"
+        ratio = f"{large.seconds / small.seconds:.1f}×"
+        lines.append(["{:,} to {:,} {}".format(*counts, name), times, ratio, memory])
+    return timing.markdown_table(["From", "Time", "Ratio", "Memory added"], lines)
 
 
-def million_updates(arguments: argparse.Namespace) -> str:
-    """ECOLog in float32, on random unit vectors."""
-    generator, runs, dim = torch.Generator().manual_seed(0), 20, 5
-    truth = torch.full((dim,), 5 / dim**0.5)
-    estimator, rows = ECOLog(dim, 6.0, memory=0, batch_shape=(runs,), dtype=torch.float32), []
-    for thousands in range(1, 1001):
-        xs = torch.nn.functional.normalize(
-            torch.randn(1000, runs, dim, generator=generator), dim=-1
-        )
-        clicks = torch.bernoulli((xs @ truth).sigmoid(), generator=generator)
-        estimator.learn_block(xs, clicks)
-        if thousands in (10, 100, 1000):
-            error, covered = (estimator.theta - truth).norm(dim=-1), estimator.covers(truth)
-            rows.append(
-                [f"{thousands:,},000", f"{error.mean():.3f}", f"{covered.float().mean():.0%}"]
-            )
-    return timing.markdown_table(["Updates", "‖θ − θ*‖", "Covered"], rows)
-
-
-def main() -> None:
-    tables = {table.__name__: table for table in (late_rounds, whole_jobs, million_updates)}
-    options = timing.parser(__doc__)
-    timing.print_tables(options, tables)
+def saved(arguments: argparse.Namespace) -> str:
+    bandit = Bandit(range(10), seed=0)
+    use_defaults.decide(bandit, iter(use_defaults.digits()), 11)
+    with tempfile.TemporaryDirectory() as folder:
+        bandit.save(path := Path(folder, "bandit.safetensors"))
+        return f"Saved after 11 rewards on digits: {path.stat().st_size / timing.MEGABYTE:.2f} MB"
 
 
 if __name__ == "__main__":
-    main()
+    tables = {table.__name__: table for table in (rounds, sizes, saved)}
+    timing.print_tables(timing.parser(__doc__), tables)

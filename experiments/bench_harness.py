@@ -1,38 +1,25 @@
-"""What live charts add to a job's rounds, its start-up, and a check of the README's figure."""
+"""What Lightning, live charts and checkpoints add to a job's rounds."""
 
 import argparse
 import contextlib
 import io
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from functools import partial
-from pathlib import Path
 from unittest import mock
 
-import pandas as pd
 import timing
-from sklearn.linear_model import RidgeClassifierCV
-from sklearn.model_selection import StratifiedKFold, cross_val_score
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from torchbandits.evaluation import Simulation
-from torchbandits.features import TextEmbedding
 from torchbandits.harness import cli
 from torchbandits.harness.recorder import Recorder
 
-ENCODERS = ("sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2", "google-t5/t5-small")
-MANY_MAPS = "env.degree=40 env.terms=3 runs=10"
 JOBS = (
     "policy=alexp runs=100",
     "policy=evidence runs=100 horizon=1000",
-    f"policy=alexp {MANY_MAPS}",
-    f"policy=evidence {MANY_MAPS}",
+    "policy=evidence env.degree=40 env.terms=3 runs=10",
     "env=logistic policy=ofu_ecolog runs=1000",
-    "env=digits policy=evidence horizon=600",
 )
 
 
@@ -75,36 +62,5 @@ def overhead(arguments: argparse.Namespace) -> str:
     return timing.markdown_table(["Job", "Its rounds", "Added"], rows)
 
 
-def start_up(arguments: argparse.Namespace) -> str:
-    program = str(Path(sys.executable).with_name("torchbandits"))
-    with tempfile.TemporaryDirectory() as folder:
-        commands = {
-            "`import torch`": [sys.executable, "-c", "import torch"],
-            "`torchbandits --help`": [program, "--help"],
-            "a job of one round": [program, *words("horizon=1", folder, arguments)],
-        }
-        run = partial(subprocess.run, check=True, capture_output=True)
-        times = [
-            timing.measure(partial(run, each), arguments.repeats) for each in commands.values()
-        ]
-    return timing.markdown_table(list(commands), [[timing.duration(t.seconds) for t in times]])
-
-
-def encoders(arguments: argparse.Namespace) -> str:
-    """Which encoder is the right one, as a classifier finds that is shown the labels."""
-    if arguments.data is None:
-        return "The encoders need --data."
-    rows = pd.read_csv(arguments.data / "banking77" / "test.csv")
-    classifier = make_pipeline(StandardScaler(), RidgeClassifierCV([10, 100, 1000]))
-    folds, table = StratifiedKFold(3, shuffle=True, random_state=0), []
-    for model in ENCODERS:
-        features = TextEmbedding(model)(list(rows.text.str.strip())).cpu().numpy()
-        accuracy = cross_val_score(classifier, features, rows.category, cv=folds).mean()
-        table.append([model, f"{accuracy:.1%}"])
-    return timing.markdown_table(["Encoder", "Accuracy with labels"], table)
-
-
 if __name__ == "__main__":
-    options = timing.parser(__doc__)
-    options.add_argument("--data", type=Path, help="the folder that holds banking77")
-    timing.print_tables(options, {"overhead": overhead, "start": start_up, "encoders": encoders})
+    print(overhead(timing.parse(timing.parser(__doc__))))

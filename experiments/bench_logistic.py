@@ -1,4 +1,4 @@
-"""Regret and coverage of ECOLog, its baselines, and forgetting under drift."""
+"""Regret and coverage of ECOLog, and the regret and time of its baselines."""
 
 import argparse
 from functools import partial
@@ -7,7 +7,7 @@ import timing
 import torch
 from regret import MakePolicy, best_cell, cell, regrets, simulation
 
-from torchbandits.environments import Drifting, Environment, Logistic, RareClicks
+from torchbandits.environments import Environment, Logistic, RareClicks
 from torchbandits.evaluation.coverage import coverage_probe
 from torchbandits.policies.logistic import (
     GLMUCB,
@@ -27,15 +27,15 @@ PROBLEMS = {
 }
 RUNS = 200
 BASELINE_RUNS, BASELINE_HORIZON = 20, 1000  # a round of theirs takes longer the later it is
-BASELINES: dict[str, MakePolicy] = {
-    "glm_ucb": GLMUCB,
-    "log_ucb": LogUCB,
-    "ofulog_r": OFULogR,
-    "ofulog_r form=ofuglb": partial(OFULogR, form="ofuglb"),
-    "gloc": GLOC,
-    "ol2m": OL2M,
+# Each baseline, and the factors by which its radius may shrink. Those that grow with κ need more.
+BASELINES: dict[str, tuple[MakePolicy, tuple[float, ...]]] = {
+    "ofulog_r form=ofuglb": (partial(OFULogR, form="ofuglb"), (0.3, 0.1)),
+    "log_ucb": (LogUCB, (0.3, 0.1)),
+    "glm_ucb": (GLMUCB, (0.01, 0.001)),
+    "ol2m": (OL2M, (0.01, 0.001)),
+    "gloc": (GLOC, (0.01, 0.001)),
 }
-SCALES = (0.3, 0.1, 0.01, 0.001)
+OURS = {"ofu_ecolog": ofu_ecolog, "ofu_ecolog radius=paper": partial(ofu_ecolog, radius="paper")}
 
 
 @torch.no_grad()
@@ -61,37 +61,21 @@ def baseline_table(arguments: argparse.Namespace) -> str:
     make = partial(
         PROBLEMS["L1"], runs=BASELINE_RUNS, horizon=BASELINE_HORIZON, seed=arguments.seed
     )
-    ours = {
-        "ofu_ecolog": ofu_ecolog,
-        "ofu_ecolog radius=paper": partial(ofu_ecolog, radius="paper"),
-    }
-    rows = []
-    for name, policy in (ours | BASELINES).items():
-        shrunk = {f"× {scale}": partial(policy, scale=scale) for scale in SCALES}
-        tuned = best_cell(shrunk, make, arguments.device) if name in BASELINES else ""
-        rows.append([f"`{name}`", cell(regrets(policy, make(), arguments.device)), tuned])
-    rows.append(["`ts_ecolog`", "", cell(regrets(ts_ecolog, make(), arguments.device))])
-    return timing.markdown_table(["Policy on L1", "Own radius", "Without a guarantee"], rows)
-
-
-def drift_table(arguments: argparse.Namespace) -> str:
-    make = partial(Drifting, dim=2, arms=20, runs=50, seed=arguments.seed)
-    discounts = (1.0, 0.999, 0.99)
-    rows = [
-        [
-            f"`{policy.__name__}`",
-            *(
-                cell(regrets(partial(policy, discount=d), make(), arguments.device))
-                for d in discounts
-            ),
-        ]
-        for policy in (ofu_ecolog, ts_ecolog)
-    ]
-    return timing.markdown_table(["Under drift", *(f"`discount={d:g}`" for d in discounts)], rows)
+    rows, device = [], arguments.device
+    for name, (policy, scales) in ({n: (p, ()) for n, p in OURS.items()} | BASELINES).items():
+        simulation(policy, make(), device).play(3)  # loads the kernels
+        work = partial(regrets, policy, make(), device)
+        own = timing.measure(work, 1, warmups=0, clock=arguments.clock)
+        shrunk = {f"× {scale}": partial(policy, scale=scale) for scale in scales}
+        tuned = best_cell(shrunk, make, device) if shrunk else ""
+        rows.append([f"`{name}`", cell(own.result), timing.duration(own.seconds), tuned])
+    rows.append(["`ts_ecolog`", "", "", cell(regrets(ts_ecolog, make(), device))])
+    header = ["Policy on L1", "Own radius", "Time", "Without a guarantee"]
+    return timing.markdown_table(header, rows)
 
 
 def main() -> None:
-    tables = {"main": main_table, "baselines": baseline_table, "drift": drift_table}
+    tables = {"main": main_table, "baselines": baseline_table}
     options = timing.parser(__doc__)
     options.add_argument("--seed", type=int, default=0)
     timing.print_tables(options, tables)

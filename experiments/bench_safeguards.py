@@ -1,13 +1,11 @@
-"""Whether the default keeps trying arms, follows a change, has true bounds and selects well."""
+"""Whether the default keeps trying arms, follows a change, has true bounds and uses advice."""
 
 import argparse
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import default_problems
 import numpy as np
-import psutil
 import real_data
 import timing
 import torch
@@ -17,8 +15,6 @@ from torch import Tensor
 from traffic_problems import Traffic, season
 
 from torchbandits import Bandit
-from torchbandits.environments import Table
-from torchbandits.features import kernel_maps, noise_maps
 from torchbandits.policies import SingleAgent
 from torchbandits.policies.base import draw
 from torchbandits.policies.selection import Stacking
@@ -33,7 +29,7 @@ PAIRS = {  # the chances of two arms, and what they pay. The second is the bette
 }
 STUCK_AFTER, STUCK_WINDOW = (400, 5_000), 200
 SWAP_AT, SWAP_WINDOW = 5_000, 100
-SETTLED, BOUNDS_EVERY, TABLE_ROUNDS = 1_000, 10, 2_000
+SETTLED, BOUNDS_EVERY, BOUNDS_RUNS = 1_000, 10, 3
 
 
 def two_arms(make: MakePolicy, chances: Tensor, prices: tuple, runs: int, seed: int) -> Tensor:
@@ -75,89 +71,38 @@ def swap(arguments: argparse.Namespace) -> str:
 
 
 def coverage(arguments: argparse.Namespace) -> str:
-    """Of all arms' bounds, after the first thousand decisions, or after 100,000 of N2's."""
+    """Of all arms' bounds, after the first thousand decisions."""
 
-    def bounds_in(traffic: Traffic, seed: int, settled: int) -> tuple[float, float]:
+    def bounds_in(traffic: Traffic, seed: int) -> tuple[float, float]:
         bandit, bounds = Bandit(range(traffic.means.shape[1]), reward=traffic.reward, seed=seed), []
 
         def choose(step: int, _: np.ndarray) -> tuple:
             decision = bandit.choose(traffic.contexts[step])
-            if step >= settled and (step - settled) % BOUNDS_EVERY == 0:
+            if step >= SETTLED and step % BOUNDS_EVERY == 0:
                 bounds.append(list(decision.bounds.values()))
             return decision.arm, decision.id
 
         one_by_one(traffic, choose, bandit.learn)
-        (low, high), means = np.moveaxis(bounds, -1, 0), traffic.means[settled::BOUNDS_EVERY]
+        (low, high), means = np.moveaxis(bounds, -1, 0), traffic.means[SETTLED::BOUNDS_EVERY]
         return np.mean((low <= means) & (means <= high)), np.median(high - low)
 
     def at_once(draw: Callable, reward: str, random: np.random.Generator) -> Traffic:
         x, means, rewards = draw(random)
         return Traffic(x, means, rewards, np.zeros(len(x), int), reward=reward)
 
-    long = partial(default_problems.rare_clicks, rounds=105_000)
     cases = {
-        "N1": (partial(at_once, default_problems.ab_test, "binary"), SETTLED),
-        "N2": (partial(at_once, default_problems.rare_clicks, "binary"), SETTLED),
-        "N3": (partial(at_once, default_problems.linear_rewards, "real"), SETTLED),
-        "N4": (partial(at_once, default_problems.offset_rewards, "real"), SETTLED),
-        "season": (season, SETTLED),
-        "N2, after 100,000": (partial(at_once, long, "binary"), 100_000),
+        "N1": partial(at_once, default_problems.ab_test, "binary"),
+        "N2": partial(at_once, default_problems.rare_clicks, "binary"),
+        "N3": partial(at_once, default_problems.linear_rewards, "real"),
+        "N4": partial(at_once, default_problems.offset_rewards, "real"),
+        "season": season,
     }
-    rows = []
-    for name, (make, settled) in cases.items():
-        seeds = range(arguments.seed, arguments.seed + arguments.runs)
-        found = [bounds_in(make(np.random.default_rng(seed)), seed, settled) for seed in seeds]
+    rows, seeds = [], range(arguments.seed, arguments.seed + BOUNDS_RUNS)
+    for name, make in cases.items():
+        found = [bounds_in(make(np.random.default_rng(seed)), seed) for seed in seeds]
         held, width = np.mean(found, 0)
         rows.append([name, f"{held:.1%}", f"{width:.2g}"])
     return timing.markdown_table(["Problem", "Hold the true mean", "Median width"], rows)
-
-
-def growth(arguments: argparse.Namespace) -> str:
-    """Decisions on N2 with the default maps, and the whole process's memory with 26 arms."""
-
-    def decide(bandit: Bandit, rows: Iterator, count: int) -> None:
-        for context, rewards in itertools.islice(rows, count):
-            decision = bandit.choose(context)
-            bandit.learn(decision.id, rewards[decision.arm])
-
-    def resident() -> str:
-        return f"{psutil.Process().memory_info().rss / timing.MEGABYTE:.0f} MB"
-
-    random, rows = np.random.default_rng(arguments.seed), []
-    x = random.normal(size=(10_000, 16))
-    bandit, labels = Bandit(range(26)), (x @ random.normal(size=(16, 26))).argmax(1)
-    decide(bandit, zip(x, np.eye(26)[labels], strict=True), len(x))
-    rows.append(["26 arms, 10,000 rounds", "", resident()])
-    x, _, rewards = default_problems.rare_clicks(random, 102_000)
-    bandit, stream = Bandit(range(10)), zip(x, rewards, strict=True)
-    for done, skipped in (10_000, 10_000), (100_000, 88_000):
-        decide(bandit, stream, skipped)
-        work = partial(decide, bandit, stream, 400)
-        seconds = timing.measure(work, 5, warmups=0, clock=arguments.clock).seconds / 400
-        rows.append([f"N2, round {done:,}", timing.duration(seconds), resident()])
-    return timing.markdown_table(["A default `Bandit`", "A round", "The process"], rows)
-
-
-def selection(arguments: argparse.Namespace) -> str:
-    """Both default maps, each alone, both beside ten maps of noise, and both with `exclusive`."""
-    cases = {
-        "Both maps": lambda: {"features": kernel_maps()},
-        "`smooth` alone": lambda: {"features": {"smooth": kernel_maps()["smooth"]}},
-        "`forest` alone": lambda: {"features": {"forest": kernel_maps()["forest"]}},
-        "With noise": lambda: {"features": kernel_maps() | {"noise": noise_maps(10, 32)}},
-        "`exclusive`": lambda: {"features": kernel_maps(), "exclusive": True},
-    }
-    rows, means = [], []
-    for name in default_problems.TABLES:
-        horizon = None if name == "car" else TABLE_ROUNDS  # car has fewer rows
-        path = arguments.data / f"tables/{name}.csv.gz"
-        options = {"runs": arguments.runs, "seed": arguments.seed, "horizon": horizon}
-        tables = (Table(path, "label", **options, **case()) for case in cases.values())
-        found = [regrets(Stacking, table, arguments.device) for table in tables]
-        rows.append([name, *map(cell, found)])
-        means.append([float(mistakes.mean()) for mistakes in found])
-    rows.append(["Geometric mean", *(f"{mean:.0f}" for mean in np.exp(np.log(means).mean(0)))])
-    return timing.markdown_table(["Table", *cases], rows)
 
 
 def knowledge(arguments: argparse.Namespace) -> str:
@@ -167,6 +112,8 @@ def knowledge(arguments: argparse.Namespace) -> str:
     for told in "exclusive", "describe_arms":
         environment = make(runs=arguments.runs, seed=arguments.seed, **{told: True})
         rows.append([f"`{told}`", cell(regrets(Stacking, environment, arguments.device))])
+    nearest = environment.facts()["nearest_description_mistakes"]
+    rows.append(["nearest description, no learning", f"{nearest:,.0f}"])
     return timing.markdown_table(["Told on BANKING77", "Mistakes"], rows)
 
 
@@ -174,9 +121,9 @@ def main() -> None:
     options = timing.parser(__doc__)
     real_data.add_data_option(options)
     options.add_argument("--seed", type=int, default=0)
-    options.add_argument("--runs", type=int, default=3, help="for all but lock_in and swap")
-    tables = [growth, lock_in, swap, coverage]
-    tables += [selection, knowledge] if options.parse_known_args()[0].data else []
+    options.add_argument("--runs", type=int, default=9, help="on BANKING77")
+    tables = [lock_in, swap, coverage]
+    tables += [knowledge] if options.parse_known_args()[0].data else []
     timing.print_tables(options, {table.__name__: table for table in tables})
 
 

@@ -24,18 +24,8 @@ PROBLEMS = {
     "S3": {"degree": 10, "terms": 8, "runs": 200},
     "S4": {"degree": 40, "terms": 3, "runs": 30},
 }
-VARIANTS = {
-    "degree 6": {"degree": 6, "terms": 2, "runs": 200},
-    "degree 20": {"degree": 20, "terms": 2, "runs": 200},
-    "noise 0.1": {"degree": 10, "terms": 2, "runs": 200, "noise": 0.1},
-    "rewards × 1,000": {"degree": 10, "terms": 2, "runs": 200, "scale": 1000.0},
-}
-_CLICKS = {"terms": 2, "runs": 50, "reward": "bernoulli", "horizon": 1000, "grid": 100}
-CLICKS = {
-    "55 maps, ‖θ*‖ = 1": _CLICKS | {"degree": 10},
-    "55 maps, ‖θ*‖ = 8": _CLICKS | {"degree": 10, "scale": 8.0},
-    "210 maps, ‖θ*‖ = 8": _CLICKS | {"degree": 20, "scale": 8.0},
-}
+CLICKS = {"degree": 10, "terms": 2, "runs": 50, "reward": "bernoulli", "horizon": 1000, "grid": 100}
+SIGNALS = {"‖θ*‖ = 1": CLICKS, "‖θ*‖ = 8": CLICKS | {"scale": 8.0}}
 
 AS_PRINTED = partial(
     ALEXP,
@@ -54,7 +44,6 @@ DEFAULTS: dict[str, MakePolicy] = {
     "evidence rule=information": partial(Evidence, rule="information"),
     "alexp": ALEXP,
     "alexp_paper": AS_PRINTED,
-    "alexp_paper support_ridge=1e-4": partial(AS_PRINTED, support_ridge=1e-4),
 }
 BASELINES: dict[str, dict[str, MakePolicy]] = {
     "naive": {f"β {b}": partial(SingleAgent, exploration=UCB(b)) for b in (1, 2, 3, 4, 6)},
@@ -67,10 +56,12 @@ BASELINES: dict[str, dict[str, MakePolicy]] = {
 def table(problems: dict[str, dict], policies: list[str], arguments: argparse.Namespace) -> str:
     def figure(policy: str, options: dict) -> str:
         environment = partial(Legendre, seed=arguments.seed, **options)
+        if policy == "corral" and options is PROBLEMS["S4"]:
+            return ""  # it would take longer than the rest of the table
         if policy in BASELINES:
             return best_cell(BASELINES[policy], environment, arguments.device)
         values = regrets(DEFAULTS[policy], environment(), arguments.device)
-        median = f", median {values.median():,.1f}" if policy.startswith("alexp") else ""
+        median = f", median {values.median():,.1f}" if policy == "alexp_paper" else ""
         return cell(values) + median
 
     rows = [[f"`{name}`", *(figure(name, each) for each in problems.values())] for name in policies]
@@ -78,14 +69,9 @@ def table(problems: dict[str, dict], policies: list[str], arguments: argparse.Na
 
 
 def main() -> None:
-    selectors = [name for name in DEFAULTS if not name.startswith("alexp_paper")] + ["naive"]
     tables = {
         "main": (PROBLEMS, [*DEFAULTS, *BASELINES]),
-        "variants": (
-            VARIANTS,
-            ["oracle", "evidence", "evidence rule=information", "alexp", "naive"],
-        ),
-        "clicks": (CLICKS, selectors),
+        "clicks": (SIGNALS, ["oracle", "evidence", "alexp", "naive"]),
     }
     options = timing.parser(__doc__)
     options.add_argument("--seed", type=int, default=0)

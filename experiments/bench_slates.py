@@ -4,10 +4,10 @@ import argparse
 import resource
 from functools import partial
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import real_data
 import timing
 from slate_problems import SIZE, Ours, VowpalSlates, bilinear_shop, play, vowpal_settings
 
@@ -16,12 +16,13 @@ from torchbandits.features import Centre, KernelMap, TextEmbedding
 
 FIRST_SEED = 10  # the defaults were chosen on seeds below it
 WARM_UP = 250  # slates, after which nothing is learned again from the start
+CATALOGUES = 10_000, 100_000, 1_000_000
 BUDGET = 0.3
 
 
 def clicks(arguments: argparse.Namespace) -> str:
     def share(make, seed: int) -> tuple[float, float]:
-        items, requests = bilinear_shop(50_000, arguments.width, seed)
+        items, requests = bilinear_shop(50_000, 8, seed)
         shown, best, blind = play(make(items, seed), islice(requests, 1_500), seed)[-300:].mean(0)
         return shown / best, blind
 
@@ -98,29 +99,22 @@ def speed(arguments: argparse.Namespace) -> str:
 
 def growth(arguments: argparse.Namespace) -> str:
     measure, rows = partial(timing.measure, repeats=3, warmups=0, clock=arguments.clock), []
-    for count in arguments.items:
+    for count in CATALOGUES:
         items, requests = bilinear_shop(count, 64, FIRST_SEED)
-        ours, user = warmed_up(count, 64), next(requests)[0]
+        ours = warmed_up(count, 64)
         slate = slate_seconds([ours], requests, arguments)[0, 0]
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         changed = {at: -items[at] for at in range(0, count, count // 1_000)}
         change = measure(partial(ours.bandit.update_arms, changed)).seconds
-        del ours
-        anew = measure(lambda: Ours(items).choose(user)).seconds  # noqa: B023
-        times = map(timing.duration, (slate, change, anew))
-        rows.append([f"{count:,}", *times, f"{anew / change:.0f}×", f"{peak:,.0f} MB"])
-    header = ["Items", "A slate", "Changing 1,000", "Building anew", "Ratio", "Peak of the process"]
+        rows.append([f"{count:,}", *map(timing.duration, (slate, change)), f"{peak:,.0f} MB"])
+    header = ["Items", "A slate", "Changing 1,000", "Peak of the process"]
     return timing.markdown_table(header, rows)
 
 
 if __name__ == "__main__":
     options = timing.parser(__doc__)
-    options.add_argument("--data", type=Path, help="a folder with banking77/ and rewards/")
+    real_data.add_data_option(options)
     options.add_argument("--seeds", type=int, default=3)
-    options.add_argument("--width", type=int, default=8, help="of users and items, for clicks")
-    options.add_argument(
-        "--items", type=int, nargs="+", default=[10_000, 100_000], help="for growth"
-    )
     tables = {"growth": growth, "speed": speed, "clicks": clicks}
     if options.parse_known_args()[0].data is not None:
         tables |= {"texts": texts, "budget": budget}

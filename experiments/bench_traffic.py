@@ -1,24 +1,25 @@
 """Regret of the default `Bandit` in traffic and on streams, beside peers tuned to each problem."""
 
-import argparse
 import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
+from statistics import geometric_mean, mean
 from typing import Any
 
 import numba
 import numpy as np
+import real_data
+import results
 import timing
-import torch
 import traffic_problems
 from bandit_peers import VowpalWabbit
 from regret import cell
-from results import Results
 from traffic_problems import STREAMS, Traffic
 
 from torchbandits import Bandit
+
+HEADINGS = {"default": "`Bandit`", "peer": "Best peer", "vowpal": "Vowpal Wabbit"}
 
 Play = Callable[[Traffic, int], np.ndarray]  # from a problem and a seed to the arms played
 
@@ -154,15 +155,15 @@ def _linear(
     for step in range(rounds):
         best = -np.inf
         for arm in range(arms):
-            mean = variance = 0.0
+            centre = variance = 0.0
             for i in range(width * offered[step, arm]):
                 gain = 0.0
                 for j in range(width):
                     gain += covariances[arm, i, j] * x[step, j]
-                mean += gain * sums[arm, i]
+                centre += gain * sums[arm, i]
                 variance += gain * x[step, i]
             luck = np.random.normal() if draws else 1 + 1e-6 * np.random.random()
-            value = mean + scale * luck * max(variance, 0.0) ** 0.5
+            value = centre + scale * luck * max(variance, 0.0) ** 0.5
             if offered[step, arm] and value > best:
                 best, played[step] = value, arm
         _post(inbox, step, heard[step, played[step]])
@@ -199,64 +200,50 @@ def settings_of(contender: str, is_stream: bool) -> dict[str, Play]:
     return found
 
 
-def measure(contender: str, make: Callable, seeds: list[int], is_stream: bool, tried: int) -> dict:
-    """The best setting's regrets. Vowpal Wabbit is slow, and is tuned on the first `tried`."""
+def best_setting(contender: str, make: Callable, seeds: range, is_stream: bool) -> dict:
+    """Vowpal Wabbit is slow, so only its best setting on the first seed plays the others."""
     plays, regrets = settings_of(contender, is_stream), defaultdict(list)
-    for count, seed in enumerate(seeds, 1):
+    for seed in seeds:
         traffic = make(np.random.default_rng(seed))
         for name, play in plays.items():
             regrets[name].append(traffic.regret(play(traffic, seed)))
         best = min(plays, key=lambda name: sum(regrets[name]))
-        if contender == "vowpal" and count == tried:
+        if contender == "vowpal":
             plays = {best: plays[best]}
     return {"regrets": regrets[best], "setting": best}
 
 
-HEADINGS = {"default": "`Bandit`", "peer": "Best peer", "vowpal": "Vowpal Wabbit"}
-
-
-def table(rows: dict[str, dict]) -> str:
-    lines, ratios = [], defaultdict(list)
+def table(rows: dict[str, results.Row]) -> str:
+    lines, ratios = [], {"peer": [], "vowpal": []}
     for problem, row in rows.items():
-        found = {name: torch.tensor(each["regrets"]) for name, each in row.items()}
-        lines.append([problem, *(cell(found[name]) if name in found else "" for name in HEADINGS)])
-        for name in "peer", "vowpal":
-            both = "default" in found and name in found
-            ratio = float(found["default"].mean() / found[name].mean()) if both else None
+        found = {name: row[name]["regrets"] if name in row else [] for name in HEADINGS}
+        lines.append([problem, *map(cell, found.values())])
+        for name, kept in ratios.items():
+            ratio = found["default"] and found[name] and mean(found["default"]) / mean(found[name])
             lines[-1].append(f"{ratio:.2f}" if ratio else "")
-            ratios[name] += [ratio] if ratio and problem not in STREAMS else []
-    means = [f"{np.exp(np.log(each).mean()):.2f}" if each else "" for each in ratios.values()]
+            if ratio and problem not in STREAMS:
+                kept.append(ratio)
+    means = [f"{geometric_mean(kept):.2f}" if kept else "" for kept in ratios.values()]
     lines.append(["Geometric mean, without the streams", "", "", "", *means])
     header = ["Problem", *HEADINGS.values(), "Over the peer", "Over Vowpal Wabbit"]
     return timing.markdown_table(header, lines)
 
 
 def main() -> None:
-    options: argparse.ArgumentParser = timing.parser(__doc__)
-    options.add_argument("--data", type=Path, help="the data folder, for headlines and the streams")
-    options.add_argument(
-        "--seed", type=int, default=0, help="the first; tune on others than 0 to 7"
-    )
+    options = timing.parser(__doc__)
+    real_data.add_data_option(options)
+    results.add_options(options, HEADINGS)
+    options.add_argument("--seed", type=int, default=0, help="the first; tune on 100 and up")
     options.add_argument("--runs", type=int, default=8, help="a stream has one")
-    options.add_argument("--tried", type=int, default=2, help="runs that tune Vowpal Wabbit")
-    options.add_argument("--only", nargs="+", metavar="PROBLEM")
-    options.add_argument("--contenders", nargs="*", choices=HEADINGS, default=list(HEADINGS))
-    options.add_argument("--results", type=Path, help="a JSON file that keeps each measured cell")
-    options.add_argument("--again", nargs="+", choices=HEADINGS, default=[], help="though kept")
     arguments = timing.parse(options)
-    known, results = (
-        traffic_problems.available(arguments.data),
-        Results(arguments.results, arguments.seed),
-    )
-    if unknown := set(arguments.only or ()) - set(known):
-        options.error(f"no problem {unknown.pop()}: with this --data there are {', '.join(known)}")
-    for name in arguments.only or known:
-        seeds = [arguments.seed + run for run in range(1 if name in STREAMS else arguments.runs)]
-        for contender in arguments.contenders:
-            if contender in arguments.again or contender not in results.row(name):
-                given = known[name], seeds, name in STREAMS, arguments.tried
-                results.add(name, contender, measure(contender, *given))
-    print(table({name: results.row(name) for name in arguments.only or known}))
+    problems = traffic_problems.available(arguments.data)
+
+    def measure(problem: str, contender: str) -> dict:
+        is_stream = problem in STREAMS
+        seeds = range(arguments.seed, arguments.seed + (1 if is_stream else arguments.runs))
+        return best_setting(contender, problems[problem], seeds, is_stream)
+
+    print(table(results.measured(problems, measure, arguments)))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""ALEXP and ECOLog on a trained network's layers, on clicks, and after the best map changes."""
+"""ALEXP and ECOLog on a trained network's layers, on clicks and on text."""
 
 import argparse
 from collections.abc import Callable
@@ -6,34 +6,36 @@ from functools import partial
 from pathlib import Path
 
 import pandas as pd
+import real_data
 import timing
 import torch
 from regret import MakePolicy, cell, regrets, simulation
-from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
-from torchbandits.environments import Environment, Function, Labelled, Outcome
+from torchbandits.environments import Environment, Function, Labelled
 from torchbandits.features import Layer, RandomReLU, TextEmbedding, random_maps
 from torchbandits.policies import SingleAgent
 from torchbandits.policies.logistic import ecolog, ofu_ecolog, ts_ecolog
-from torchbandits.policies.selection import ALEXP, ED2RB, Corral, Decay, EqualWeights, Evidence
-from torchbandits.problem import Layout, Offer, Problem
+from torchbandits.policies.selection import (
+    ALEXP,
+    ED2RB,
+    Corral,
+    EqualWeights,
+    Evidence,
+    Stacking,
+)
 
 RUNS, ROUNDS, TRAINING_ROWS = 8, 600, 600
 CHECKPOINTS = 1, 4, 30  # epochs
 BEST = "epoch30.second"
-SWITCH = 1500  # the round at which the best map changes
 
 ONE_AGENT = {"`ucb`": SingleAgent, "`ofu_ecolog`": ofu_ecolog, "`ts_ecolog`": ts_ecolog}
 SELECTORS: dict[str, MakePolicy] = {
     "`naive`": SingleAgent,
     "`alexp`": ALEXP,
     "`alexp` with ECOLog agents": partial(ALEXP, estimator=ecolog),
-    "`alexp rule=draw`": partial(ALEXP, rule="draw"),
-    "`alexp credit=next`": partial(ALEXP, credit="next"),
-    "`alexp penalty.scale=0.03`": partial(ALEXP, penalty=Decay(0.03)),
-    "`alexp` with all three": partial(ALEXP, rule="draw", credit="next", penalty=Decay(0.03)),
     "`evidence`": Evidence,
+    "`stacking`": Stacking,
     "`ed2rb`": ED2RB,
     "`corral`": Corral,
     "`equal`": EqualWeights,
@@ -55,8 +57,7 @@ def network_after(epochs: int, images: Tensor, labels: Tensor, seed: int) -> nn.
 
 def zoo(seed: int) -> tuple[dict[str, nn.Module], Callable[..., Labelled]]:
     """The maps, and the digits that their network has not seen, which take `features`."""
-    digits = load_digits()
-    images, labels = torch.tensor(digits.data / 16).float(), torch.tensor(digits.target)
+    images, labels = map(torch.tensor, real_data.digits())
     maps: dict[str, nn.Module] = {}
     for epochs in CHECKPOINTS:
         network = network_after(epochs, images[:TRAINING_ROWS], labels[:TRAINING_ROWS], seed)
@@ -101,63 +102,22 @@ def selector_table(arguments: argparse.Namespace) -> str:
     maps, digits = zoo(arguments.seed)
     alone = [regrets(SingleAgent, digits(features={n: maps[n]}), arguments.device) for n in maps]
     means = torch.stack(alone).mean(-1)
-    good = means <= 1.1 * means.min()
+    good = (means <= 1.1 * means.min()).nonzero()[:, 0]
     rows = [["`ucb` on the best map in hindsight", cell(alone[means.argmin()]), ""]]
     for name, policy in SELECTORS.items():
         playing = simulation(policy, digits(features=maps), arguments.device)
         mistakes, q = playing.play(ROUNDS).cpu(), playing.policy.weights()
         share = "" if q is None else f"{q.cpu()[:, good].sum(-1).mean():.2f}"
         rows.append([name, cell(mistakes), share])
-    header = ["Policy", "Mistakes", f"Final q on the {int(good.sum())} maps within 10% of the best"]
-    return timing.markdown_table(header, rows)
-
-
-class Switching(Environment):
-    """Two maps of four numbers. The right arm is the first's largest, and later the second's."""
-
-    def __init__(self, seed: int) -> None:
-        super().__init__()
-        layout, self.round = Layout.side_by_side(["before", "after"], [5, 5]), 0
-        self.problem = Problem(RUNS, 4, layout, per_arm=True, reward="binary", seed=seed)
-        generator = torch.Generator().manual_seed(seed)
-        numbers = torch.randn(2 * SWITCH, RUNS, 2, 4, generator=generator) / 2
-        self.register_buffer("maps", nn.functional.pad(numbers, (0, 1), value=0.5))
-        self.register_buffer("index", layout.index)
-
-    def offer(self) -> Offer:
-        return Offer(self.maps[self.round].flatten(1).unsqueeze(1), self.index)
-
-    def pay(self, arm: Tensor) -> Outcome:
-        right = self.maps[self.round, :, int(self.round >= SWITCH), :4].argmax(-1)
-        self.round += 1
-        return Outcome((arm == right).float(), (arm != right).float())
-
-
-def switch_table(arguments: argparse.Namespace) -> str:
-    def wait(policy: MakePolicy) -> str:
-        playing = simulation(policy, Switching(arguments.seed), arguments.device)
-        playing.play(SWITCH)
-        for rounds in range(10, SWITCH + 1, 10):
-            playing.play(10)
-            if (playing.policy.weights()[:, 1] > 0.5).all():
-                return f"{rounds:,}"
-        return f"over {SWITCH:,}"
-
-    discounts = 0.99, 0.995
-    rows = [
-        [f"`{name}`", *(wait(partial(policy, discount=each)) for each in discounts)]
-        for name, policy in {"alexp": ALEXP, "evidence": Evidence}.items()
-    ]
-    header = ["Rounds until all runs favour the new map", *(f"`discount={d}`" for d in discounts)]
+    header = ["Policy", "Mistakes", f"Final q on the {len(good)} maps within 10% of the best"]
     return timing.markdown_table(header, rows)
 
 
 def main() -> None:
     options = timing.parser(__doc__)
     options.add_argument("--seed", type=int, default=0)
-    options.add_argument("--data", type=Path, help="a folder with banking77/train.csv")
-    tables = {"agents": one_agent_table, "selectors": selector_table, "switch": switch_table}
-    timing.print_tables(options, tables)
+    real_data.add_data_option(options)
+    timing.print_tables(options, {"agents": one_agent_table, "selectors": selector_table})
 
 
 if __name__ == "__main__":

@@ -7,22 +7,18 @@ table's statistics, real rewards that are standardised, and the best of several 
 import itertools
 import math
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numba
 import numpy as np
 import pandas as pd
-import torch
-from bandit_peers import MABWiser, vowpal_workspace
+from bandit_peers import vowpal_workspace
 from default_problems import Problem, Run
 
 from torchbandits import Bandit
-from torchbandits.features import TextEmbedding
 
 FINALISTS = 3  # settings that go on from the first quarter of the runs to all of them
 
@@ -42,7 +38,6 @@ VOWPAL_EXPLORERS = {
         f"--cover 4 --nounif --psi {psi} --cb_type {kind}"
         for psi, kind in ((0.01, "mtr"), (0.1, "mtr"), (0.1, "dr"))
     ],
-    "epsilon": ["--epsilon 0.02", "--epsilon 0.1"],
 }
 
 
@@ -51,38 +46,17 @@ class Result(NamedTuple):
     setting: tuple[Any, ...] = ()  # for a peer: the scaling of its inputs, and its own settings
 
 
-def through_bandit(problem: Problem, **arguments: Any) -> Result:
+def through_bandit(problem: Problem) -> Result:
     """The contexts as a user has them, one at a time."""
     regrets, reward = [], "real" if problem.kind == "real" else "binary"
     for run in problem.runs:
-        bandit, played = Bandit(range(problem.arms), reward=reward, seed=run.seed, **arguments), []
-        with _embedded_in_advance(run):
-            for context, rewards in zip(run.contexts(), run.rewards, strict=True):
-                decision = bandit.choose(context)
-                bandit.learn(decision.id, rewards[decision.arm])
-                played.append(decision.arm)
+        bandit, played = Bandit(range(problem.arms), reward=reward, seed=run.seed), []
+        for context, rewards in zip(run.contexts(), run.rewards, strict=True):
+            decision = bandit.choose(context)
+            bandit.learn(decision.id, rewards[decision.arm])
+            played.append(decision.arm)
         regrets.append(run.regret(np.array(played)))
     return Result(regrets)
-
-
-@contextmanager
-def _embedded_in_advance(run: Run) -> Iterator[None]:
-    """Look each text up in one batch of them all, since embedding one at a time takes hours."""
-    forward, vectors = TextEmbedding.forward, {}
-
-    def look_up(encoder: TextEmbedding, texts: Sequence[str]) -> torch.Tensor:
-        if encoder.name not in vectors:
-            known = run.table.tolist()
-            vectors[encoder.name] = dict(zip(known, forward(encoder, known), strict=True))
-        return torch.stack([vectors[encoder.name][text] for text in texts])
-
-    with mock.patch.object(TextEmbedding, "forward", look_up):
-        yield
-
-
-def best_fixed_arm(problem: Problem) -> Result:
-    """It is picked in hindsight, so it is a yardstick and no peer."""
-    return Result([float(run.means.max(1).sum() - run.means.sum(0).max()) for run in problem.runs])
 
 
 def thompson(problem: Problem) -> Result:
@@ -108,7 +82,7 @@ def linucb(problem: Problem) -> Result:
         inputs, rewards = _with_intercept(run, scaling), _peer_rewards(problem, run)
         return run.regret(_linucb(inputs, np.ascontiguousarray(rewards), bonus, penalty, run.seed))
 
-    grid = itertools.product(_scalings(problem), *LINUCB_GRIDS[problem.kind])
+    grid = itertools.product(SCALINGS[problem.kind], *LINUCB_GRIDS[problem.kind])
     return _best(problem, play, list(grid))
 
 
@@ -123,7 +97,8 @@ def _linucb(
     for row in range(arms * width):
         inverses[row, row % width] = 1 / penalty
     thetas, played = np.zeros((arms, width), np.float32), np.empty(rounds, np.int64)
-    for step, x in enumerate(inputs):
+    for step in range(rounds):
+        x = inputs[step]
         directions = (inverses @ x).reshape(arms, width)
         means, variances = thetas @ x, np.maximum(directions @ x, 0)
         scores = means + bonus * np.sqrt(variances)
@@ -134,20 +109,6 @@ def _linucb(
             for j in range(width):
                 inverses[arm * width + i, j] -= gain * directions[arm, j]
     return played
-
-
-def mabwiser(problem: Problem) -> Result:
-    """Its LinUCB is slow, so it takes the setting that is best for the compiled one."""
-
-    def play(run: Run, scaling: str, *setting: float) -> float:
-        inputs = _with_intercept(run, scaling)
-        peer, played = MABWiser(problem.arms, inputs.shape[1], run.seed, *setting), []
-        for x, rewards in zip(inputs, _peer_rewards(problem, run).tolist(), strict=True):
-            played.append(arm := peer.choose(x))
-            peer.learn(x, arm, rewards[arm])
-        return run.regret(np.array(played))
-
-    return _best(problem, play, [linucb(problem).setting])
 
 
 def _with_intercept(run: Run, scaling: str) -> np.ndarray:
@@ -174,9 +135,8 @@ def vowpal_wabbit(explorer: str, problem: Problem) -> Result:
         return run.regret(np.loadtxt(choices, dtype=int) - 1)
 
     # It rescales each input by itself, so only the choice between sparse and centred ones matters.
-    scalings = _scalings(problem)[: 2 if problem.kind == "labels" else 1]
-    rates = VOWPAL_RATES[2:] if problem.has_texts else VOWPAL_RATES
-    grid = itertools.product(scalings, VOWPAL_EXPLORERS[explorer], rates)
+    scalings = SCALINGS[problem.kind][: 2 if problem.kind == "labels" else 1]
+    grid = itertools.product(scalings, VOWPAL_EXPLORERS[explorer], VOWPAL_RATES)
     with tempfile.TemporaryDirectory() as folder:
         return _best(problem, play, list(grid))
 
@@ -194,16 +154,11 @@ def _best(problem: Problem, play: Callable[..., float], settings: list[tuple]) -
     """All settings play the first quarter of the runs, and the finalists play the rest."""
     first = math.ceil(len(problem.runs) / 4)
     regrets = {one: [play(run, *one) for run in problem.runs[:first]] for one in settings}
-    finalists = sorted(settings, key=lambda one: sum(regrets[one]))
-    finalists = finalists[: 1 if problem.has_texts else FINALISTS]  # text is slow
+    finalists = sorted(settings, key=lambda one: sum(regrets[one]))[:FINALISTS]
     for one in finalists:
         regrets[one] += [play(run, *one) for run in problem.runs[first:]]
     best = min(finalists, key=lambda one: sum(regrets[one]))
     return Result(regrets[best], best)
-
-
-def _scalings(problem: Problem) -> Sequence[str]:
-    return ["embedded"] if problem.has_texts else SCALINGS[problem.kind]
 
 
 def _peer_rewards(problem: Problem, run: Run) -> np.ndarray:
@@ -213,10 +168,7 @@ def _peer_rewards(problem: Problem, run: Run) -> np.ndarray:
 
 @lru_cache(16)
 def _inputs(run: Run, scaling: str) -> np.ndarray:
-    """`[rounds, inputs]`: a centred MiniLM embedding of length 1, or numbers and one-hot codes."""
-    if scaling == "embedded":
-        x = TextEmbedding()(run.table.tolist())
-        return torch.nn.functional.normalize(x - x.mean(0)).numpy()[run.order]
+    """`[rounds, inputs]`: numbers and one-hot codes."""
     x = pd.get_dummies(pd.DataFrame(run.table)).astype("float32")
     x = x.fillna(x.mean()).to_numpy()
     if scaling == "0 to 1":

@@ -26,7 +26,7 @@ JOKES = 8  # the last columns of jester, which are its arms
 class Run:
     """Round t shows the row `order[t]` of `table`. `means` and `rewards` are `[rounds, arms]`."""
 
-    table: pd.DataFrame | pd.Series | np.ndarray  # of rows, of texts or of vectors
+    table: pd.DataFrame | np.ndarray
     order: np.ndarray
     means: np.ndarray
     rewards: np.ndarray
@@ -35,7 +35,7 @@ class Run:
     def contexts(self) -> list:
         if isinstance(self.table, pd.DataFrame):
             return self.table.iloc[self.order].to_dict("records")
-        return list(np.asarray(self.table)[self.order])
+        return list(self.table[self.order])
 
     def regret(self, played: np.ndarray) -> float:
         """Against each row's best arm. On labelled data it counts the mistakes."""
@@ -52,10 +52,6 @@ class Problem:
     @property
     def arms(self) -> int:
         return self.runs[0].means.shape[1]
-
-    @property
-    def has_texts(self) -> bool:
-        return isinstance(self.runs[0].table, pd.Series)
 
 
 def clicks(x: np.ndarray, chances: np.ndarray, random: np.random.Generator) -> tuple:
@@ -121,20 +117,14 @@ def shuffled(kind: str, table: object, rewards: np.ndarray, rounds: int, seed: i
 
 
 def labelled(path: Path, label: str, rounds: int, seed: int, header: bool = True) -> Problem:
-    table = read_table(path, header, as_text=[label, "text"])
+    table = read_table(path, header, as_text=[label])
     rewards = pd.get_dummies(table.pop(label)).to_numpy(float)
-    return shuffled("labels", table.get("text", table), rewards, rounds, seed)
+    return shuffled("labels", table, rewards, rounds, seed)
 
 
 def digits(seed: int) -> Problem:
     pixels, labels = real_data.digits()
     return shuffled("labels", pixels, np.eye(10)[labels], len(labels), seed)
-
-
-def routerdc(path: Path, seed: int) -> Problem:
-    table = read_table(path, as_text=["prompt"])
-    prompts = table.pop("prompt")
-    return shuffled("real", prompts, table.to_numpy(), len(table), seed)
 
 
 def jester(path: Path, seed: int) -> Problem:
@@ -158,12 +148,8 @@ def available(folder: Path | None) -> dict[str, Callable[[int], Problem]]:
         problems[name] = partial(labelled, folder / f"tables/{name}.csv.gz", "label", rounds)
     for name, label in {"mushroom": "0", "shuttle": "9", "letter": "0"}.items():
         problems[name] = partial(labelled, folder / f"{name}.data", label, 5_000, header=False)
-    return problems | {
-        "digits": digits,
-        "BANKING77": partial(labelled, folder / "banking77/train.csv", "category", 5_000),
-        "routerdc": partial(routerdc, folder / "rewards/routerdc.csv.gz"),
-        "jester": partial(jester, folder / "rewards/jester.csv.gz"),
-    }
+    jokes = partial(jester, folder / "rewards/jester.csv.gz")
+    return problems | {"digits": digits, "jester": jokes}
 
 
 def _run_seeds(seed: int, runs: int) -> range:

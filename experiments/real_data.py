@@ -10,16 +10,13 @@ import numpy as np
 from torchbandits.environments import Digits, Labelled, Table
 
 FILES = {
-    "mushroom": ("mushroom.data", {"label": 0, "header": False}),
     "shuttle": ("shuttle.data", {"label": 9, "header": False}),
-    "letter": ("letter.data", {"label": 0, "header": False}),
     "BANKING77": ("banking77/train.csv", {"label": "category", "text": "text"}),
 }
 
 
 def add_data_option(options: argparse.ArgumentParser) -> None:
-    files = ", ".join(file for file, _ in FILES.values())
-    options.add_argument("--data", type=Path, help=f"a folder with {files}; else digits alone")
+    options.add_argument("--data", type=Path, help="the folder that docs/benchmarks.md describes")
 
 
 def digits() -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,6 @@
 """What the regret benchmarks share: playing a policy, and giving a baseline its best setting."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -22,8 +22,11 @@ def regrets(policy: MakePolicy, environment: Environment, device: torch.device) 
     return simulation(policy, environment, device).play(environment.problem.horizon).cpu()
 
 
-def cell(values: Tensor) -> str:
+def cell(runs: Tensor | Sequence[float]) -> str:
     """The mean with its standard error."""
+    values = torch.as_tensor(runs, dtype=torch.float64)
+    if not len(values):
+        return ""
     digits = 2 if values.mean() < 10 else 1 if values.mean() < 100 else 0
     if len(values) == 1:
         return f"{values.mean():,.{digits}f}"

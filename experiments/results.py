@@ -1,36 +1,35 @@
-"""Measured cells of a table, kept so that a long benchmark can be run in parts."""
+"""A table of problems by contenders, whose cells can be kept and measured in parts."""
 
+import argparse
 import json
+from collections.abc import Callable, Collection
 from pathlib import Path
 
-from filelock import FileLock
-
-from torchbandits.files import replacing
-
-FORMAT = 1
+Row = dict[str, dict]  # by contender: each run's `regrets`, and the `setting` that gave them
 
 
-class Results:
-    """The cells measured so far on one seed, kept in a file if there is one."""
+def add_options(options: argparse.ArgumentParser, contenders: Collection[str]) -> None:
+    options.add_argument("--only", nargs="+", metavar="PROBLEM")
+    options.add_argument(
+        "--contenders", nargs="*", choices=contenders, default=list(contenders), help="to measure"
+    )
+    options.add_argument(
+        "--results", type=Path, help="a JSON file that keeps each cell, and supplies the others"
+    )
 
-    def __init__(self, path: Path | None, seed: int) -> None:
-        self.path, self.seed, self.seeds = path, str(seed), {}
 
-    def row(self, problem: str) -> dict[str, dict]:
-        if self.path is not None and self.path.exists():
-            content = json.loads(self.path.read_text(encoding="utf-8"))
-            if content.get("format") != FORMAT:
-                raise SystemExit(f"{self.path} does not hold results of format {FORMAT}")
-            self.seeds = content["seeds"]
-        return self.seeds.setdefault(self.seed, {}).setdefault(problem, {})
-
-    def add(self, problem: str, contender: str, measured: dict) -> None:
-        if self.path is None:
-            self.row(problem)[contender] = measured
-            return
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{self.path}.lock"), replacing(self.path) as scratch:  # runs may share it
-            self.row(problem)[contender] = measured
-            scratch.write_text(
-                json.dumps({"format": FORMAT, "seeds": self.seeds}), encoding="utf-8"
-            )
+def measured(
+    problems: Collection[str], measure: Callable[[str, str], dict], arguments: argparse.Namespace
+) -> dict[str, Row]:
+    """Each problem's row, after `measure(problem, contender)` for the cells that were asked for."""
+    names, path = arguments.only or problems, arguments.results
+    if unknown := [name for name in names if name not in problems]:
+        raise SystemExit(f"no problem {unknown[0]}: with this --data there are {list(problems)}")
+    seeds = json.loads(path.read_text(encoding="utf-8")) if path and path.exists() else {}
+    rows = seeds.setdefault(str(arguments.seed), {})
+    for name in names:
+        for contender in arguments.contenders:
+            rows.setdefault(name, {})[contender] = measure(name, contender)
+            if path:
+                path.write_text(json.dumps(seeds), encoding="utf-8")
+    return {name: rows[name] for name in names if name in rows}

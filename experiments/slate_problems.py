@@ -1,9 +1,11 @@
 """The catalogues of the benchmark of slates, and Vowpal Wabbit as a peer on them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
+from bandit_peers import vowpal_workspace
 
 from torchbandits import Bandit
 
@@ -44,8 +46,8 @@ def play(player: Recommender, requests: Iterable[Request], seed: int) -> np.ndar
 
 
 class Ours:
-    def __init__(self, items: Any, seed: int = 0, **options: Any) -> None:
-        self.bandit = Bandit(range(len(items)), arm_features=items, seed=seed, **options)
+    def __init__(self, items: Any, seed: int = 0) -> None:
+        self.bandit = Bandit(range(len(items)), arm_features=items, seed=seed)
 
     def choose(self, user: Any) -> Sequence[int]:
         self.slate = self.bandit.choose_slate(user, SIZE)
@@ -59,7 +61,7 @@ class VowpalSlates:
     """Its reduction for slates. The items' lines are formatted once, outside any timing."""
 
     def __init__(self, items: np.ndarray) -> None:
-        self.workspace = _workspace("--ccb_explore_adf -q ui --epsilon 0.05")
+        self.workspace = vowpal_workspace("--ccb_explore_adf -q ui --epsilon 0.05")
         self.actions = [f"ccb action |i {_numbers(item)}" for item in items]
 
     def choose(self, user: np.ndarray) -> Sequence[int]:
@@ -83,7 +85,7 @@ class VowpalRanker:
 
     def __init__(self, items: np.ndarray, seed: int, flags: str, epsilon: float) -> None:
         self.items, self.epsilon, self.random = items, epsilon, np.random.default_rng(seed)
-        self.workspace = _workspace(f"-q ui --min_prediction -50 --max_prediction 50 {flags}")
+        self.workspace = vowpal_workspace(f"-q ui --min_prediction -50 --max_prediction 50 {flags}")
         self.miss = -1 if "logistic" in flags else 0
 
     def choose(self, user: np.ndarray) -> Sequence[int]:
@@ -102,24 +104,15 @@ class VowpalRanker:
 
 
 def vowpal_settings() -> dict[str, Callable[[np.ndarray, int], Recommender]]:
-    def setting(flags: str, epsilon: float) -> Callable[[np.ndarray, int], Recommender]:
-        return lambda items, seed: VowpalRanker(items, seed, flags, epsilon)
-
     rates = {"squared": (0.01, 0.05, 0.5), "logistic": (0.1, 0.5, 1, 2, 5)}
     return {
-        f"{loss} loss, rate {rate}, ε {epsilon}": setting(
-            f"--loss_function {loss} -l {rate}", epsilon
+        f"{loss} loss, rate {rate}, ε {epsilon}": partial(
+            VowpalRanker, flags=f"--loss_function {loss} -l {rate}", epsilon=epsilon
         )
         for loss in rates
         for rate in rates[loss]
         for epsilon in (0, 0.02, 0.1)
     }
-
-
-def _workspace(flags: str) -> Any:
-    from vowpalwabbit import Workspace
-
-    return Workspace(f"{flags} --quiet -b 20")
 
 
 def _numbers(vector: np.ndarray) -> str:
