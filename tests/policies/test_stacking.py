@@ -160,10 +160,13 @@ def test_sums_in_float64_take_rewards_that_float32_would_round_away_or_overflow(
 @pytest.mark.parametrize("facts", [{"reward": "binary"}, {"reward": "real", "per_arm": False}])
 def test_its_rounds_compile_whole_and_once_and_give_what_they_do_uncompiled(facts):
     """The rounds cover reviews, new centres, new scales and the end of the first rounds' record."""
+    from torch._dynamo.utils import counters
+
     recipe = Recipe({"stacking schedule": {"rescale": [8, 32]}})
     problem = small_problem(dtype=torch.float64, recipe=recipe, **facts)
     eager, compiled = Stacking(problem, budget=6), Stacking(problem, budget=6)
     compiled.compile_rounds()
+    graphs = counters["stats"]["unique_graphs"]
     for step, (offer, arm, reward) in enumerate(random_rounds(problem, 50)):
         with (
             use_kernels(False),
@@ -172,7 +175,7 @@ def test_its_rounds_compile_whole_and_once_and_give_what_they_do_uncompiled(fact
             torch.testing.assert_close(compiled.distribution(offer), eager.distribution(offer))
             for policy in eager, compiled:
                 policy.update(offer, arm, reward)
-    assert compiled._chances.graph is not None is not compiled._step.graph
+    assert counters["stats"]["unique_graphs"] == graphs + 2
     torch.testing.assert_close(stored(pickle.loads(pickle.dumps(compiled))), stored(eager))
 
 

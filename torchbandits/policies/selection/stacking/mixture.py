@@ -66,8 +66,8 @@ class Mixture(Stacked):
         self.add_stack("judged", noise, weights=priors, noise=noise)
         self.add_stack("portions", noise, shares=1, leads=1)
         self.add_stack("levels", noise, level=0, level_variance=variance)
-        walks = {"walks": 0, "walk_variances": variance, "walk_weights": self.walk_priors}
-        self.add_stack("by_speed", noise.expand(len(speeds), -1, -1), **walks)
+        walks, chances = noise.expand(len(speeds), -1, -1), self.walk_priors
+        self.add_stack("by_speed", walks, walks=0, walk_variances=variance, walk_weights=chances)
         self.precise = tuple(self._buffers)  # type: ignore[misc]
         self.share_out()
 
@@ -100,9 +100,8 @@ class Mixture(Stacked):
         target, of_arm, rate = tally.target(reward), tally.of_arm(arm), tally.noise_rate()
         targets, ages = (target[:, None] - self.level).to(played), of_arm[AGES].to(played)
         found, lessons = agents.forecast(played, arm, targets, self.noise, ages)
-        means, variances, steps, curvatures = surprise(
-            *(self.levels + found), target[:, None], self.logistic if self.binary else None
-        )
+        (z, spreads), logistic = self.levels + found, self.logistic if self.binary else None
+        means, variances, steps, curvatures = surprise(z, spreads, target[:, None], logistic)
         derivatives = steps.to(played), curvatures.to(played)
         for learn, part in lessons:
             learn(*(each[:, part] for each in derivatives))

@@ -45,7 +45,7 @@ class Stacking(Policy):
     arm; None takes fewer for more arms. It carries no regret theorem.
     """
 
-    launches = 463  # operators that a round launches on a GPU, for `device=auto`
+    launches = 458  # operators that a round launches on a GPU, for `device=auto`
     is_compiled = False
 
     def __init__(self, problem: Problem, optimism: float = 1.0, budget: int | None = None) -> None:
@@ -113,8 +113,8 @@ class Stacking(Policy):
     def compile_rounds(self) -> None:
         """The choice as one graph and learning as another. The `Schedule` stays outside them."""
         self.is_compiled = True
-        self._chances = Compiled(self._chances)  # type: ignore[method-assign]
-        self._step = Compiled(self._step)  # type: ignore[method-assign]
+        self._chances = Compiled(self._chances)  # type: ignore[method-assign, assignment]
+        self._step = Compiled(self._step)  # type: ignore[method-assign, assignment]
 
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         self._teach(offer.columns, arm, reward.double(), self.rounds)
