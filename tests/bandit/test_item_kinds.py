@@ -65,6 +65,16 @@ def test_any_kind_of_context_meets_any_kind_of_item(context, item, encoder, tmp_
     assert all(str(each).startswith("something") for each in encoder.given[embedded:])
 
 
+@pytest.mark.parametrize("context", [{"hour": 9}, {"hour": 9, "title": "on cats"}, "on cats"])
+def test_a_log_teaches_whether_or_not_its_contexts_have_the_items_text(context, encoder, tmp_path):
+    rows = {name: ITEM_KINDS["row with text"](title) for name, title in TITLES.items()}
+    keys, path = {"arm_features": rows, "text": "title"}, tmp_path / "log.csv"
+    served = Bandit(rows, **keys, log=path)
+    served.learn(served.choose(context).id, 1)
+    (heir := Bandit(rows, **keys)).warm_start(path)
+    assert heir.choose(context).scores == pytest.approx(served.choose(context).scores, abs=1e-3)
+
+
 def test_a_text_is_matched_by_similarity_before_any_reward(encoder):
     titles = {f"{name}-{copy}": title for name, title in TITLES.items() for copy in range(4)}
     slates = [Bandit(titles, arm_features=titles).choose_slate(topic, 20) for topic in TOPICS]

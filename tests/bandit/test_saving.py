@@ -18,13 +18,13 @@ FORMAT_1 = Path(__file__).with_name("format_1.safetensors")
 KILLED_WHILE_SAVING = """
 import os, signal, sys
 from torchbandits import Bandit
-from torchbandits.bandit import files
+from pathlib import Path
 
-def write_half(tensors, path, metadata):
-    path.write_bytes(b"half")
+def write_half(path, data):
+    path.write_text("half")
     os.kill(os.getpid(), signal.SIGKILL)
 
-files.save_file = write_half
+Path.write_bytes = write_half
 Bandit(["x"]).save(sys.argv[1])
 """
 

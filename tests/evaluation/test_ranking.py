@@ -1,5 +1,3 @@
-import tracemalloc
-
 import numpy as np
 import pytest
 import torch
@@ -9,7 +7,7 @@ from tests.evaluation.simulated import BEST_VALUE, logged
 from torchbandits.data.logs import read_log
 from torchbandits.evaluation import rank_maps, reward_model
 from torchbandits.evaluation.reward_model import LogRidge
-from torchbandits.features import Chain, linear_maps, noise_maps, random_maps
+from torchbandits.features import Chain, RandomFourier, linear_maps, noise_maps
 
 MAPS = {"noise": noise_maps(2, 8), "linear": linear_maps()}
 
@@ -40,7 +38,7 @@ def test_held_out_predictions_are_those_of_a_dense_ridge_on_the_other_folds(rows
     model = LogRidge(log, torch.tensor(x))
     centred, reward, arm = x - x.mean(0), log.reward.numpy(), log.arm.numpy()
     design = np.c_[centred / np.sqrt((centred**2).sum(1).mean()), np.ones(rows)]
-    precision, found = np.diag(1 / model.variances[model.best_prior].numpy()), model.cross_fitted()
+    precision, found = np.diag(1 / model.variances[model.best_prior]), model.cross_fitted()
     for fold in torch.cat(model.segments[:6]), model.segments[7]:
         others = ~np.isin(np.arange(rows), fold)
         for k in range(len(log.arms)):
@@ -62,15 +60,12 @@ def test_a_wide_map_of_noise_cannot_forecast_the_rewards_that_it_could_fit():
 
 @pytest.mark.slow
 def test_a_log_too_long_to_hold_is_ranked_alike_without_holding_its_features(monkeypatch):
-    log, maps = read_log(logged(20_000)), random_maps(width=256, scales=[1], depths=[])
-    held = rank_maps(log, maps)
+    log, counting = read_log(logged(20_000)), Counting()
+    maps = {"wide": Chain(counting, RandomFourier(256))}
+    held, once = rank_maps(log, maps), counting.rows
     monkeypatch.setattr(reward_model, "MOST_HELD", 0)
-    monkeypatch.setattr(reward_model, "BLOCK", 256)
-    tracemalloc.start()  # it sees NumPy's arrays, in which features are held
     found = rank_maps(log, maps)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 20_000 * 256 * 4
+    assert once < 2 * len(log) < 4 * len(log) < counting.rows - once  # it ran for each pass
     for one, other in zip(found.maps, held.maps, strict=True):
         assert one.name == other.name
         figures = [(each.loss, each.lasso_norm, *each.value) for each in (one, other)]

@@ -70,7 +70,7 @@ def test_the_log_holds_the_rewarded_decisions_in_their_types(worker, address):
     assert read_log(address, last_rows=2).rows == rows[1:]
 
 
-def test_an_image_comes_back(worker, address):
+def test_an_image_comes_back_and_teaches_a_warm_start(worker, address):
     class Colour(nn.Module):
         def forward(self, images):
             return torch.tensor([image.getpixel((0, 0)) for image in images]).float()
@@ -79,6 +79,8 @@ def test_an_image_comes_back(worker, address):
     first, second = (worker(features={"colour": Colour()}) for _ in range(2))
     second.learn(first.choose(image).id, 1)
     np.testing.assert_array_equal(read_store(address).rows[0].context, image)
+    (heir := Bandit(ARMS, {"colour": Colour()}, policy="evidence")).warm_start(address)
+    assert heir.choose(image).scores == pytest.approx(first.choose(image).scores)
 
 
 def test_a_late_click_puts_the_record_right_once(worker, address):

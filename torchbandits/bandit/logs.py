@@ -22,7 +22,7 @@ from torchbandits.bandit.settings import Settings
 from torchbandits.data.csv_log import LogRow, LogWriter
 from torchbandits.data.database import is_store
 from torchbandits.data.journal import REWARD, StoreLog, read_store
-from torchbandits.data.logs import Log, by_name, read_log
+from torchbandits.data.logs import IfThere, Log, by_name, read_log
 
 
 class DecisionLog:
@@ -89,7 +89,10 @@ def warm_start(log: Any, columns: dict[str, Any], learner: Learner, now: float) 
     if store.waiting and all(row.reward is None for row in store.rows):
         log = []  # `read_log` would refuse it
     elif log is store or _is_readable(log):
-        log = read_log(log, **{"propensity": None, "text": settings.text} | columns)
+        text = settings.text
+        if text is not None and source.model.features.arms.features is not None:
+            text = IfThere(text)  # it may be a column of the items alone
+        log = read_log(log, **{"propensity": None, "text": text} | columns)
     elif columns:
         raise ValueError(f"{min(columns)}=… names a column, so it needs a file or a DataFrame")
     if isinstance(log, Log):
@@ -168,8 +171,7 @@ def _example(number: int, row: Any, settings: Settings, now: float) -> Example:
         )
     if len(row) == 4 and not 0 < (as_number(row[3]) or 0) <= 1:
         raise ValueError(f"the propensity of row {number} must lie in (0, 1], not {row[3]!r:.60}")
-    reward = settings.checked_reward(row[2], f"the reward of row {number}")
-    arm = row[1]
+    arm, reward = row[1], settings.checked_reward(row[2], f"the reward of row {number}")
     if type(arm) not in (str, int):  # pandas may have made it a float
         value = as_number(arm)
         arm = as_name(int(value) if isinstance(value, float) and value.is_integer() else arm)

@@ -228,15 +228,11 @@ def _check_probes(
     except ValueError as error:
         raise ValueError(f"these are not the maps that were saved: {error}") from error
     start, bank = 0, features.pipeline.bank
-    for name, was, now in zip(bank.names, widths, bank.widths.tolist(), strict=True):
-        if was != now:
-            raise ValueError(f"the map {name!r} is not the one that was saved: its width differs")
-    for name, width in zip(bank.names, widths, strict=True):
-        old, new = saved[:, start : start + width], found[:, start : start + width]
-        if (old - new).nan_to_num(0).norm() > TOLERANCE * old.nan_to_num(0).norm():
-            raise ValueError(
-                f"the map {name!r} is not the one that was saved: it gives other features"
-            )
+    for name, width, now in zip(bank.names, widths, bank.widths.tolist(), strict=True):
+        old, new = saved[:, start : start + width], found[:, start : start + now]
+        if now != width or (old - new).nan_to_num(0).norm() > TOLERANCE * old.nan_to_num(0).norm():
+            cause = "it gives other features" if now == width else "its width differs"
+            raise ValueError(f"the map {name!r} is not the one that was saved: {cause}")
         start += width
 
 

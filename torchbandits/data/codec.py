@@ -53,7 +53,7 @@ _MISREAD = re.compile(
 class ContextCodec:
     """Contexts to JSON values and back. The numbers of arrays and images lie in one `blob`."""
 
-    def __init__(self, blob: bytes = b"") -> None:
+    def __init__(self, blob: bytes | memoryview = b"") -> None:
         self.blob = bytearray(blob)
 
     def pack(self, context: Context) -> Any:

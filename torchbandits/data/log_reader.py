@@ -20,11 +20,18 @@ from torchbandits.data.database import is_store
 from torchbandits.data.files import with_fields_as_columns
 from torchbandits.data.journal import StoreLog, read_store
 from torchbandits.data.leaks import holds_times, is_identifier_name, seconds_of, why_left_out
-from torchbandits.data.logs import Log, by_name, without_point
+from torchbandits.data.logs import IfThere, Log, by_name, without_point
 from torchbandits.data.numbers import NumberFormat, as_words, holds_lists
 from torchbandits.data.own_rows import columns_of, read_rows
 from torchbandits.data.samples import estimated_propensities, fair_sample
-from torchbandits.data.tables import Cells, encode_labels, find_column, in_order, read_cells
+from torchbandits.data.tables import (
+    Cells,
+    columns_named,
+    encode_labels,
+    find_column,
+    in_order,
+    read_cells,
+)
 from torchbandits.limits import LARGEST_REWARD, MAX_ROWS, require_within
 
 SMALLEST_PROPENSITY = 1e-100
@@ -205,6 +212,8 @@ class LogReader:
 
     def _or_default(self, key: str, name: Any) -> Any:
         """A known layout names the columns that the caller did not."""
+        if isinstance(name, IfThere):
+            name = name if columns_named(self.frame, self.source.context_prefix + name) else None
         is_unset = name not in self.frame if name == key else name is None and key != "propensity"
         return self.source.roles.get(key, name) if is_unset else name
 

@@ -17,7 +17,6 @@ from torchbandits.features.maps.families import AUTO
 from torchbandits.features.pipeline import Pipeline, Preparation, Switches
 from torchbandits.problem import Layout
 from torchbandits.randomness import seeded_generator
-from torchbandits.recipe import Recipe
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,6 +24,10 @@ if TYPE_CHECKING:
 Columns = str | int | Sequence[str | int]  # names, or positions from 0
 
 _WHOLE = re.compile(r"-?[0-9]+(\.0)?")
+
+
+class IfThere(str):
+    """The name of a column of text that a log need not have."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,12 +125,12 @@ class Log:
 
     def given_contexts(self, text: str | None = None) -> list[Any]:
         """Each row's context in the form that a `Bandit` takes, whose column of text is `text`."""
+        if text is None and self.context_names == [self.text]:
+            return self.texts or []
+        if self.rows is not None and self.as_given:  # a store's images have no columns
+            return [row.context for row in self.rows]
         if self.contexts is None or not self.context_names:
             return [None] * len(self)
-        if text is None and self.context_names == [self.text]:
-            return self.contexts[self.text].tolist()
-        if self.rows is not None and self.as_given:
-            return [row.context for row in self.rows]
         return list(self.arrays()) if self.vectors else self.contexts.to_dict("records")
 
     def require_propensity(self) -> Tensor:
@@ -144,24 +147,19 @@ class Log:
         *,
         rows: Tensor | None = None,
         seed: int = 0,
-        dtype: torch.dtype = torch.float32,
-        device: torch.device | str = "cpu",
         preparation: Switches = None,
-        recipe: Recipe | None = None,
+        **options: Any,
     ) -> tuple[Tensor, Layout]:
-        """The columns of all `maps` at `rows`, `[rows, columns]`. None takes the default maps."""
-        pipeline, inputs = self.pipeline(
-            maps, seed, preparation, dtype=dtype, device=device, recipe=recipe
-        )
+        """The columns of all `maps` at `rows`, `[rows, columns]`. None takes the default maps.
+
+        `options` are the pipeline's `dtype`, `device` and `recipe`.
+        """
+        pipeline, inputs = self.pipeline(maps, seed, preparation, **options)
         rows = torch.arange(len(self), device="cpu") if rows is None else rows
         return pipeline.evaluate(inputs, rows), pipeline.layout()[0]
 
     def pipeline(
-        self,
-        maps: Mapping[str, Any] | None,
-        seed: int,
-        preparation: Switches,
-        **options: Any,
+        self, maps: Mapping[str, Any] | None, seed: int, preparation: Switches, **options: Any
     ) -> tuple[Pipeline, Contexts]:
         """A pipeline that is fitted to the contexts, and those encoded."""
         if not self.context_names and maps in (None, {AUTO: AUTO}):

@@ -28,7 +28,7 @@ class Cells(NamedTuple):
     numbers: NumberFormat
 
     def typed(self, as_text: Iterable[Column | None]) -> pd.DataFrame:
-        kept = {name for wanted in as_text for name in _matches(self.frame, wanted)}
+        kept = {name for wanted in as_text for name in columns_named(self.frame, wanted)}
         return pd.DataFrame({n: self._typed(self.frame[n], n in kept) for n in self.frame.columns})
 
     def _typed(self, column: pd.Series, as_text: bool) -> pd.Series:
@@ -53,7 +53,7 @@ def read_table(
     """
     cells, as_rewards = read_cells(path, *settings, **options), list(as_rewards)
     frame, allowed = cells.typed([*as_text, *as_rewards]), (-LARGEST_REWARD, LARGEST_REWARD)
-    for name in (name for wanted in as_rewards for name in _matches(frame, wanted)):
+    for name in (name for wanted in as_rewards for name in columns_named(frame, wanted)):
         frame[name] = cells.numbers.require(cells.frame[name], "arms", *allowed, "a finite number")
     return frame
 
@@ -99,7 +99,7 @@ def read_cells(
 
 def find_column(frame: pd.DataFrame, wanted: Column | None, key: str) -> str:
     """The column's name as the frame spells it. `key` is the argument that asked for it."""
-    matches = _matches(frame, wanted)
+    matches = columns_named(frame, wanted)
     if len(matches) == 1:
         return matches[0]
     if matches:
@@ -152,7 +152,7 @@ def in_order(names: Iterable[str]) -> list[str]:
     return [names[position] for position in np.argsort(values.to_numpy(), kind="stable")]
 
 
-def _matches(frame: pd.DataFrame, wanted: Column | None) -> list[str]:
+def columns_named(frame: pd.DataFrame, wanted: Column | None) -> list[str]:
     names = list(frame.columns)
     if wanted is None:
         return []

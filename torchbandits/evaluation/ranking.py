@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -82,12 +81,16 @@ def rank_maps(
     require_between("confidence", confidence, 0.5, 0.9999)
     _require_rankable(log := log.unweighted(seed))
     pipeline, inputs = log.pipeline(features, seed, preparation, device=device)
-    maps, sample = _features_by_map(pipeline, inputs), LassoSample(log, pipeline.layout()[0], seed)
-    losses, greedy, predictions = _fit_each(log, maps, sample, seed)
+    maps, widths = _features_by_map(pipeline, inputs), pipeline.layout()[0].widths
+    layout = Layout.side_by_side(list(maps), widths.tolist())  # no column is shared
+    drawn = torch.randperm(len(log), generator=seeded_generator(seed, "lasso"), device="cpu")
+    sample = drawn[: min(MOST_LASSO_ROWS, LASSO_ROWS_PER_ARM * len(log.arms))]
+    require_memory(f"the features of {len(sample):,} rows", 8 * len(sample) * layout.columns)
+    losses, greedy, predictions, designs = _fit_each(log, maps, sample, seed)
     means = losses.mean(-1)
     best = int(means[:-1].argmin())
     weights = [*log_evidence(losses[:-1].sum(-1), len(log), log.binary).softmax(0).tolist(), None]
-    norms = [*sample.norms().tolist(), None]
+    norms = [*_lasso_norms(log, sample, layout, designs).tolist(), None]
     top = log.first_slots()
     scores = [
         MapScore(
@@ -103,34 +106,25 @@ def rank_maps(
     return Ranking(tuple(sorted(scores[:-1], key=lambda score: score.loss)), scores[-1])
 
 
-class LassoSample:
-    """One group lasso over all maps, on a sample of the log's `rows`.
+def _lasso_norms(log: Log, rows: Tensor, layout: Layout, designs: list[Tensor]) -> Tensor:
+    """‖θ_j‖ in one group lasso, `[maps]`, for what the arms and the slots leave unexplained.
 
-    Fill `columns_of` with each map's features at those rows, and then ask for the `norms`.
+    `designs` begin with each map's features at the log's `rows`, and are centred and scaled there.
     """
-
-    def __init__(self, log: Log, layout: Layout, seed: int) -> None:
-        drawn = torch.randperm(len(log), generator=seeded_generator(seed, "lasso"), device="cpu")
-        self.log, self.rows = log, drawn[: min(MOST_LASSO_ROWS, LASSO_ROWS_PER_ARM * len(log.arms))]
-        widths = (layout.index >= 0).sum(-1).tolist()
-        self.layout = Layout.side_by_side(list(layout.names), widths)  # no column is shared
-        shape = len(self.rows), self.layout.columns
-        require_memory(f"the features of {shape[0]:,} rows", 8 * math.prod(shape))
-        self.columns = np.zeros(shape, np.float32)
-        parts = np.split(self.columns, np.cumsum(widths), axis=1)
-        self.columns_of = dict(zip(layout.names, parts, strict=False))
-
-    def norms(self) -> Tensor:
-        """‖θ_j‖, `[maps]`, for what the means of the arms and the slots leave unexplained."""
-        log, rows, columns = self.log, self.rows, torch.from_numpy(self.columns)
-        arm, residual = log.arm[rows], log.reward[rows]
-        for group in [arm] if log.slot is None else [arm, log.slot[rows]]:
-            residual = residual - (group.bincount(residual) / group.bincount().clamp_min(1))[group]
-        noise, arms = float(residual.square().mean().sqrt()), len(log.arms)
-        lasso = OnlineGroupLasso(self.layout, 1, arms, tol=1e-4, dtype=columns.dtype, device="cpu")
-        lasso.start_with(History(columns[None], (residual[None] / (noise or 1)).float(), arm[None]))
-        lasso.refit(MARGIN / math.sqrt(len(rows)))
-        return lasso.norms[0].double().abs() * noise
+    parts = [x[:, :width] for x, width in zip(designs, layout.widths.tolist(), strict=False)]
+    for x in parts:
+        x -= x[0].clone()  # a constant column gives exact zeros
+        x -= x.mean(0)
+        x /= float(x.square().sum(-1).mean().sqrt()) or 1
+    arm, residual = log.arm[rows], log.reward[rows]
+    for group in [arm] if log.slot is None else [arm, log.slot[rows]]:
+        residual = residual - (group.bincount(residual) / group.bincount().clamp_min(1))[group]
+    padding = parts[0].new_zeros(len(rows), layout.columns - int(layout.widths.sum()))
+    noise, columns = float(residual.square().mean().sqrt()), torch.cat([*parts, padding], -1)
+    lasso = OnlineGroupLasso(layout, 1, len(log.arms), tol=1e-4, dtype=columns.dtype, device="cpu")
+    lasso.start_with(History(columns[None], (residual[None] / (noise or 1)).float(), arm[None]))
+    lasso.refit(MARGIN / math.sqrt(len(rows)))
+    return lasso.norms[0].double().abs() * noise
 
 
 def _require_rankable(log: Log) -> None:
@@ -146,27 +140,27 @@ def _require_rankable(log: Log) -> None:
 
 
 def _fit_each(
-    log: Log, maps: Mapping[str, Features], sample: LassoSample, seed: int
-) -> tuple[Tensor, list[Tensor], Tensor]:
-    """Losses, `[maps + 1, rows]`, and greedy arms, the baseline last; the best's predictions.
+    log: Log, maps: Mapping[str, Features], sample: Tensor, seed: int
+) -> tuple[Tensor, list[Tensor], Tensor, list[Tensor]]:
+    """Losses, `[maps + 1, rows]`, and greedy arms, the baseline last; the best's predictions;
+    and each design at the rows of the `sample`.
 
     Of slates, only the first slots get arms and predictions. One map is held at a time.
     """
-    losses, greedy, least = [], [], math.inf
+    losses, greedy, designs, least = [], [], [], math.inf
     top = slice(None) if log.slot is None else log.slot == 0
     hidden = None if log.available is None else ~log.available[top]
-    for name, features in [*maps.items(), (BASELINE, None)]:
+    for features in [*maps.values(), None]:
         model = LogRidge(log, features, seed)
         predictions = model.cross_fitted()[top]
         losses.append(model.losses)
         offered = predictions if hidden is None else predictions.masked_fill(hidden, -math.inf)
         greedy.append(offered.argmax(-1))
-        if features is not None:
-            model.map_columns(sample.rows, out=sample.columns_of[name])
+        designs.append(torch.from_numpy(model.design.at(sample.numpy())))
         if (loss := float(model.losses.sum())) < least:
             least, best = loss, predictions
         del model
-    return torch.stack(losses), greedy, best
+    return torch.stack(losses), greedy, best, designs
 
 
 def _lead(best: Tensor, other: Tensor) -> float:
@@ -207,5 +201,5 @@ def _among(columns: Tensor, index: Tensor, rows: Tensor) -> Tensor:
 
 def _run(pipeline: Pipeline, inputs: Contexts, rows: Tensor) -> Tensor:
     with suppress(ValueError):  # looking up the rows' names is slow, and only an error needs them
-        return pipeline(replace(inputs, names=None).take(rows))
-    return pipeline(inputs.take(rows))
+        return pipeline(replace(inputs, names=None).take(rows)).cpu()
+    return pipeline(inputs.take(rows)).cpu()

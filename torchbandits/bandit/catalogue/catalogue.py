@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from torchbandits.bandit.arms import Arms
-from torchbandits.bandit.catalogue.encoding import Embedder, Encoders, joined, widths_of
+from torchbandits.bandit.catalogue.encoding import Embedder, Encoder, joined, widths_of
 from torchbandits.bandit.catalogue.items import Items, OfferedItems, require_distinct
 from torchbandits.bandit.catalogue.retriever import (
     RecordBook,
@@ -20,7 +20,14 @@ from torchbandits.bandit.catalogue.retriever import (
     within_budget,
 )
 from torchbandits.bandit.decisions import Offer, Request
-from torchbandits.bandit.inputs import Arm, ArmChange, named_entries, require_features
+from torchbandits.bandit.inputs import (
+    Arm,
+    ArmChange,
+    Entries,
+    Names,
+    named_entries,
+    require_features,
+)
 from torchbandits.bandit.model import Example, Logged, Model
 from torchbandits.bandit.pending import Ticket, Trial
 from torchbandits.bandit.settings import Settings
@@ -34,6 +41,9 @@ from torchbandits.state import uninterrupted
 
 PLAYED = 0  # the arm as which every item is taught
 WIDEST_FOR_KERNELS = 48  # numbers in a pair; a few hundred rows cannot cover many more
+
+# Contexts, arms and the features that were shown; None stands for an arm's present ones.
+Shown = Sequence[tuple[Context, Arm, Context]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +95,8 @@ class Catalogue:
     model: Model
     arms: Items
     records: RecordBook
-    encoders: Encoders
+    of_contexts: Encoder
+    of_items: Encoder
     retriever: Retriever = None  # type: ignore[assignment]
     is_settled: bool = False
 
@@ -95,54 +106,55 @@ class Catalogue:
         if features.settings.budget is not None:
             items.add_table("costs", 1, np.float64)
         records = RecordBook(items, features.recipe.resolve("retrieval", Retrieval()))
-        encoders = Encoders(features.settings, Embedder(str(features.device)))
-        return cls(model, items, records, encoders)
+        blank = Encoder(features.settings, Embedder(str(features.device)))
+        return cls(model, items, records, blank, blank)
 
     def fitted(self, sample: Sequence[Context]) -> Self:
         if not self.arms.positions:
             raise ValueError("sample needs arms to pair its contexts with")
-        encoders, contexts = self.encoders.contexts(sample[:: len(sample) // FIT_ROWS + 1])
+        sample = sample[:: len(sample) // FIT_ROWS + 1]
+        fresh = replace(self, of_contexts=self.of_contexts.formed(sample))._fresh()
+        contexts = fresh.of_contexts.encode(sample)
         items = self.arms.sample().numpy()  # type: ignore[union-attr]
         turns = np.arange(max(len(contexts), len(items)))
         pairs = joined(contexts[turns % len(contexts)], items[turns % len(items)])
-        fresh = self._fresh(encoders)
         return replace(fresh, model=fresh.model.fitted(list(pairs)), is_settled=True)
 
     def started(self, request: Request) -> Self:
-        encoders, offer = self._offered(request)
-        encoders, context = encoders.contexts([request.context])
-        fresh = self._fresh(encoders)
-        return replace(fresh, model=fresh.model.started(joined(context, offer.vectors[:1])[0]))
+        formed = replace(self, of_contexts=self.of_contexts.formed([request.context]))
+        if request.candidates is not None:
+            formed.of_items = self.of_items.formed(_candidates(request)[1])
+        item = formed._offered(request).vectors[:1]
+        pair, fresh = joined(formed.of_contexts.encode([request.context]), item), formed._fresh()
+        return replace(fresh, model=fresh.model.started(pair[0]))
 
     def settled(self, ticket: Ticket) -> Self:
         if self.is_settled:
             return self
-        fresh, pairs = self._settled_by([(ticket.context, ticket.arm, ticket.features)])
-        return replace(fresh, model=fresh.model.started(pairs[0]))
+        fresh = self._settled_by(shown := [(ticket.context, ticket.arm, ticket.features)])
+        return replace(fresh, model=fresh.model.started(fresh._pairs(shown)[0]))
 
     def warmed(self, rows: Sequence[Logged]) -> Self:
         shown = [(row.example.context, row.example.arm, row.shown) for row in rows]
-        if self.is_settled:
-            other, pairs = replace(self, retriever=self.retriever.copy()), self._pairs(shown)[1]
-        else:
-            other, pairs = self._settled_by(shown)
-        other.records = self.records.copy()
+        other = copy.copy(self) if self.is_settled else self._settled_by(shown)
+        other.retriever, other.records = other.retriever.copy(), self.records.copy()
+        pairs = other._pairs(shown)
         paired = (row.example._replace(context=x) for row, x in zip(rows, pairs, strict=True))
         return replace(other, model=other.model.warmed(list(map(other.note, paired))))
 
     def changed(self, change: ArmChange) -> Self:
         """The tables are changed in place, after all that can fail, since they may be huge."""
-        items, names, encoders = self.arms, change.added, self.encoders
+        items, names = self.arms, change.added
         if change.descriptions is not None:
             raise ValueError("this bandit was made without descriptions=…, so no arm can have one")
         items.check(names, change.removed)
         if names:
             entries = require_features(names, change.features)
-            encoders, vectors = encoders.items(names, entries)
+            vectors = (encoder := self.of_items.formed(entries)).encode(entries, names)
         with uninterrupted():
             if names:
-                self.encoders = encoders
-                rows = items.put(names, vectors, encoders.sources(entries))
+                self.of_items = encoder
+                rows = items.put(names, vectors, None if encoder.shape else entries)
                 self.records.admit(names)
                 if self.retriever is not None:
                     self.retriever.renew_keys(rows)
@@ -153,9 +165,7 @@ class Catalogue:
         """The quick model keeps no copy, so it starts again from the remembered examples."""
         other = replace(self, model=self.model.in_trial(step))
         if step is Trial.FORGET:
-            assert self.encoders.context and self.encoders.item
-            widths = widths_of(self.encoders.context, self.encoders.item)
-            other.retriever = Retriever(self.arms, widths, self.model.features)
+            other.retriever = self._fresh().retriever
             for example in other.model.history.memory:
                 other.retriever.learn(example)
             other.records = RecordBook(self.arms, self.records.defaults)
@@ -166,13 +176,13 @@ class Catalogue:
         if self.retriever is not None:
             other.retriever = copy.copy(self.retriever)
             other.retriever.recent = [e for e in self.retriever.recent if not is_erased(e)]
-        self.encoders.embedder.recent.clear()
+        self.of_contexts.embedder.recent.clear()
         return other
 
     def offers(self, requests: Sequence[Request], spending: Spending | None) -> Iterator[Offer]:
         """All requests are checked and encoded before the first is scored."""
-        offered = [self._offered(request)[1] for request in requests]
-        contexts = self.encoders.contexts([request.context for request in requests])[1]
+        offered = [self._offered(request) for request in requests]
+        contexts = self.of_contexts.encode([request.context for request in requests])
         for request, context, items in zip(requests, contexts, offered, strict=True):
             yield self._scored(request, context, items, spending)
 
@@ -189,7 +199,7 @@ class Catalogue:
         """By the features that were shown, even if the item has changed or gone since."""
         features = self.model.features
         if ticket.kept is None or ticket.kept[0] is not features.stamp:
-            pair = self._pairs([(ticket.context, ticket.arm, ticket.features)])[1][0]
+            pair = self._pairs([(ticket.context, ticket.arm, ticket.features)])[0]
             ticket.kept = features.stamp, features.columns([pair])[0], pair
         return ticket.kept[2], ticket.kept[1], None
 
@@ -208,7 +218,7 @@ class Catalogue:
         return {
             "items": self.arms.record(codec),
             "records": self.records.record(codec),
-            "encoders": self.encoders.record(),
+            "encoders": {"context": self.of_contexts.record(), "item": self.of_items.record()},
             "is_settled": self.is_settled,
             "retriever": self.retriever and self.retriever.record(codec),
         }
@@ -216,62 +226,57 @@ class Catalogue:
     def restored(self, record: dict[str, Any], codec: ContextCodec) -> Self:
         self.arms.restore(record["items"], codec)
         self.records.restore(record["records"], codec)
-        encoders = self.encoders.restored(record["encoders"])
+        self.of_contexts = self.of_contexts.restored(record["encoders"]["context"])
+        self.of_items = self.of_items.restored(record["encoders"]["item"])
         if record["retriever"] is None:
-            return replace(self, encoders=encoders)
-        fresh = self._fresh(encoders)
+            return self
+        fresh = self._fresh()
         fresh.retriever.restore(record["retriever"], codec)
         return replace(fresh, is_settled=record["is_settled"])
 
-    def _fresh(self, encoders: Encoders) -> Self:
-        """With a new retriever, and a model that has not started, for these encoders' forms."""
-        assert encoders.context and encoders.item
-        widths, settings = widths_of(encoders.context, encoders.item), encoders.settings
-        arms = Shortlist.of_size(settings.shortlist, widths=widths, sample=self.arms.sample)
-        retriever = Retriever(self.arms, widths, self.model.features)
-        model = self.model.unstarted(arms)
-        return replace(self, model=model, encoders=encoders, retriever=retriever)
+    def _fresh(self) -> Self:
+        """With a new retriever, and a model that has not started, for the encoders' forms."""
+        widths, features = widths_of(self.of_contexts, self.of_items), self.model.features
+        arms = Shortlist.of_size(
+            features.settings.shortlist, widths=widths, sample=self.arms.sample
+        )
+        retriever = Retriever(self.arms, widths, features)
+        return replace(self, model=self.model.unstarted(arms), retriever=retriever)
 
-    def _settled_by(self, shown: Sequence[tuple[Context, Arm, Context]]) -> tuple[Self, np.ndarray]:
-        item = self.encoders.item if self.arms.has_had_items else None
-        blank = replace(self, encoders=self.encoders._replace(context=None, item=item))
-        encoders, pairs = blank._pairs(shown)
-        return replace(self._fresh(encoders), is_settled=True), pairs
+    def _settled_by(self, shown: Shown) -> Self:
+        contexts, _, entries = zip(*shown, strict=True)
+        other = replace(
+            self, of_contexts=self.of_contexts.blank().formed(contexts), is_settled=True
+        )
+        if not self.arms.has_had_items:
+            other.of_items = self.of_items.blank().formed(entries)
+        return other._fresh()
 
-    def _pairs(self, shown: Sequence[tuple[Context, Arm, Context]]) -> tuple[Encoders, np.ndarray]:
-        """Of contexts, arms and the features that were shown; None takes an arm's present ones."""
-        encoders = self.encoders
-        vectors: list[Any] = [self.arms.vector_of(arm, features) for _, arm, features in shown]
+    def _pairs(self, shown: Shown) -> np.ndarray:
+        contexts, names, entries = zip(*shown, strict=True)
+        vectors: list[Any] = list(map(self.arms.vector_of, names, entries))
         if new := [at for at, vector in enumerate(vectors) if vector is None]:
-            _, names, entries = zip(*(shown[at] for at in new), strict=True)
-            encoders, encoded = encoders.items(names, entries)
-            for at, vector in zip(new, encoded[:, None], strict=True):
+            found = self.of_items.encode([entries[at] for at in new], [names[at] for at in new])
+            for at, vector in zip(new, found, strict=True):
                 vectors[at] = vector
-        encoders, contexts = encoders.contexts([context for context, *_ in shown])
-        return encoders, joined(contexts, np.concatenate(vectors))
+        return joined(self.of_contexts.encode(contexts), np.array(vectors))
 
-    def _offered(self, request: Request) -> tuple[Encoders, OfferedItems]:
-        encoders = self.encoders
+    def _offered(self, request: Request) -> OfferedItems:
         if request.candidates is None:
             offer = OfferedItems.among(self.arms, request.available)
-        elif request.available is not None:
-            raise ValueError("pass available=… or candidates=…, not both")
         else:
-            names, entries = named_entries(request.candidates, "candidates")
-            if not names:
-                raise ValueError("candidates must hold at least one arm")
-            require_distinct(names)
-            encoders, vectors = encoders.items(names, entries := require_features(names, entries))
-            offer = OfferedItems(
-                names, np.ones(len(names), bool), vectors, encoders.sources(entries)
-            )
+            names, entries = _candidates(request)
+            vectors = self.of_items.encode(entries, names)
+            sources = None if self.of_items.shape else entries
+            offer = OfferedItems(names, np.ones(len(names), bool), vectors, sources)
         request.require_room(int(np.count_nonzero(offer.available)))
-        return encoders, offer
+        return offer
 
     def _scored(
         self, request: Request, context: np.ndarray, offer: OfferedItems, spending: Spending | None
     ) -> Offer:
-        items, book, rows, settings = self.arms, self.records, offer.rows, self.encoders.settings
+        items, book, rows = self.arms, self.records, offer.rows
+        settings = self.model.features.settings
         records = book.of(offer.names) if rows is None else items[book.table][rows]
         size, costs, scored, rough = request.size or 1, None, None, None
         if spending is not None:
@@ -292,5 +297,15 @@ class Catalogue:
         seen = slice(None) if scored is None else scored
         pairs, records = joined(context[None], offer.vectors[seen]), records[seen]
         answer = self.model.compare(pairs, book.standing(records), book.summary(records))
-        features_of = partial(offer.features_of, shape=getattr(self.encoders.item, "shape", None))
+        features_of = partial(offer.features_of, shape=self.of_items.shape)
         return Offer(request, offer.names, mask, answer, None, features_of, costs, scored, rough)
+
+
+def _candidates(request: Request) -> tuple[Names, Entries]:
+    if request.available is not None:
+        raise ValueError("pass available=… or candidates=…, not both")
+    names, entries = named_entries(request.candidates, "candidates")
+    if not names:
+        raise ValueError("candidates must hold at least one arm")
+    require_distinct(names)
+    return names, require_features(names, entries)

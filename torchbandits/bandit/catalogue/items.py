@@ -1,8 +1,9 @@
 """A catalogue's items, as rows of tables that can grow, and those that one request is about."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import compress
+from itertools import compress, count
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -61,11 +62,11 @@ class Items:
         return "vectors" in self.tables
 
     def vector_of(self, name: Arm, features: Context) -> np.ndarray | None:
-        """`[1, width]`, if the item is there, and `features` are None or still its own."""
+        """Its encoding, if the item is there, and `features` are None or still its own."""
         row = self.positions.get(name)
         if row is None or not (features is None or self.has(name, features)):
             return None
-        return self["vectors"][row : row + 1]
+        return self["vectors"][row]
 
     def has(self, name: Arm, features: Context) -> bool:
         """Whether these are the present features of an item that is there."""
@@ -85,9 +86,8 @@ class Items:
         for name in removed:
             self.position(name)
         new = [name for name in added if name not in self.positions]
-        require_within(
-            MAX_ITEMS, len(self.positions) + len(new) - len(removed), "the bandit", "arms"
-        )
+        total = len(self.positions) + len(new) - len(removed)
+        require_within(MAX_ITEMS, total, "the bandit", "arms")
         require_distinct(added)
         for name in new if self.positions else ():  # a log holds names as text
             if _twin(name) in self.positions and _twin(name) not in removed:
@@ -95,15 +95,14 @@ class Items:
 
     def put(self, names: Names, vectors: np.ndarray, sources: Entries | None) -> np.ndarray:
         """Add or overwrite items that have passed `check`, and return their rows."""
-        if "vectors" not in self.tables:
+        if not self.has_had_items:
             self.add_table("vectors", vectors.shape[1], vectors.dtype)
         new = [name for name in names if name not in self.positions]
         self._make_room(len(self.by_row) + len(new))
-        places = dict(zip(new, range(len(self.by_row), MAX_ITEMS * 2), strict=False))
-        rows = np.array([places[n] if n in places else self.positions[n] for n in names])
-        self.tables["present"][rows], self.tables["vectors"][rows] = True, vectors
-        self.positions |= places
+        self.positions.update(zip(new, count(len(self.by_row))))
         self.by_row += new
+        rows = np.array([self.positions[name] for name in names])
+        self.tables["present"][rows], self.tables["vectors"][rows] = True, vectors
         if sources is not None:
             self.sources += [None] * len(new)
             for row, source in zip(rows.tolist(), sources, strict=True):
@@ -149,11 +148,8 @@ class Items:
 def require_distinct(names: Names) -> None:
     """As text, since that is how a log holds them."""
     if len(set(names) if len(set(map(type, names))) == 1 else set(map(str, names))) < len(names):
-        seen: set[str] = set()
-        for text in map(str, names):
-            if text in seen:
-                raise ValueError(f"two arms are named {text!r}")
-            seen.add(text)
+        ((twice, _),) = Counter(map(str, names)).most_common(1)
+        raise ValueError(f"two arms are named {twice!r}")
 
 
 def _twin(name: Arm) -> Arm | None:
@@ -180,9 +176,7 @@ class OfferedItems(NamedTuple):
             raise ValueError("the bandit has no arms: add some, or pass candidates=…")
         mask, sources = items["present"], items.sources or None
         if available is not None:
-            rows = np.unique(
-                [items.position(n) for n in named_or_flagged(available, items.positions)]
-            )
+            rows = np.unique([*map(items.position, named_or_flagged(available, items.positions))])
             if len(mask) > MAX_ARMS:
                 names = [items.by_row[row] for row in rows.tolist()]
                 sources = sources and [sources[row] for row in rows.tolist()]

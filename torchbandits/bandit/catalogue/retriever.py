@@ -146,9 +146,7 @@ class Retriever:
         self.items, self.is_binary = items, settings.reward == "binary"
         self.defaults, self.slot_step = recipe.resolve("retrieval", Retrieval()), features.slot_step
         self.like = torch.empty(0, dtype=DTYPES[settings.dtype], device="cpu")
-        self.map = Bilinear(widths, items.sample, True, True, settings.seed, recipe).to(
-            self.like.dtype
-        )
+        self.map = Bilinear(widths, items.sample, True, True, settings.seed, recipe).to(self.like)
         self.count, self.centre, self.reach = 0, 0.0, 0.0
         self.recent: list[Example] = []
         self._reset()
@@ -188,13 +186,7 @@ class Retriever:
         return found
 
     def copy(self) -> Self:
-        other = copy.copy(self)
-        other.map = copy.deepcopy(self.map, {id(self.items): self.items})
-        other.factor, other.theta, other.recent = (
-            self.factor.copy(),
-            self.theta.copy(),
-            [*self.recent],
-        )
+        other = copy.deepcopy(self, {id(self.items): self.items})
         other._renew()
         return other
 
@@ -240,12 +232,8 @@ class Retriever:
         return min(max(reward - self.centre, -limit), limit)
 
     def _teach(self, example: Example, target: float) -> float:
-        parts = [
-            [1],
-            self.features(example.context[None])[0],
-            position_values(example.slot, self.slot_step),
-        ]
-        x = np.concatenate(parts, dtype=self.theta.dtype)
+        pair, slot = example.context[None], position_values(example.slot, self.slot_step)
+        x = np.concatenate([[1], self.features(pair)[0], slot], dtype=self.theta.dtype)
         along = self.factor @ x
         gain, variance, expected = along @ self.factor, 1 + along @ along, x @ self.theta
         self.theta += gain * ((target - expected) / variance)
