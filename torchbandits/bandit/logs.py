@@ -92,7 +92,8 @@ def warm_start(log: Any, columns: dict[str, Any], learner: Learner, now: float) 
         text = settings.text
         if text is not None and source.model.features.arms.features is not None:
             text = IfThere(text)  # it may be a column of the items alone
-        log = read_log(log, **{"propensity": None, "text": text} | columns)
+        columns = {"propensity": None, "text": text} | columns
+        log = read_log(log, **columns)
     elif columns:
         raise ValueError(f"{min(columns)}=… names a column, so it needs a file or a DataFrame")
     if isinstance(log, Log):

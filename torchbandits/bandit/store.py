@@ -353,6 +353,7 @@ class Store:
 def _entries_of(events: Iterable[Event], now: float) -> list[Entry]:
     """The inverse of `Store._event_of`."""
     entries = []
+    head: tuple[str, float, str | None, float | None]
     for event in events:
         codec = ContextCodec()
         if isinstance(event, Ticket):

@@ -84,7 +84,9 @@ class Encoder(NamedTuple):
     def restored(self, record: dict[str, Any] | None) -> Self:
         if record is None:
             return self
-        return self._replace(**record | {"rows": record["rows"] and HashedRows(**record["rows"])})
+        return self._replace(**record)._replace(
+            rows=record["rows"] and HashedRows(**record["rows"])
+        )
 
     @property
     def parts(self) -> tuple[int, ...]:
