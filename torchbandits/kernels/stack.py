@@ -15,7 +15,7 @@ from torchbandits.kernels.jit import helper, serial_kernel, subroutine
 from torchbandits.kernels.lanes import LANES, largest, load, maximum, repeat, store, total
 from torchbandits.kernels.logit import Lanes, clamp, exp
 from torchbandits.kernels.packs import Pack, arrays_of
-from torchbandits.kernels.processes import TILE, gather, learn, predict
+from torchbandits.kernels.processes import TILE, gather, learn, predict, prepare
 from torchbandits.kernels.processes import view as view_processes
 from torchbandits.kernels.trackers import chance, common_part, fit_priors, own_part, track
 from torchbandits.kernels.trackers import view as view_trackers
@@ -44,17 +44,27 @@ def view(policy: Any) -> Pack:
         tuning=Pack(**{name: float(value) for name, value in asdict(policy.tuning).items()}),
         found=np.zeros((4, len(policy.mixture.priors))),
         sums=np.zeros((TILE, policy.problem.arms, 4)),
+        every_arm=np.ones(policy.problem.arms, bool),
+        sweeps=np.zeros(1, np.int64),
         by_owner=np.zeros(len(policy.candidates)),
     )
 
 
 @serial_kernel
-def decide(held: Any, columns: ndarray, available: ndarray, out: ndarray) -> int:
-    """`out` is `rule.choose`'s result. `available` may have no runs. Returns run 0's leader."""
+def decide(held: Any, columns: ndarray, available: ndarray, out: ndarray) -> None:
+    """`out` is `rule.choose`'s result. `available` may have no runs."""
     for run in range(out.shape[1]):
         offer = min(run, len(columns) - 1)
+        mask = available[min(run, len(available) - 1)] if len(available) else held.every_arm
         _weigh(held, run, columns[offer : offer + 1], BOUNDS, held.sums)
-        _choose(held.tally, held.tuning, run, held.sums[0], available, BOUNDS, out)
+        _choose(held, run, held.sums[0], mask, BOUNDS, out[:, run])
+
+
+@serial_kernel
+def decide_one(held: Any, columns: ndarray, available: ndarray, out: ndarray) -> int:
+    """`decide` for one run, without its dimension. Returns the map that leads."""
+    _weigh(held, FIRST_RUN, columns[None], BOUNDS, held.sums)
+    _choose(held, FIRST_RUN, held.sums[0], available, BOUNDS, out)
     by_owner, leader = held.by_owner, 0
     for owner in range(len(by_owner)):
         by_owner[owner] = 0
@@ -85,7 +95,7 @@ def sum_items(held: Any, columns: ndarray, sums: ndarray) -> None:
 
 @serial_kernel
 def choose_items(held: Any, sums: ndarray, available: ndarray, out: ndarray) -> None:
-    _choose(held.tally, held.tuning, FIRST_RUN, sums, available, ITEMS, out)
+    _choose(held, FIRST_RUN, sums, available, ITEMS, out)
 
 
 @serial_kernel
@@ -93,28 +103,20 @@ def teach(
     held: Any, columns: ndarray, arms: ndarray, rewards: ndarray, number: int, every: int
 ) -> None:
     """`Stacking._teach` for the rounds from `number` on, which are the first dimension."""
-    mixture, tally, c, found = held.mixture, held.tally, held.tuning, held.found
-    for turn in range(len(arms)):
-        for run in range(arms.shape[1]):
-            arm, reward, offer = arms[turn, run], rewards[turn, run], min(run, columns.shape[1] - 1)
-            row = columns[turn, offer, min(arm, columns.shape[2] - 1)]
-            target = _target(tally, c, run, reward)
+    for run in range(arms.shape[1]):
+        offer = min(run, columns.shape[1] - 1)
+        for turn in range(len(arms)):
             for block in held.processes:
-                _teach_processes(block, mixture, run, row, arm, target, found)
-            for block in held.trackers:
-                _teach_trackers(block, mixture, tally, run, row, arm, target, found)
-            _move_levels(mixture, tally, c, run, target, found)
-            _reweigh(mixture, tally, c, run, arm, reward, target, found)
-            _keep(held.first_rounds, number + turn - 1, run, row, arm, reward, target)
-            if (number + turn) % every:
-                continue
-            for block in held.trackers:
-                for model in range(len(block.columns)):
-                    noise = mixture.noise[run, block.first + model * LANES :]
-                    fit_priors(block, run, model, noise, TINY)
-            if tally.samples_total:
-                _weigh(held, run, columns[turn, offer : offer + 1], MEANS, held.sums)
-                _record_total(tally, c, run, held.sums[0, :, 0], every)
+                _look_ahead(block, run, columns[turn:], arms[turn:, run], number + turn)
+            arm, reward = arms[turn, run], rewards[turn, run]
+            _teach(held, run, columns[turn, offer], arm, reward, number + turn, every)
+
+
+@serial_kernel
+def teach_one(
+    held: Any, columns: ndarray, arm: int, reward: float, number: int, every: int
+) -> None:
+    _teach(held, FIRST_RUN, columns, arm, reward, number, every)
 
 
 # Predictions.
@@ -126,6 +128,7 @@ def _weigh(held: Any, run: int, columns: ndarray, purpose: int, sums: ndarray) -
 
     `columns` is `[rows, arms or 1, columns]`, up to a tile of rows, and `sums` `[rows, arms, 4]`.
     """
+    held.sweeps[0] += 1
     count = len(columns) * sums.shape[1] * 4
     for at in range(0, count, LANES):
         store(sums, at, count - at, repeat(0, sums))
@@ -151,10 +154,12 @@ def _add_processes(
     for agent in agents:
         whole += mixture.shares[run, agent]
     leads = mixture.leads[run, first : first if purpose == MEANS else agents.stop]
-    for arm in range(sums.shape[1] if whole > 0 else 0):
+    for step in range(sums.shape[1] if whole > 0 else 0):
+        # Every other sweep goes backwards, and so starts with what is still in the cache.
+        arm = sums.shape[1] - 1 - step if held.sweeps[0] & 1 else step
         for row in range(len(columns)):
-            if arm < columns.shape[1]:
-                gather(block, run, model, columns[row, arm], row)
+            if step < columns.shape[1]:
+                gather(block, run, model, columns[row, min(arm, columns.shape[1] - 1)], row)
             predict(block, run, model, arm, row, leads)
             for agent in agents:
                 mean = block.means[agent - first] + mixture.level[run, agent]
@@ -200,11 +205,12 @@ def _add_trackers(
 
 @subroutine
 def _choose(
-    tally: Any, c: Any, run: int, sums: ndarray, available: ndarray, purpose: int, out: ndarray
+    held: Any, run: int, sums: ndarray, available: ndarray, purpose: int, out: ndarray
 ) -> None:
     """Until the estimates are written, `out` holds the arms' values, variances and spreads."""
+    tally, c = held.tally, held.tuning
     arms, noise, of_arms = len(sums), tally.noise[run], purpose != ITEMS
-    values, variances, spreads = out[0, run], out[1, run], out[2, run]
+    values, variances, spreads = out[0], out[1], out[2]
     lack, all_shares, widest = 1.0, 0.0, 0.0
     for arm in range(arms):
         variance = sums[arm, 2] + c.disagreement * max(sums[arm, 1] - sums[arm, 0] ** 2, 0.0)
@@ -230,7 +236,7 @@ def _choose(
             shared = c.sharing * lack / all_shares * (variances[arm] + c.least_variance)
             value += trust * (shared + (bonus + discovery) * spreads[arm])
         values[arm] = value
-        if _is_offered(available, run, arm):
+        if available[arm]:
             best = max(best, value)
     reach, whole = c.rise_width * math.sqrt(noise + TINY), 0.0
     for arm in range(arms):
@@ -241,21 +247,16 @@ def _choose(
         )
         if of_arms:
             weight += c.rise_plays * tally.risen[run, arm] * _tail(gap / reach)
-        values[arm] = weight * _is_offered(available, run, arm)
+        values[arm] = weight * available[arm]
         whole += values[arm]
     for arm in range(arms):
         values[arm] /= whole
         between = max(sums[arm, 1] - sums[arm, 0] ** 2, 0.0)
         variance = sums[arm, 2] + c.common_weight * sums[arm, 3] + between
         score, width = tally.centre[run] + sums[arm, 0], math.sqrt(variance) if noise > 0 else 1.0
-        out[1, run, arm] = _limited(score, tally.binary)
-        out[2, run, arm] = _limited(score - c.bound * width, tally.binary)
-        out[3, run, arm] = _limited(score + c.bound * width, tally.binary)
-
-
-@helper
-def _is_offered(available: ndarray, run: int, arm: int) -> bool:
-    return not len(available) or available[min(run, len(available) - 1), arm]
+        out[1, arm] = _limited(score, tally.binary)
+        out[2, arm] = _limited(score - c.bound * width, tally.binary)
+        out[3, arm] = _limited(score + c.bound * width, tally.binary)
 
 
 @helper
@@ -264,6 +265,46 @@ def _tail(z: float) -> float:
 
 
 # Learning.
+
+
+@subroutine
+def _teach(
+    held: Any, run: int, columns: ndarray, arm: int, reward: float, number: int, every: int
+) -> None:
+    mixture, tally, c, found = held.mixture, held.tally, held.tuning, held.found
+    row, target = columns[min(arm, len(columns) - 1)], _target(tally, c, run, reward)
+    for block in held.processes:
+        _teach_processes(block, mixture, run, row, arm, number, target, found)
+    for block in held.trackers:
+        _teach_trackers(block, mixture, tally, run, row, arm, target, found)
+    _move_levels(mixture, tally, c, run, target, found)
+    _reweigh(mixture, tally, c, run, arm, reward, target, found)
+    _keep(held.first_rounds, number - 1, run, row, arm, reward, target)
+    if number % every:
+        return
+    for block in held.trackers:
+        for model in range(len(block.columns)):
+            fit_priors(block, run, model, mixture.noise[run, block.first + model * LANES :], TINY)
+    if tally.samples_total:
+        _weigh(held, run, columns[None], MEANS, held.sums)
+        _record_total(tally, c, run, held.sums[0, :, 0], every)
+
+
+@helper
+def _look_ahead(block: Any, run: int, columns: ndarray, arms: ndarray, number: int) -> None:
+    """Where the next round's dictionary is full, prepare that arm's later rounds with it.
+
+    Its triangles are then fetched from memory once for them all. No result changes.
+    """
+    places, group = len(block.is_ready), arms[0] * block.per_arm
+    offer, budget = min(run, columns.shape[1] - 1), block.rows.shape[3]
+    for model in range(len(block.columns) if budget else 0):
+        if block.sizes[run, group, model] < budget or block.is_ready[number % places, model]:
+            continue
+        for turn, arm in enumerate(arms[:places]):
+            if arm * block.per_arm == group:
+                row = columns[turn, offer, min(arm, columns.shape[2] - 1)]
+                prepare(block, run, group, model, row, (number + turn) % places, 0.0, 0.0)
 
 
 @helper
@@ -287,12 +328,19 @@ def _keep(
 
 @helper
 def _teach_processes(
-    block: Any, mixture: Any, run: int, row: ndarray, arm: int, target: float, found: ndarray
+    block: Any,
+    mixture: Any,
+    run: int,
+    row: ndarray,
+    arm: int,
+    number: int,
+    target: float,
+    found: ndarray,
 ) -> None:
     level, targets = mixture.level[run, block.first :], block.targets
     for own in range(len(targets)):
         targets[own] = target - level[own]
-    learn(block, run, row, arm, targets, mixture.noise[run, block.first :])
+    learn(block, run, row, arm, number, targets, mixture.noise[run, block.first :])
     for own, mean in enumerate(block.means):
         agent = block.first + own
         variance = block.variances[own] + mixture.level_variance[run, agent]
@@ -394,30 +442,31 @@ def _reweigh(
     _record(tally, c, run, arm, reward, target - mean, variance)
     variance *= tally.noise[run]
     step = c.step / (variance + c.click_share * (mean * (1 - mean) - variance) + TINY)
-    for first in range(0, agents, LANES):
-        count = min(agents - first, LANES)
-        gaps = load(means, first, count) - mean
+    for at in range(0, agents, LANES):
+        gaps = load(means, at, agents - at) - mean
         gains = gaps * (target - mean - c.solitude / 2 * gaps) * step
-        grown = _grown(load(weights, first, count), gains, c)
-        store(weights, first, count, grown)
+        grown = _grown(load(weights, at, agents - at), gains, c)
+        store(weights, at, agents - at, grown)
         whole += total(grown)
     share = c.early_share / tally.count[run] + c.lasting_share
-    for agent in range(agents):
-        weights[agent] = (1 - share) / whole * weights[agent] + share * mixture.priors[agent]
-        top = max(top, weights[agent])
-    shares, leads, all_shares, all_leads = mixture.shares[run], mixture.leads[run], 0.0, 0.0
-    for first in range(0, agents, LANES):
-        count = min(agents - first, LANES)
-        own = load(weights, first, count)
-        above = maximum(own - c.least_for_mean * top, 0)
-        ahead = maximum(own - load(mixture.cuts, agents + first, count) * top, 0)
-        store(shares, first, count, above)
-        store(leads, first, count, ahead)
-        all_shares += total(above)
-        all_leads += total(ahead)
-    for agent in range(agents):
-        shares[agent] /= all_shares
-        leads[agent] /= all_leads
+    for at in range(0, agents, LANES):
+        own = (1 - share) / whole * load(weights, at, agents - at)
+        own += share * load(mixture.priors, at, agents - at)
+        store(weights, at, agents - at, own)
+        top = max(top, largest(own))
+    _share_out(weights, mixture.cuts[0, 0], top, mixture.shares[run])
+    _share_out(weights, mixture.cuts[1, 0], top, mixture.leads[run])
+
+
+@subroutine
+def _share_out(weights: ndarray, cuts: ndarray, top: float, out: ndarray) -> None:
+    agents, whole = len(weights), 0.0
+    for at in range(0, agents, LANES):
+        above = maximum(load(weights, at, agents - at) - load(cuts, at, agents - at) * top, 0)
+        store(out, at, agents - at, above)
+        whole += total(above)
+    for at in range(0, agents, LANES):
+        store(out, at, agents - at, load(out, at, agents - at) * (1 / whole))
 
 
 @helper

@@ -28,7 +28,7 @@ class KernelRun(OneRun):
         super().__init__(policy)
         schedule = policy.schedule
         self.stops, self.review = {*schedule.recentre, *schedule.rescale}, schedule.review
-        self.arm, self.reward = np.zeros((1, 1), np.int64), np.zeros((1, 1))
+        self.every_arm, self.candidates = np.ones(self.arms, bool), policy.candidates
 
     @property
     def held(self) -> Any:
@@ -38,17 +38,24 @@ class KernelRun(OneRun):
         if (held := self.held) is None:
             return super().answer(columns, available)
         self.check(columns, available)
-        out = np.empty((4, 1, self.arms))
-        mask = ALL_ARMS if available is None else available[None]
-        leader = kernels.stack.decide(held, columns[None], mask, out)
-        return HostAnswer(out[0, 0], out[1:, 0], False, self.policy.candidates[leader])
+        out, mask = np.empty((4, self.arms)), self.every_arm if available is None else available
+        leader = kernels.stack.decide_one(held, columns, mask, out)
+        return HostAnswer(out[0], out[1:], False, self.candidates[leader])
 
     def update(self, columns: ndarray, available: ndarray | None, arm: int, reward: float) -> None:
         if (held := self.held) is None:
             return super().update(columns, available, arm, reward)
         self.check(columns, available, arm, reward)
-        self.arm[0, 0], self.reward[0, 0] = arm, reward
-        return self._teach(held, columns[None, None], self.arm, self.reward)
+        teach, state = kernels.stack.teach_one, vars(self.policy)
+        number, arm, reward = state["rounds"] + 1, int(arm), float(reward)
+        if number not in self.stops:
+            # Python hears Ctrl-C only after a call, so nothing parts the count from the kernel.
+            state["rounds"] = number
+            return teach(held, columns, arm, reward, number, self.review)
+        with uninterrupted():
+            teach(held, columns, arm, reward, number, self.review)
+            state["rounds"] = number
+            return self.policy.learn_again()
 
     def update_block(self, columns: ndarray, arms: ndarray, rewards: ndarray) -> None:
         if self.held is None or not len(arms):
@@ -58,10 +65,17 @@ class KernelRun(OneRun):
         for arm, reward in (arms.min(), rewards.min()), (arms.max(), rewards.max()):
             self.check(columns[0], None, arm, reward)
         given = np.ascontiguousarray(columns), arms.astype(np.int64), rewards.astype(float)
-        done = self.policy.rounds
-        stops = {at - done for at in self.stops if 0 < at - done < len(arms)}
-        for start, stop in pairwise(sorted({*range(0, len(arms), MOST_ROWS), *stops, len(arms)})):
-            self._teach(self.held, *(part[start:stop, None] for part in given))
+        teach, state, done = kernels.stack.teach, vars(self.policy), self.policy.rounds
+        # A row after which all is learned again goes alone.
+        alone = [at - done - 1 for at in self.stops if 0 < at - done <= len(arms)]
+        ends = {*range(0, len(arms), MOST_ROWS), *alone, *(row + 1 for row in alone), len(arms)}
+        for start, stop in pairwise(sorted(ends)):
+            if start in alone:
+                self.update(given[0][start], None, arms[start], rewards[start])
+                continue
+            arguments = self.held, *(part[start:stop, None] for part in given), done + start + 1
+            state["rounds"] = done + stop
+            teach(*arguments, self.review)
         return None
 
     def scores(self, columns: ndarray) -> ndarray | None:
@@ -82,39 +96,22 @@ class KernelRun(OneRun):
             return super().compare(columns, records)
         self.check(columns[:1])
         if held is None:
-            sums = policy.item_sums(self.offer(columns, None).columns).cpu().numpy()
+            sums = policy.item_sums(self.offer(columns, None).columns).cpu().numpy().T
         else:
-            by_item = np.empty((items, 1, 4))
-            kernels.stack.sum_items(held, np.ascontiguousarray(columns[:, None]), by_item)
-            sums = by_item.T
-        sums[2] += policy.tally.noise.item() * records.variances
+            sums = np.empty((items, 1, 4))
+            kernels.stack.sum_items(held, np.ascontiguousarray(columns[:, None]), sums)
+        sums[:, 0, 2] += policy.tally.noise.item() * records.variances
         leader = policy.candidates[int(policy.mixture.by_owner(len(policy.candidates)).argmax())]
 
         def among(available: ndarray) -> HostAnswer:
             if available.shape != (items,):
                 raise ValueError(f"`available` must be booleans of shape [{items}]")
             if held is None:
-                given = [
-                    torch.from_numpy(x).to(policy.layout_index.device) for x in (sums, available)
-                ]
-                out = choose(policy.tally, given[0], given[1], of_arms=False).cpu().numpy()
+                device = policy.layout_index.device
+                own, mask = (torch.from_numpy(x).to(device) for x in (sums.T, available))
+                out = choose(policy.tally, own, mask, of_arms=False)[:, 0].cpu().numpy()
             else:
-                out = np.empty(sums.shape)
-                kernels.stack.choose_items(held, by_item[:, 0], available[None], out)
-            return HostAnswer(out[0, 0], out[1:, 0], False, leader)
+                kernels.stack.choose_items(held, sums[:, 0], available, out := np.empty((4, items)))
+            return HostAnswer(out[0], out[1:], False, leader)
 
         return among
-
-    def _teach(self, held: Any, columns: ndarray, arms: ndarray, rewards: ndarray) -> None:
-        """Only the last of these rounds may be one after which all is learned again."""
-        policy, teach = self.policy, kernels.stack.teach
-        first, last = policy.rounds + 1, policy.rounds + len(arms)
-        if last in self.stops:
-            with uninterrupted():
-                teach(held, columns, arms, rewards, first, self.review)
-                policy.rounds = last
-                policy.learn_again()
-            return
-        # Python hears Ctrl-C only after a call, so nothing comes between the count and the kernel.
-        vars(policy)["rounds"] = last
-        teach(held, columns, arms, rewards, first, self.review)
