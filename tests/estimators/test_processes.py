@@ -155,24 +155,21 @@ def test_models_of_one_block_learn_as_they_do_alone_and_keep_it_when_its_budget_
         Covariance("gaussian", (3.0,), (0,), 0.5),
         Covariance("laplace", PRIORS, (0, 0.1)),
     ]
-    together = Processes(covariances, INDEX, RUNS, ARMS, 5, torch.float64)
-    apart = [
-        Processes([each], index[None], RUNS, ARMS, 5, torch.float64)
-        for each, index in zip(covariances, INDEX, strict=True)
-    ]
+    together, first, second, larger = (
+        Processes(covariances[models], INDEX[models], RUNS, ARMS, budget, torch.float64)
+        for models, budget in ((slice(2), 5), (slice(1), 5), (slice(1, 2), 5), (slice(1), 9))
+    )
     generator = torch.Generator().manual_seed(0)
     for x in torch.randn(30, RUNS, 38, generator=generator, dtype=torch.float64) / 4:
         arm = torch.randint(ARMS, (RUNS,), generator=generator)
-        for block in together, *apart:
+        for block in together, first, second, larger:
             teach(block, x, arm, 4 * x[:, 0], noise=1.0)
-    expected = torch.cat([torch.stack(block.predict(x[:, None])) for block in apart], -1)
-    torch.testing.assert_close(torch.stack(together.predict(x[:, None])), expected)
-    fresh, arms = (
-        Processes(covariances[:1], INDEX[:1], RUNS, ARMS, 9, x.dtype),
-        Reindex.unchanged(ARMS),
-    )
-    for other, wanted in (fresh, 0 * expected[0, ..., :1]), (apart[0], expected[0, ..., :1]):
-        together.take_over(other, Reindex.between("a", "ab"), arms)
-        means = together.predict(x[:, None])[0]
-        torch.testing.assert_close(means, torch.cat([wanted, expected[0, ..., 1:]], -1))
+
+    def found(*blocks):
+        return torch.cat([torch.stack(block.predict(x[:, None])) for block in blocks], -1)
+
+    torch.testing.assert_close(found(together), found(first, second))
+    for other in larger, first:
+        together.take_over(other, Reindex.between("a", "ab"), Reindex.unchanged(ARMS))
+        torch.testing.assert_close(found(together), found(other, second))
         assert together.budget == 9
