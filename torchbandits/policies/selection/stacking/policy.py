@@ -112,9 +112,10 @@ class Stacking(Policy):
 
     def compile_rounds(self) -> None:
         """The choice as one graph and learning as another. The `Schedule` stays outside them."""
-        self.is_compiled = True
-        self._chances = Compiled(self._chances)  # type: ignore[method-assign, assignment]
-        self._step = Compiled(self._step)  # type: ignore[method-assign, assignment]
+        if not self.is_compiled:
+            self.is_compiled = True
+            self._chances = Compiled(self._chances)  # type: ignore[method-assign, assignment]
+            self._step = Compiled(self._step)  # type: ignore[method-assign, assignment]
 
     def learn(self, offer: Offer, arm: Tensor, reward: Tensor) -> None:
         self._teach(offer.columns, arm, reward.double(), self.rounds)
