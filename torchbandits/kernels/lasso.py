@@ -1,7 +1,7 @@
-"""`GramSystem.solve`: the damped Newton steps of `estimators.lasso.newton`, a problem at a time.
+"""`estimators.lasso.newton.minimise` on a `GramSystem`, a problem at a time, in float64.
 
-All is float64. Only the groups `chosen` have an η, and only the columns that those hold enter
-the system that is factorised, so a step costs little more than one pass over the groups.
+Only the columns that the support holds enter the system that is factorised, so a step costs little
+more than one pass over the groups.
 """
 
 import math
@@ -10,225 +10,120 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from torchbandits.kernels.jit import kernel, subroutine
+from torchbandits.kernels.jit import allocating, kernel
 from torchbandits.kernels.linalg import all_finite, backward, factorise, forward, inner
-
-FIRST_DAMPING, LEAST_DAMPING, MOST_DAMPING = 1e-3, 1e-10, 1e8
-EASE, STIFFEN = 0.1, 30.0
-NEWCOMERS, PIVOTS, ROUNDING = 3, 3, 1e-9
-SPREAD, DUAL, SQUARE, SCALE, SOLVED = range(5)  # the rows of `Problem.by_column`
+from torchbandits.kernels.tuning import DAMPING, FLAT, NEWCOMERS, PIVOTS
 
 
 class Problem(NamedTuple):
     moments: ndarray  # `[columns + 1, columns + 1]`
     members: ndarray  # each group's columns, `[models, width]`
-    thresholds: ndarray  # `[models]`
-    fixed: ndarray  # `[models]`, or empty
-    by_column: ndarray  # Σ_j η_j, Xᵀr and its square; then, for `active`, √Σ_j η_j and scratch
-    active: ndarray  # the columns in the system, and in the last place how many they are
-    root: ndarray  # of I + √η·XᵀX·√η among `active`
-    ratios: ndarray  # the squares of ‖X_jᵀr‖/t_j, `[models]`
-    chosen: ndarray  # `[models]`; `eta` and `trial` have an entry for each of these
+    thresholds: ndarray  # `[models]`; a group with 0 keeps its η
+
+
+class Iterate(NamedTuple):
+    eta: ndarray
+    value: float  # g(η)
+    gap: float
+    lengths: ndarray  # ‖X_jᵀr‖, `[models]`
+    coef: ndarray  # β, `[columns]`
+    dual: ndarray  # Xᵀr, `[columns]`
+    active: ndarray  # the columns whose groups' η sum to more than 0
+    root: ndarray  # of XᵀX among those, with one over that sum added to the diagonal
 
 
 @kernel
 def solve(
     start: int,
     stop: int,
-    moments: ndarray,
-    index: ndarray,
-    thresholds: ndarray,
-    fixed: ndarray,
-    tolerance: ndarray,
+    task: tuple[ndarray, ndarray, ndarray, ndarray, ndarray],
     max_steps: int,
-    norms: ndarray,
-    coef: ndarray,
-    gaps: ndarray,
+    solution: tuple[ndarray, ndarray, ndarray],
 ) -> None:
-    """Go on from `norms`, `[batch, models]`, and overwrite them, `coef` and `gaps`."""
-    models, columns = len(index), coef.shape[1]
-    by_column, root = np.empty((5, columns)), np.empty((columns, columns))
-    active, chosen = np.empty((2, max(models, columns + 1)), np.int64)
-    ratios, eta, trial = np.empty((3, models))
+    """Fill in a `Solution`. All but `members` have a first axis of problems."""
+    (moments, members, thresholds, tolerance, eta), (coef, norms, gaps) = task, solution
     for at in range(start, stop):
-        problem = Problem(
-            moments[at], index, thresholds[at], fixed[at], by_column, active, root, ratios, chosen
-        )
-        size, damping = _begin(problem, norms[at], eta), FIRST_DAMPING
-        value, gap = _visit(problem, eta, size)
+        problem = Problem(moments[at], members, thresholds[at])
+        now, damping = _visit(problem, eta[at]), DAMPING.first
         for _ in range(max_steps):
-            if not (gap > tolerance[at] and damping < MOST_DAMPING):
+            if not (now.gap > tolerance[at] and damping < DAMPING.most):
                 break
-            size = _choose(problem, eta, size)
-            scratch = np.empty((2 * size + 3, max(size, columns)))
-            _hessian(problem, size, damping, scratch)
-            new_value = new_gap = math.inf
-            if _step_within_bounds(problem, eta, size, trial, scratch):
-                new_value, new_gap = _visit(problem, trial, size)
-            if new_value < value or (new_gap < gap and new_value < value * (1 + ROUNDING)):
-                eta, trial, value, gap = trial, eta, new_value, new_gap
-                damping = max(damping * EASE, LEAST_DAMPING)
+            trial = _visit(problem, _propose(problem, now, damping))
+            if trial.value < now.value * (1 + FLAT * (trial.gap < now.gap)):
+                now, damping = trial, max(damping * DAMPING.ease, DAMPING.least)
             else:
-                _visit(problem, eta, size)
-                damping *= STIFFEN
-        _finish(problem, eta, size, norms[at], coef[at])
-        gaps[at] = gap if all_finite(moments[at], moments[at].size) else math.nan
+                damping *= DAMPING.stiffen
+        for column in range(coef.shape[1]):
+            coef[at, column] = now.coef[column]
+        for group in range(len(members)):
+            norms[at, group] = now.eta[group] * now.lengths[group]
+        gaps[at] = now.gap if all_finite(moments[at], moments[at].size) else math.nan
 
 
-@subroutine
-def _begin(problem: Problem, norms: ndarray, eta: ndarray) -> int:
-    size = 0
-    for group in range(len(norms)):
-        if norms[group] > 0 and problem.thresholds[group] > 0:
-            problem.chosen[size], eta[size] = group, norms[group] / problem.thresholds[group]
-            size += 1
-    return size
+@allocating
+def _visit(problem: Problem, eta: ndarray) -> Iterate:
+    moments, members, thresholds = problem
+    spread, lengths = np.zeros(len(moments) - 1), np.empty(len(eta))
+    for group in range(len(eta)):
+        for member in range(members.shape[1] if eta[group] != 0 else 0):
+            spread[members[group, member]] += eta[group]
+    fit, coef, dual, active, root = _ridge(moments, spread)
+    largest, spent, penalty, explained = 1.0, 0.0, 0.0, 0.0
+    for group in range(len(eta)):
+        square = 0.0
+        for member in range(members.shape[1]):
+            square += dual[members[group, member]] ** 2
+        length, threshold = math.sqrt(square), thresholds[group]
+        lengths[group] = length
+        if threshold > 0:
+            largest = max(largest, length / threshold)
+            spent += eta[group] * threshold**2
+            penalty += eta[group] * threshold * length
+            explained += eta[group] * square
+    gap = (fit - explained) * (1 - 1 / largest) ** 2 + 2 * (penalty - explained / largest)
+    return Iterate(eta, fit + spent, 0.0 if gap < 0 else gap, lengths, coef, dual, active, root)
 
 
-@subroutine
-def _finish(problem: Problem, eta: ndarray, size: int, norms: ndarray, coef: ndarray) -> None:
-    for group in range(len(norms)):
-        fixed = problem.fixed[group] if len(problem.fixed) else 0.0
-        norms[group] = fixed * math.sqrt(_square_length(problem, group)) if fixed else 0.0
-    for place in range(size):
-        group = problem.chosen[place]
-        norms[group] = eta[place] * math.sqrt(_square_length(problem, group))
-    for column in range(len(coef)):
-        coef[column] = problem.by_column[SPREAD, column] * problem.by_column[DUAL, column]
-
-
-@subroutine
-def _square_length(problem: Problem, group: int) -> float:
-    squares, columns = problem.by_column[SQUARE], problem.members[group]
-    value = squares[columns[0]]
-    for place in range(1, len(columns)):
-        value += squares[columns[place]]
-    return value
-
-
-@subroutine
-def _visit(problem: Problem, eta: ndarray, size: int) -> tuple[float, float]:
-    """g(η) and twice the duality gap. Leaves the problem's arrays at this η."""
-    index, thresholds, ratios = problem.members, problem.thresholds, problem.ratios
-    spread = problem.by_column[SPREAD]
-    for column in range(len(spread)):
-        spread[column] = 0
-    for place in range(size + len(problem.fixed)):
-        group = problem.chosen[place] if place < size else place - size
-        for member in range(index.shape[1]):
-            spread[index[group, member]] += eta[place] if place < size else problem.fixed[group]
-    fit, top = _correlate(problem), 1.0
-    for group in range(len(ratios)):
-        threshold = thresholds[group]
-        ratios[group] = _square_length(problem, group) / threshold**2 if threshold > 0 else 0.0
-        top = max(top, ratios[group])
-    spent = penalty = explained = 0.0
-    for place in range(size):
-        group = problem.chosen[place]
-        cost = eta[place] * thresholds[group] ** 2
-        spent += cost
-        penalty += cost * math.sqrt(ratios[group])
-        explained += cost * ratios[group]
-    shrink = 1 / math.sqrt(top)
-    gap = (fit - explained) * (1 - shrink) ** 2 + 2 * (penalty - shrink * explained)
-    return fit + spent, 0.0 if gap < 0 else gap
-
-
-@subroutine
-def _correlate(problem: Problem) -> float:
-    """Find Xᵀr from the columns' spread. Returns y·r, or NaN if rounding hides it."""
-    moments, active, root, by_column = (
-        problem.moments,
-        problem.active,
-        problem.root,
-        problem.by_column,
-    )
-    dual, scale, solved = by_column[DUAL], by_column[SCALE], by_column[SOLVED]
-    last, count = len(dual), 0
+@allocating
+def _ridge(moments: ndarray, spread: ndarray) -> tuple[float, ndarray, ndarray, ndarray, ndarray]:
+    """The fit with prior variances `spread`: y·r, or NaN, and the last four of an `Iterate`."""
+    last, count = len(spread), 0
+    active, root = np.empty(last, np.int64), np.empty((last, last))
+    coef, dual, solved = np.zeros((3, last))
     for column in range(last):
         dual[column] = moments[last, column]
-        if by_column[SPREAD, column] > 0:
-            active[count], scale[count] = column, math.sqrt(by_column[SPREAD, column])
-            solved[count] = scale[count] * dual[column]
+        if spread[column] != 0:
+            active[count], solved[count] = column, dual[column]
             for other in range(count + 1):
-                root[count, other] = scale[count] * scale[other] * moments[column, active[other]]
-            root[count, count] += 1
+                root[count, other] = moments[column, active[other]]
+            root[count, count] += 1 / spread[column]
             count += 1
-    active[last] = count
-    if not factorise(root, count):
-        return math.nan
+    definite = factorise(root, count)
     forward(root, solved, count)
-    fit = moments[last, last] - inner(solved, solved, count)
+    fit = moments[last, last] - inner(solved, solved, count) if definite else math.nan
     backward(root, solved, count)
     for place in range(count):
-        coefficient, row = scale[place] * solved[place], moments[active[place]]
         for column in range(last):
-            dual[column] -= coefficient * row[column]
+            dual[column] -= solved[place] * moments[active[place], column]
     for place in range(count):  # the difference above cancels in these columns
-        dual[active[place]] = solved[place] / scale[place]
-    for column in range(last):
-        by_column[SQUARE, column] = dual[column] ** 2
-    return fit
+        column = active[place]
+        coef[column], dual[column] = solved[place], solved[place] / spread[column]
+    return fit, coef, dual, active[:count], root
 
 
-@subroutine
-def _choose(problem: Problem, eta: ndarray, size: int) -> int:
-    """Keep the support, and add the groups that most want to join it. Returns how many in all."""
-    chosen, ratios, support = problem.chosen, problem.ratios, 0
-    for place in range(size):
-        if eta[place] > 0:
-            chosen[support], eta[support] = chosen[place], eta[place]
-            ratios[chosen[support]] = 0
-            support += 1
-    size, most, least = support, support + max(NEWCOMERS, support // 2), 0.0
-    for group in range(len(ratios)):
-        if ratios[group] > least:
-            size = min(size + 1, most)
-            place = size - 1
-            while place > support and ratios[chosen[place - 1]] < ratios[group]:
-                chosen[place] = chosen[place - 1]
-                place -= 1
-            chosen[place], eta[size - 1] = group, 0
-            least = ratios[chosen[size - 1]] if size == most else 0.0
-    return size
-
-
-@subroutine
-def _hessian(problem: Problem, size: int, damping: float, scratch: ndarray) -> None:
-    """The damped Hessian among `chosen` goes to the first `size` rows of `scratch`."""
-    moments, index, dual = problem.moments, problem.members, problem.by_column[DUAL]
-    count, push = problem.active[len(dual)], scratch[2 * size]
-    for i in range(size):
-        for column in range(len(dual)):
-            push[column] = 0
-        for member in range(index.shape[1]):
-            held = index[problem.chosen[i], member]
-            for column in range(len(dual)):
-                push[column] += dual[held] * moments[held, column]
-        whitened = scratch[size + i]
-        for place in range(count):
-            whitened[place] = problem.by_column[SCALE, place] * push[problem.active[place]]
-        forward(problem.root, whitened, count)
-        for j in range(i + 1):
-            value = -inner(whitened, scratch[size + j], count)
-            for member in range(index.shape[1]):
-                held = index[problem.chosen[j], member]
-                value += dual[held] * push[held]
-            scratch[i, j] = scratch[j, i] = value
-        scratch[i, i] *= 1 + damping
-
-
-@subroutine
-def _step_within_bounds(
-    problem: Problem, eta: ndarray, size: int, moved: ndarray, scratch: ndarray
-) -> bool:
-    """Write the next η to `moved`, by block pivoting. False if the Hessian is not definite."""
-    hessian, root = scratch[:size], scratch[size : 2 * size]
-    target, free = scratch[2 * size + 1], scratch[2 * size + 2]
-    for i in range(size):
-        square = _square_length(problem, problem.chosen[i])
-        pull = square * (math.sqrt(square) / problem.thresholds[problem.chosen[i]] - 1)
-        target[i], free[i] = pull + inner(hessian[i], eta, size), pull + hessian[i, i] * eta[i] > 0
+@allocating
+def _propose(problem: Problem, now: Iterate, damping: float) -> ndarray:
+    """The next η, by block pivoting. It is the present one if the Hessian is not definite."""
+    chosen, eta = _choose(problem, now), now.eta.copy()
+    size, hessian = len(chosen), _hessian(problem, now, chosen)
+    root, (target, free, moved) = np.empty((size, size)), np.empty((3, size))
+    for i, group in enumerate(chosen):
+        hessian[i, i] *= 1 + damping
+        length = now.lengths[group]
+        target[i] = length**2 * (length / problem.thresholds[group] - 1)
+        free[i] = target[i] + hessian[i, i] * eta[group] > 0
+        for j in range(size):
+            target[i] += hessian[i, j] * eta[chosen[j]]
     for _ in range(PIVOTS):
         for i in range(size):
             moved[i] = target[i] * free[i]
@@ -236,15 +131,57 @@ def _step_within_bounds(
                 root[i, j] = hessian[i, j] * free[i] * free[j]
             root[i, i] += 1 - free[i]
         if not factorise(root, size):
-            return False
+            return now.eta
         forward(root, moved, size)
         backward(root, moved, size)
         settled = True
         for i in range(size):
             guess = (moved[i] if free[i] else target[i] - inner(hessian[i], moved, size)) > 0
             settled, free[i] = settled and guess == free[i], guess
+            eta[chosen[i]] = max(moved[i], 0.0)
         if settled:
             break
+    return eta
+
+
+@allocating
+def _choose(problem: Problem, now: Iterate) -> ndarray:
+    """The support, and after it the groups that most want to join it, in order."""
+    thresholds, models = problem.thresholds, len(now.eta)
+    chosen, ratios, support = np.empty(models, np.int64), np.empty(models), 0
+    for group in range(models):
+        if now.eta[group] > 0 and thresholds[group] > 0:
+            chosen[support] = group
+            support += 1
+    size, most, least = support, support + max(NEWCOMERS, support // 2), 0.0
+    for group in range(models):
+        if now.eta[group] == 0 and now.lengths[group] > least * thresholds[group]:
+            ratio, size = now.lengths[group] / thresholds[group], min(size + 1, most)
+            place = size - 1
+            while place > support and ratios[place - 1] < ratio:
+                chosen[place], ratios[place] = chosen[place - 1], ratios[place - 1]
+                place -= 1
+            chosen[place], ratios[place] = group, ratio
+            least = ratios[size - 1] if size == most else 0.0
+    return chosen[:size]
+
+
+@allocating
+def _hessian(problem: Problem, now: Iterate, chosen: ndarray) -> ndarray:
+    (moments, members, _), dual = problem, now.dual
+    size, count = len(chosen), len(now.active)
+    hessian, whitened = np.empty((size, size)), np.empty((size, count))
+    pushes = np.zeros((size, len(dual)))  # XᵀX_jX_jᵀr
     for i in range(size):
-        moved[i] = max(moved[i], 0.0)
-    return True
+        for held in members[chosen[i]]:
+            for column in range(len(dual)):
+                pushes[i, column] += dual[held] * moments[held, column]
+        for place in range(count):
+            whitened[i, place] = pushes[i, now.active[place]]
+        forward(now.root, whitened[i], count)
+        for j in range(i + 1):
+            value = -inner(whitened[i], whitened[j], count)
+            for held in members[chosen[j]]:
+                value += dual[held] * pushes[i, held]
+            hessian[i, j] = hessian[j, i] = value
+    return hessian

@@ -11,7 +11,7 @@ RENAMED = {
     "/_rows": "/vectors",
     "/_sums": "/totals",
 }
-DERIVED = re.compile(r"/rule/\w+/(keys|used)$")  # of a tally
+DERIVED = re.compile(r"/rule/\w+/(keys|used)$|lasso/squares$")
 # The releases' defaults, where today's differ in what is stored or in how it is read.
 SECTIONS: dict[str, dict[str, Any]] = {
     "ecolog": {"radius": "certified"},

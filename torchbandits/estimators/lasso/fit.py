@@ -22,7 +22,7 @@ from torchbandits.checks import (
 from torchbandits.estimators.ecolog.logit import slope
 from torchbandits.estimators.lasso.newton import FEW_COLUMNS, GramSystem, second_moments
 from torchbandits.estimators.lasso.subspace import Pages, solve_in_subspace
-from torchbandits.estimators.lasso.task import Goal, Groups, Solution, fixed_eta
+from torchbandits.estimators.lasso.task import Goal, Groups, Solution
 from torchbandits.estimators.lasso.working_set import WorkingSet, solve_on_working_set
 
 WIDE_GROUP, MANY_ROWS = 64, 256  # past both, rows by rows and columns by columns are both large
@@ -32,6 +32,7 @@ LEAST_CURVATURE = 1e-8
 INNER_SHARE = 0.01  # of the present gap, that a step's own lasso may leave
 HALVINGS = 20
 LINEAR_FROM = 40  # softplus(z) is z in float64 beyond this
+UNPENALISED_SPREAD = 1e9  # η_j‖X_j‖² of a group with weight 0: a ridge too faint to matter
 
 
 class Design(NamedTuple):
@@ -41,6 +42,17 @@ class Design(NamedTuple):
     groups: Groups
     arms: int | None = None
     arm: Tensor | None = None  # `[batch, n]`
+
+    def energies(self) -> Tensor:
+        """‖X_j‖², `[batch, models]` in float64."""
+        return self.groups.lengths(torch.linalg.vector_norm(self.columns, dim=1).double()).square()
+
+    def fixed_eta(self, thresholds: Tensor) -> Tensor | None:
+        """`Goal.fixed`. It waits for the device, so ask only where there are weights."""
+        if thresholds.all():
+            return None
+        energies = self.energies()
+        return (UNPENALISED_SPREAD / energies).where((thresholds == 0) & (energies > 0), 0)
 
     def predict(self, coef: Tensor) -> Tensor:
         """Xβ, `[batch, n]` in float64."""
@@ -58,11 +70,10 @@ class Design(NamedTuple):
         dual = (by_arm.to(self.columns.dtype) @ self.columns).double()
         return self.groups.lengths(torch.linalg.vector_norm(dual, dim=1))
 
-    def zero(self) -> Solution:
-        batch, _, columns = self.columns.shape
-        like = self.columns.new_zeros(batch, dtype=torch.float64)
-        coef = like.new_zeros(batch, *([] if self.arms is None else [self.arms]), columns)
-        return Solution(coef, like.new_zeros(batch, len(self.groups.index)), like)
+    def solve(self, targets: Tensor, loss: str, goal: Goal, start: Solution) -> Solution:
+        if loss == "logistic":
+            return _solve_logistic(self, targets, goal, start)
+        return self.least_squares(targets, goal, start)
 
     def least_squares(
         self, targets: Tensor, goal: Goal, start: Solution, scale: Tensor | None = None
@@ -84,12 +95,11 @@ class Design(NamedTuple):
     ) -> Solution:
         # One of these problems fills the machine, and one at a time bounds the memory.
         arm = torch.zeros_like(targets, dtype=torch.long) if self.arm is None else self.arm
+        scale = torch.ones_like(targets) if scale is None else scale
         arms, solutions = self.arms or 1, []
         for run, columns in enumerate(self.columns):
             one = slice(run, run + 1)
-            pages = Pages(
-                columns, targets[run], arm[run], arms, scale if scale is None else scale[run]
-            )
+            pages = Pages(columns, targets[run], arm[run], arms, scale[run])
             begin = Solution(start.coef[one].view(1, arms, -1), start.norms[one], start.gap[one])
             solutions.append(solve_in_subspace(pages, self.groups, goal.select(one), begin))
             del pages
@@ -134,21 +144,18 @@ def group_lasso(
     thresholds = thresholds_for(penalty, weights, rows, like).reshape(-1, models)
     groups = Groups.in_order(models, dim, features.device)
     design = Design(features.detach().reshape(-1, rows, models * dim), groups)
-    begin = design.zero()
-    if start is not None:
-        coef = _checked_start(start, (*batch, models, dim)).to(like).reshape(-1, models * dim)
-        begin = begin._replace(coef=coef, norms=groups.lengths(coef))
+    shape = *batch, models, dim
+    coef = like.new_zeros(shape) if start is None else _checked_start(start, shape).to(like)
     with torch.inference_mode():
-        flat = targets.detach().reshape(-1, rows).to(like)
-        unit, fixed = gap_unit(flat, loss), None
-        if weights is not None and (thresholds == 0).any():
-            energies = groups.lengths(torch.linalg.vector_norm(design.columns, dim=1)).square()
-            fixed = fixed_eta(thresholds, energies.double())
-        end = solve(design, flat, Goal(thresholds, tol * unit, max_steps, fixed), begin, loss)
+        coef, flat = coef.reshape(-1, models * dim), targets.detach().reshape(-1, rows).to(like)
+        unit = gap_unit(flat, loss)
+        fixed = None if weights is None else design.fixed_eta(thresholds)
+        goal = Goal(thresholds, tol * unit, max_steps, fixed)
+        end = design.solve(flat, loss, goal, Solution(coef, groups.lengths(coef), unit))
     if not end.gap.isfinite().all():  # checked only now, which saves a pass over the data
         require_finite("features", features)
     gap = relative_gap(end.gap, unit, tol).to(features.dtype).view(batch)
-    return LassoFit(end.coef.to(features.dtype, copy=True).view(*batch, models, dim), gap)
+    return LassoFit(end.coef.to(features.dtype, copy=True).view(shape), gap)
 
 
 def check_features(features: Tensor) -> None:
@@ -167,9 +174,7 @@ def _check_data(features: Tensor, targets: Tensor, loss: str) -> None:
     if not (isinstance(targets, Tensor) and targets.device == features.device):
         raise ValueError(f"targets must be a tensor on the device of features, {features.device}")
     if targets.shape != features.shape[:-2]:
-        raise ValueError(
-            f"targets has shape {list(targets.shape)}, not {list(features.shape[:-2])}"
-        )
+        raise ValueError(f"targets has shape {[*targets.shape]}, not {[*features.shape[:-2]]}")
     require_finite("targets", targets)
     if loss == "logistic" and ((targets < 0) | (targets > 1)).any():
         raise ValueError('targets must lie from 0 to 1 with loss="logistic"')
@@ -218,14 +223,8 @@ def thresholds_for(
 def gap_unit(targets: Tensor, loss: str) -> Tensor:
     """Twice the summed loss of θ = 0, which gaps are relative to: `[batch, n]` -> `[batch]`."""
     if loss == "logistic":
-        return targets.new_full(targets.shape[:1], loss_at_zero(targets.shape[1]))
+        return targets.new_full(targets.shape[:1], 2 * targets.shape[1] * math.log(2))
     return torch.linalg.vecdot(targets, targets)
-
-
-def solve(design: Design, targets: Tensor, goal: Goal, start: Solution, loss: str) -> Solution:
-    if loss == "logistic":
-        return solve_logistic(design, targets, goal, start)
-    return design.least_squares(targets, goal, start)
 
 
 def relative_gap(gap: Tensor, unit: Tensor, tol: float) -> Tensor:
@@ -256,17 +255,13 @@ def _broadcast(name: str, values: Tensor, like: Tensor) -> Tensor:
         raise ValueError(f"{name} has shape {shapes}") from None
 
 
-def loss_at_zero(rows: int) -> float:
-    """Twice the summed loss of θ = 0, as ‖y‖² is for the squared loss."""
-    return 2 * rows * math.log(2)
-
-
-def solve_logistic(design: Design, targets: Tensor, goal: Goal, start: Solution) -> Solution:
+def _solve_logistic(design: Design, targets: Tensor, goal: Goal, start: Solution) -> Solution:
     """Minimise Σ_i ℓ(x_i·β) + Σ_j t_j‖θ_j‖, for `targets` from 0 to 1."""
     now, scores = start, design.predict(start.coef)
-    gap = _gap(design, targets, goal, now.norms, scores, targets - scores.sigmoid())
-    if goal.fixed is not None:  # the gap says nothing of unpenalised groups before their first fit
-        gap = torch.full_like(gap, loss_at_zero(targets.shape[1]))
+    if goal.fixed is None:
+        gap = _gap(design, targets, goal, now.norms, scores, targets - scores.sigmoid())
+    else:  # the gap says nothing of unpenalised groups before their first fit
+        gap = gap_unit(targets, "logistic")
     for _ in range(goal.max_steps):
         unsolved = gap > goal.tolerance
         if not unsolved.any():

@@ -1,6 +1,6 @@
 """A group lasso over a layout of maps, on a history that grows by one row a round."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,11 +13,10 @@ from torchbandits.estimators.lasso.fit import (
     check_options,
     gap_unit,
     relative_gap,
-    solve,
     thresholds_for,
 )
 from torchbandits.estimators.lasso.newton import FEW_COLUMNS, GramSystem, second_moments
-from torchbandits.estimators.lasso.task import Goal, Groups, Solution, fixed_eta
+from torchbandits.estimators.lasso.task import Goal, Groups, Solution
 from torchbandits.estimators.mle import LogisticLoss
 from torchbandits.problem import Layout
 from torchbandits.state import Stateful, Tensors, stored_by_name
@@ -42,12 +41,11 @@ class OnlineGroupLasso(Stateful):
     """
 
     counters = ("rounds", "fitted")
-    precise = ("moments", "squares", "thresholds")
+    precise = ("moments", "thresholds")
     past_columns: Tensor
     past_rewards: Tensor
     past_arms: Tensor
     moments: Tensor
-    squares: Tensor
     coef: Tensor
     norms: Tensor
     gap: Tensor
@@ -82,7 +80,6 @@ class OnlineGroupLasso(Stateful):
         self.register_buffer("past_rewards", like.new_zeros(runs, 0))
         self.register_buffer("past_arms", index.new_zeros(runs, 0))
         self.register_buffer("moments", like.new_zeros(runs, side, side, dtype=torch.float64))
-        self.register_buffer("squares", like.new_zeros(runs, columns, dtype=torch.float64))
         self.register_buffer("coef", like.new_zeros(runs, *([arms] if arms else []), columns))
         self.register_buffer("norms", like.new_zeros(runs, layout.models))
         self.register_buffer("gap", like.new_zeros(runs))
@@ -113,7 +110,6 @@ class OnlineGroupLasso(Stateful):
         self.past_rewards[:, self.rounds] = reward = reward.detach()
         if self.arms is not None and arm is not None:
             self.past_arms[:, self.rounds] = arm
-        self.squares.addcmul_(columns, columns)
         if self.from_moments:
             row = torch.cat([columns, reward.unsqueeze(1)], dim=1).double()
             self.moments.addcmul_(row.unsqueeze(2), row.unsqueeze(1))
@@ -124,19 +120,14 @@ class OnlineGroupLasso(Stateful):
         self.past_columns, self.past_rewards, arms = history
         self.rounds = self.past_rewards.shape[1]
         self.past_arms = self.past_arms.new_zeros(self.runs, self.rounds) if arms is None else arms
-        self.squares = torch.zeros_like(self.squares)
-        for rows in self.past_columns.split(FIRST_CAPACITY, dim=1):
-            self.squares += rows.square().sum(1)
         if self.from_moments:
             self.moments = second_moments(self.past_columns, self.past_rewards)
 
     def keep_last(self, rounds: int) -> None:
         """Drop the older rows. Call `refit` next, since the last fit has seen them."""
         if rounds < self.rounds:
-            kept: Any = (
-                part if part is None else part[:, -rounds:].clone() for part in self.history
-            )
-            self.start_with(History(*kept))
+            kept = (getattr(self, name)[:, self.rounds - rounds : self.rounds] for name in PAST)
+            self.start_with(History(*map(torch.clone, kept)))
 
     def stored(self) -> Tensors:
         """Without the room for later rows."""
@@ -145,14 +136,12 @@ class OnlineGroupLasso(Stateful):
 
     def refit(self, penalty: float | Tensor, weights: Tensor | None = None) -> None:
         """Solve from the last fit. `penalty` is α, or `[runs]`; `weights` is `[runs, models]`."""
-        start = Solution(self.coef.double(), self.norms.double(), self.gap.double())
+        start = Solution(self.coef.double(), self.norms.double(), self.gap)
         thresholds = thresholds_for(penalty, weights, self.rounds, start.norms)
         if self.rounds == 0:
             return
         with torch.inference_mode():
-            fixed = None
-            if weights is not None and (thresholds == 0).any():
-                fixed = fixed_eta(thresholds, self._energies())
+            fixed = None if weights is None else self._design().fixed_eta(thresholds)
             end, unit = self._solve(thresholds, fixed, start)
         if end.gap.is_cpu and not np.isfinite(end.gap.numpy()).all():  # name the cause
             require_finite("the history of features", self.history.columns)
@@ -169,6 +158,8 @@ class OnlineGroupLasso(Stateful):
 
     def scores(self, columns: Tensor, coef: Tensor) -> Tensor:
         """`predict` before `link`, for any `coef` of the shape of this lasso's."""
+        if self.arms is None and len(columns) == 1:  # one product serves all runs
+            return coef @ columns[0].T
         return torch.einsum("rkc,rc->rk" if self.arms is None else "rkc,rkc->rk", columns, coef)
 
     def link(self, scores: Tensor) -> Tensor:
@@ -176,7 +167,7 @@ class OnlineGroupLasso(Stateful):
 
     def mean_squares(self) -> Tensor:
         """The mean squared length of each map's features so far, `[runs, models]`."""
-        return (self._energies() / max(self.rounds, 1)).to(self.norms.dtype)
+        return (self._design().energies() / max(self.rounds, 1)).to(self.norms.dtype)
 
     def fitted_moments(self) -> Tensor:
         """[X y]ᵀ[X y] of the rows of the last fit, `[runs, columns + 1, columns + 1]`."""
@@ -185,10 +176,9 @@ class OnlineGroupLasso(Stateful):
         rows = slice(self.fitted)
         return second_moments(self.past_columns[:, rows], self.past_rewards[:, rows])
 
-    def _energies(self) -> Tensor:
-        if self.layout.columns <= FEW_COLUMNS:
-            return self.squares @ self.groups.membership.T
-        return self.groups.split(self.squares).sum(-1)
+    def _design(self) -> Design:
+        columns, _, arm = self.history
+        return Design(columns, self.groups, self.arms, arm)
 
     def _solve(
         self, thresholds: Tensor, fixed: Tensor | None, start: Solution
@@ -198,12 +188,10 @@ class OnlineGroupLasso(Stateful):
             unit = self.moments[:, -1, -1]
             goal = Goal(thresholds, self.tol * unit, self.max_steps, fixed)
             return GramSystem(self.moments, self.groups).solve(goal, start.norms), unit
-        columns, rewards, arm = self.history
-        targets = rewards.double()
+        targets = self.history.rewards.double()
         unit = gap_unit(targets, self.loss)
         goal = Goal(thresholds, self.tol * unit, self.max_steps, fixed)
-        design = Design(columns, self.groups, self.arms, arm)
-        return solve(design, targets, goal, start, self.loss), unit
+        return self._design().solve(targets, self.loss, goal, start), unit
 
     def _make_room(self) -> None:
         capacity = max(FIRST_CAPACITY, int(self.rounds * GROWTH))
@@ -232,14 +220,14 @@ def fit_on_support(lasso: OnlineGroupLasso, ridge: float) -> Tensor:
     require_positive("ridge", ridge)
     # A column that m selected maps share acts as one column times √m.
     gains = (lasso.groups.spread((lasso.norms > 0).double()) / ridge).sqrt_()
-    if not gains.any():
-        return torch.zeros_like(lasso.coef)
     if lasso.from_moments:
         both = torch.nn.functional.pad(gains, (0, 1), value=1)
         moments = lasso.fitted_moments() * both.unsqueeze(1) * both.unsqueeze(2)
         return (gains * _least_squares(moments)).to(lasso.coef.dtype)
     gains, picked = gains.topk(int(gains.count_nonzero(-1).max()))
     coef = torch.zeros_like(lasso.coef)
+    if not picked.numel():
+        return coef
     rows, rewards = lasso.past_columns[:, : lasso.fitted], lasso.past_rewards[:, : lasso.fitted]
     if lasso.arms is None:
         x = rows.take_along_dim(picked.unsqueeze(1), 2) * gains.unsqueeze(1)
@@ -268,4 +256,4 @@ def _least_squares(moments: Tensor) -> Tensor:
     """Overwrites `moments`, which is [X y]ᵀ[X y]."""
     gram = moments[:, :-1, :-1]
     gram.diagonal(dim1=1, dim2=2).add_(1)
-    return torch.linalg.solve(gram, moments[:, :-1, -1])
+    return torch.linalg.solve_ex(gram, moments[:, :-1, -1:]).result.squeeze(2)

@@ -28,14 +28,11 @@ class Pages:
     Vectors over rows are `[pages, rows]`, in float64. Products with X keep X's dtype.
     """
 
-    def __init__(
-        self, columns: Tensor, targets: Tensor, arm: Tensor, arms: int, scale: Tensor | None = None
-    ) -> None:
+    def __init__(self, columns: Tensor, targets: Tensor, arm: Tensor, arms: int, scale: Tensor):
         self.arms = arms
         length = min(max(len(arm) // (4 * arms), SHORTEST_PAGE), LONGEST_PAGE)
         self.arm, self.slots = _paginate(arm, arms, length)
-        self.targets = self._arrange(targets, length)
-        self.scale = self._arrange(torch.ones_like(targets) if scale is None else scale, length)
+        self.targets, self.scale = self._arrange(targets, length), self._arrange(scale, length)
         # Padding repeats the first row, and has a scale of 0.
         rows = self._arrange(torch.arange(len(arm), device=arm.device), length)
         self.columns = columns.index_select(0, rows.flatten()).unflatten(0, rows.shape)
@@ -124,8 +121,7 @@ class Subspace:
         return direction
 
     def _extend_kernels(self, seen: Tensor) -> None:
-        new = seen.movedim(2, 0).to(torch.float64, memory_format=torch.contiguous_format)
-        self.blocks.append(new.contiguous())
+        self.blocks.append(seen.movedim(2, 0).double().contiguous())
         rows = torch.cat([self.blocks[-1] @ block.mT for block in self.blocks], dim=3)
         upper = torch.cat([self.kernels, rows[..., : self.kernels.shape[2]].mT], dim=3)
         self.kernels = torch.cat([upper, rows], dim=2)
@@ -133,17 +129,17 @@ class Subspace:
 
 def solve_in_subspace(pages: Pages, groups: Groups, goal: Goal, start: Solution) -> Solution:
     """Solve a batch of one problem. `start.coef` is `[1, arms, columns]`."""
-    space, eta = Subspace(pages, groups), goal.per_threshold(start.norms)
+    space, eta = Subspace(pages, groups), goal.eta(start.norms)
     excess = pages.targets - pages.predict(start.coef[0])
     inner = goal._replace(tolerance=goal.tolerance / 4)
     while True:
         count = max(LEAST_GROWTH, space.size // 4) if eta.any() else 1
-        space.grow(excess, goal.with_fixed(eta), count)
+        space.grow(excess, eta, count)
         end = minimise(space.system(), inner, eta)
         eta, residual = end.eta, end.dual[0]
-        coef = space.coefficients(residual, goal.with_fixed(eta))
+        coef = space.coefficients(residual, eta)
         excess = pages.targets - pages.predict(coef) - space.combine(residual)
         outside = excess.square().sum()
         if not outside > 0.75 * goal.tolerance or space.size >= goal.max_steps:  # or is NaN
-            norms = goal.with_fixed(eta) * end.lengths
+            norms = eta * end.lengths
             return Solution(coef[None], norms, end.gap + outside, pages.restore(excess)[None])

@@ -11,9 +11,6 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-STEPS_BETWEEN_GPU_CHECKS = 4
-UNPENALISED_SPREAD = 1e9  # η_j‖X_j‖² of a group with weight 0: a ridge too faint to matter
-
 
 @dataclass(frozen=True, eq=False)
 class Groups:
@@ -25,9 +22,8 @@ class Groups:
 
     @classmethod
     def of(cls, index: Tensor, columns: int) -> Self:
-        return cls(
-            index, columns, index.flatten().equal(torch.arange(columns, device=index.device))
-        )
+        in_order = index.flatten().equal(torch.arange(columns, device=index.device))
+        return cls(index, columns, in_order)
 
     @classmethod
     def in_order(cls, models: int, width: int, device: torch.device) -> Self:
@@ -66,9 +62,9 @@ class Goal(NamedTuple):
     max_steps: int
     fixed: Tensor | None = None  # η of unpenalised groups and 0 for others, `[batch, models]`
 
-    def select(self, problems: Tensor | slice) -> "Goal":
-        fixed = None if self.fixed is None else self.fixed[problems]
-        return Goal(self.thresholds[problems], self.tolerance[problems], self.max_steps, fixed)
+    def select(self, problem: slice) -> "Goal":
+        fixed = None if self.fixed is None else self.fixed[problem]
+        return Goal(self.thresholds[problem], self.tolerance[problem], self.max_steps, fixed)
 
     def per_threshold(self, values: Tensor) -> Tensor:
         """`values` / t_j, and 0 for unpenalised groups."""
@@ -80,7 +76,9 @@ class Goal(NamedTuple):
         fixed = None if self.fixed is None else self.fixed.gather(1, chosen)
         return Goal(self.thresholds.gather(1, chosen), tolerance, self.max_steps, fixed)
 
-    def with_fixed(self, eta: Tensor) -> Tensor:
+    def eta(self, norms: Tensor) -> Tensor:
+        """The η of `newton` that goes with these ‖θ_j‖."""
+        eta = self.per_threshold(norms)
         return eta if self.fixed is None else eta + self.fixed
 
 
@@ -93,21 +91,12 @@ class Solution(NamedTuple):
     excess: Tensor | float = 0.0  # the residual less the dual point behind `gap`, `[batch, n]`
 
 
-def fixed_eta(thresholds: Tensor, energies: Tensor) -> Tensor:
-    """`Goal.fixed`, from each group's ‖X_j‖²."""
-    return (UNPENALISED_SPREAD / energies).where((thresholds == 0) & (energies > 0), 0)
-
-
 def duality_gap(fit: Tensor, penalty: Tensor, explained: Tensor, ratios: Tensor) -> Tensor:
     """Twice the gap, from y·r, Σ_j t_j‖θ_j‖, β·Xᵀr and each ‖X_jᵀr‖/t_j, with r the residual.
 
     The dual point is r over the largest ratio. ‖y‖² does not enter, so it cannot cancel.
     """
-    shrink = ratios.amax(-1).clamp_min_(1).reciprocal_()
-    slack = torch.addcmul(penalty, shrink, explained, value=-1)
-    return torch.add((fit - explained) * (1 - shrink).square_(), slack, alpha=2).clamp_min_(0)
-
-
-def steps_between_checks(tensor: Tensor) -> int:
-    """Reading a value stalls a GPU, so there the solvers look up only now and then."""
-    return 1 if tensor.is_cpu else STEPS_BETWEEN_GPU_CHECKS
+    largest = ratios.amax(-1).clamp_min_(1)
+    slack = penalty.addcdiv(explained, largest, value=-1)
+    missed = (fit - explained) * ((largest - 1) / largest).square_()
+    return missed.add_(slack, alpha=2).clamp_min_(0)

@@ -5,8 +5,12 @@ Borwein's lengths. One costs a hundredth of a Newton step, and a few dozen suffi
 up as soon as the gap stops falling fast.
 """
 
+from collections.abc import Iterator
+from functools import partial
+
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from torchbandits.estimators.lasso.newton import FEW_COLUMNS, smaller_system
 from torchbandits.estimators.lasso.task import Goal, Groups, Solution, duality_gap
@@ -87,7 +91,7 @@ class WorkingSet:
 def solve_on_working_set(held: WorkingSet, targets: Tensor, goal: Goal, now: Solution) -> Solution:
     residual = targets - held.predict(now.coef) if now.coef.any() else targets
     ratios = goal.per_threshold(held.groups.lengths(held.correlate(residual)))
-    ratios.masked_fill_(goal.with_fixed(now.norms) > 0, torch.inf)
+    ratios.masked_fill_(goal.eta(now.norms) > 0, torch.inf)
     gradient_pays = goal.fixed is None
     for turn in range(goal.max_steps):
         added = held.extend(ratios)
@@ -99,9 +103,8 @@ def solve_on_working_set(held: WorkingSet, targets: Tensor, goal: Goal, now: Sol
             part = descend(held.features, targets, inner, held.theta(now))
             gradient_pays = added > 0 and bool((part.gap <= inner.tolerance).all())
         else:
-            part = smaller_system(held.features, targets).solve(
-                inner, now.norms.gather(1, held.chosen)
-            )
+            norms = now.norms.gather(1, held.chosen)
+            part = smaller_system(held.features, targets).solve(inner, norms)
         now, ratios = _widen(held, targets, goal, part)
         stalled = not by_gradient and added == 0
         if stalled or not (now.gap > goal.tolerance).any():
@@ -131,59 +134,41 @@ def descend(features: Tensor, targets: Tensor, goal: Goal, theta: Tensor) -> Sol
 
     The steps run in float32, which halves their traffic. The gap returned is as rough.
     """
-    matrix = features.flatten(1, 2).float()
-    residual = (
-        targets.unsqueeze(1) - theta.flatten(1).unsqueeze(1) @ features.flatten(1, 2)
-    ).float()
-    steps = _GradientSteps(matrix, residual, goal.thresholds.float().unsqueeze(2), theta.float())
+    residual = targets - _times(theta.flatten(1), features.flatten(1, 2))
+    given = features.flatten(1, 2), residual.unsqueeze(1), goal.thresholds.unsqueeze(2), theta
+    steps = _gradient_steps(*(part.float() for part in given))
     best, idle = torch.full_like(goal.tolerance, torch.inf), 0
     for _ in range(0, goal.max_steps, STEPS_BETWEEN_CHECKS):
-        for _ in range(STEPS_BETWEEN_CHECKS):
-            steps.step()
-        gap = steps.gap()
+        theta, gap = next(steps)
         solved = gap <= goal.tolerance
         idle = 0 if (solved | (gap < best / 2)).all() else idle + 1
         if solved.all() or idle == PATIENCE:
             break
         best = gap.minimum(best) if idle == 0 else best
-    theta = steps.theta.double().nan_to_num_(0, 0, 0)
-    return Solution(theta.flatten(1), torch.linalg.vector_norm(theta, dim=2), gap)
+    theta = theta.double().nan_to_num_(0, 0, 0)
+    return Solution(theta.flatten(1), vector_norm(theta, dim=2), gap)
 
 
-class _GradientSteps:
-    """θ, with its residual r, `[batch, 1, n]`, and Xᵀr kept up to date."""
-
-    def __init__(self, matrix: Tensor, residual: Tensor, thresholds: Tensor, theta: Tensor) -> None:
-        self.matrix, self.residual, self.theta = matrix, residual, theta
-        self.thresholds = thresholds
-        self.pull = residual.bmm(matrix.mT).view_as(theta)
-        # Dividing by each group's mean squared column makes the steps blind to its units.
-        self.metric = torch.linalg.vector_norm(
-            matrix.view(*theta.shape[:2], -1), dim=2, keepdim=True
-        )
-        self.metric = self.metric.div_(theta.shape[2] ** 0.5).clamp_min_(TINY**0.5)
-        self.reach = self.metric.pow(-2)
-        self.length = torch.full_like(residual[..., :1], 0.5)
-
-    def step(self) -> None:
-        rate = self.length * self.reach
-        moved = torch.addcmul(self.theta, rate, self.pull)
-        sizes = torch.linalg.vector_norm(moved, dim=2, keepdim=True).clamp_min_(TINY)
-        moved.addcmul_(moved, (rate * self.thresholds).div_(sizes).clamp_max_(1), value=-1)
-        change = moved - self.theta
-        shift = change.view(len(change), 1, -1).bmm(self.matrix)
-        self.theta, self.residual = moved, self.residual - shift
-        self.pull = self.residual.bmm(self.matrix.mT).view_as(moved)
-        ratio = _length(change.mul_(self.metric)) / _length(shift)
-        self.length = ratio.square_().nan_to_num_(1, 1)
-
-    def gap(self) -> Tensor:
-        norms, thresholds = torch.linalg.vector_norm(self.theta, dim=2), self.thresholds.squeeze(2)
-        explained = (self.theta * self.pull).sum((1, 2))
-        fit = self.residual.square().sum((1, 2)) + explained
-        ratios = torch.linalg.vector_norm(self.pull, dim=2) / thresholds
-        return duality_gap(fit, (norms * thresholds).sum(1), explained, ratios).double()
-
-
-def _length(values: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(values, dim=(1, 2), keepdim=True)
+def _gradient_steps(
+    matrix: Tensor, residual: Tensor, thresholds: Tensor, theta: Tensor
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """θ and its gap, after every few steps. `residual` is `[batch, 1, n]`."""
+    (batch, models, width), both = theta.shape, (1, 2)
+    norms = partial(vector_norm, dim=2, keepdim=True)
+    # Dividing by each group's mean squared column makes the steps blind to its units.
+    metric = (norms(matrix.view(batch, models, -1)) / width**0.5).clamp_min_(TINY**0.5)
+    reach = metric.pow(-2)
+    rate, pull = reach / 2, residual.bmm(matrix.mT).view_as(theta)
+    while True:
+        for _ in range(STEPS_BETWEEN_CHECKS):
+            moved = torch.addcmul(theta, rate, pull)
+            cut = (rate * thresholds).div_(norms(moved).clamp_min_(TINY)).clamp_max_(1)
+            change = moved.addcmul_(moved, cut, value=-1) - theta
+            shift = change.view(batch, 1, -1).bmm(matrix)
+            theta, residual = moved, residual - shift
+            pull = residual.bmm(matrix.mT).view_as(theta)
+            length = norms(change.mul_(metric).view(batch, 1, -1)) / norms(shift)
+            rate = reach * length.square_().nan_to_num_(1, 1)
+        explained, penalty = (theta * pull).sum(both), (norms(theta) * thresholds).sum(both)
+        fit, ratios = residual.square().sum(both) + explained, norms(pull) / thresholds
+        yield theta, duality_gap(fit, penalty, explained, ratios.squeeze(2)).double()
