@@ -5,7 +5,7 @@ import math
 import numpy as np
 from lasso_peers import fit_celer
 
-from torchbandits.estimators.ecolog.logit import LEAST_REACH, NEWTON_STEPS
+from torchbandits.kernels.tuning import LEAST_REACH, POLISHING_STEPS
 from torchbandits.policies.selection import ALEXP
 from torchbandits.policies.selection.lasso_model import TOLERANCE
 
@@ -71,7 +71,7 @@ def _certified_step(
     width = math.sqrt(beta * variance)
     low, high = _clip(mean - width, -reach, reach), _clip(mean + width, -reach, reach)
     centre = mean
-    for _ in range(NEWTON_STEPS):
+    for _ in range(1 + POLISHING_STEPS):
         chance = _sigmoid(centre)
         centre -= (centre - mean - variance * (reward - chance)) / (
             1 + variance * chance * (1 - chance)

@@ -62,7 +62,7 @@ def test_the_estimate_approaches_the_mle(radius):
 @given(st.floats(-40, 40), st.floats(0, 30), st.floats(0, 30))
 def test_the_parabola_is_below_the_loss_in_float32(point, below, above):
     point, low, high = torch.tensor([point, point - below, point + above])
-    curvature = secant_curvature(point, low, high).double()
+    curvature = secant_curvature(point, torch.stack([low, high])).double()
     z, point = torch.linspace(low, high, 200, dtype=torch.float64), point.double()
     gap = softplus(z, threshold=60) - softplus(point, threshold=60) - point.sigmoid() * (z - point)
     assert curvature >= 0
@@ -134,7 +134,7 @@ def test_a_batch_gives_what_its_members_give_alone_and_idle_ones_stay():
         alone.learn(row[0][1, 2], row[1][1, 2], None, row[2][1, 2])
     torch.testing.assert_close(batch.theta[1, 2], alone.theta)
     torch.testing.assert_close(batch.radius()[1, 2], alone.radius())
-    assert alone.rule.tally.sums[:, 0].sum() == active[:, 1, 2].sum()
+    assert alone.rule.tally.totals[:, 0].sum() == active[:, 1, 2].sum()
 
 
 def test_many_beliefs_are_rebuilt_as_torch_rebuilds_them():
@@ -151,12 +151,13 @@ def test_many_beliefs_are_rebuilt_as_torch_rebuilds_them():
         torch.testing.assert_close(found, expected, atol=1e-6, rtol=0)
 
 
-def test_the_tally_sums_equal_rows_and_drops_new_ones_when_full():
+@pytest.mark.parametrize("at_once", [1, 3, 8])
+def test_the_tally_sums_equal_rows_and_drops_new_ones_when_full(at_once):
     tally, rows = Tally(torch.zeros(2), slots=2, sums=1), torch.tensor([[0, 0], [1, 2], [3, 4.0]])
-    for pick in (0, 1, 0, 2, 1, 2, 1):
-        tally.add(rows[pick], torch.ones(1).double(), None)
-    assert tally.rows.tolist() == [[0, 0], [1, 2]]
-    assert tally.sums.tolist() == [[2], [3]]
+    picks, counts = torch.tensor([[2, 0, 1, 0, 2, 1, 2, 1], [0, 1, 1, 1, 1, 1, 1, 1]])
+    for pick, count in zip(picks.split(at_once), counts.split(at_once), strict=True):
+        tally.add(rows[pick], count[:, None].double())
+    assert [part.tolist() for part in tally.in_use()] == [[[0, 0], [1, 2]], [[2], [3]]]
 
 
 def test_the_papers_step_is_what_a_general_solver_finds():

@@ -109,6 +109,8 @@ def test_state_from_one_path_goes_on_along_the_other(kind, shape):
         states = copy.deepcopy((fused.state_dict(), plain.state_dict()))
         plain.load_state_dict(states[0])
         fused.load_state_dict(states[1])
+    for model in (fused, plain) if kind == "tally" else ():
+        model.rule.empty_queue()
     for name, value in plain.state_dict().items():
         other = fused.state_dict()[name]
         if "tally" in name:  # the last slot takes what is not kept

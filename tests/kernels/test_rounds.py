@@ -15,7 +15,6 @@ from torchbandits.environments import Legendre, Logistic, Outcome
 from torchbandits.estimators import OnlineGroupLasso, Ridge
 from torchbandits.evaluation import Simulation
 from torchbandits.kernels import use_kernels
-from torchbandits.policies import blocks
 from torchbandits.policies.agents import Agents
 from torchbandits.policies.base import draw
 from torchbandits.policies.ecolog import ecolog
@@ -56,10 +55,7 @@ def dense_plays(agents, offer):
     ],
 )
 @pytest.mark.parametrize("masked", [False, True])
-def test_mixtures_share_ties_and_skip_masked_arms(
-    runs, widths, arms, options, masked, dtype, path, monkeypatch
-):
-    monkeypatch.setattr(blocks, "PART", 3)
+def test_mixtures_share_ties_and_skip_masked_arms(runs, widths, arms, options, masked, dtype, path):
     # Torch may round equal arms differently by their place, so its ties have the next test.
     period = 7 if path == "kernels" else arms
     layout = Layout.side_by_side([str(model) for model in range(len(widths))], widths)
@@ -158,8 +154,7 @@ def game(name, **options):
 
 
 @pytest.mark.parametrize("name", GAMES)
-def test_resuming_is_bit_for_bit_with_any_number_of_threads(name, threads, monkeypatch):
-    monkeypatch.setattr(blocks, "PART", 8)
+def test_resuming_is_bit_for_bit_with_any_number_of_threads(name, threads):
     unbroken, state = game(name), game(name).state_dict()
     unbroken.play(24)
     for count in (2, 1, 3):

@@ -1,18 +1,31 @@
 """What ridge and ECOLog share: a Gaussian belief, checked updates and forgetting."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from torchbandits import kernels
 from torchbandits.checks import require_between, require_count, require_finite
 from torchbandits.devices import Compiled
-from torchbandits.estimators.gaussian import BeliefViews, Gaussian, Kernel, PerArmGaussian, Where
+from torchbandits.estimators.gaussian import Gaussian, PerArmGaussian, Where
 from torchbandits.randomness import Randomness
 from torchbandits.reindexing import Reindex, grid
 from torchbandits.state import Stateful
+
+Kernel = tuple[Callable[..., None], Any]  # and its argument after the belief and the samples
+
+FAULTS = (
+    "",
+    "the feature vector x holds NaN or infinity",
+    "reward or active holds NaN or infinity",
+    "an arm is out of range",
+)
 
 
 class Forecast(NamedTuple):
@@ -108,8 +121,7 @@ class OnlineEstimator(Stateful, ABC):
 
     def sample(self, draws: int = 1, generator: torch.Generator | None = None) -> Tensor:
         """Draws from N(θ, Σ), `[draws, *theta.shape]`."""
-        if isinstance(self.belief, PerArmGaussian):
-            self.belief.make_square()
+        self.belief.make_square()
         theta = self.theta
         noise = theta.new_empty(draws, *theta.shape).normal_(generator=generator)
         return theta + torch.einsum("n...i,...id->n...d", noise, self.belief.factor)
@@ -131,12 +143,15 @@ class OnlineEstimator(Stateful, ABC):
         """
         forecast = self._advance(x, reward, arm, active)
         if not is_compiling():
-            self.count_step()
+            self.count_steps()
         return forecast
 
-    def count_step(self) -> None:
+    def count_steps(self, steps: int = 1) -> None:
         """The host's part of `learn`. Whoever compiles `learn` calls this after the graph."""
-        self._count(1)
+        self.updates += steps
+        # Forgetting costs O(dim³), so it is gathered up and done once in `dim` rewards.
+        if self.discount < 1 and self.updates % self.dim == 0:
+            self.belief.forget(max(self.discount**self.dim, 1e-6))
 
     def learn_block(
         self, x: Tensor, reward: Tensor, arm: Tensor | None = None, active: Tensor | None = None
@@ -183,34 +198,32 @@ class OnlineEstimator(Stateful, ABC):
         step = self._step_fused if self.fuses(x, reward, arm, active) else self.step
         return step(x, reward, arm, active)
 
-    def _kernel(self, views: BeliefViews) -> Kernel:
-        """The fused `step`, and its arguments after the belief and the samples."""
+    def _kernel(self) -> Kernel:
+        """The fused `step`."""
         raise NotImplementedError
 
-    def _step_fused(self, *parts: Tensor | None) -> Forecast:
-        belief, views = self.belief, self.belief.views
-        arrays: list[Any] = [part if part is None else part.numpy() for part in parts]
-        samples, kernel = views.samples(*arrays), self._kernel(views)
-        if views.low_rank and belief.spare_rows == 0:
-            views.learn(kernel, samples, 0)  # a bad sample must not change the buffers
-            belief.make_room()
-            views = belief.views
-        views.learn(kernel, samples, samples.problems)
-        if views.low_rank:
-            belief.spare_rows -= 1
-        both = samples.forecasts.copy()
-        return Forecast(torch.from_numpy(both[0, ...]), torch.from_numpy(both[1, ...]))
-
-    def _stretch(self, rows: int) -> int:
-        """How many of `rows` can be learned before `_count` has work to do; at least 1."""
-        return rows if self.discount == 1 else min(rows, self.dim - self.updates % self.dim)
-
-    def _count(self, updates: int) -> None:
-        """Count steps that were taken, and do the work that is then due."""
-        self.updates += updates
-        # Forgetting costs O(dim³), so it is gathered up and done once in `dim` rewards.
-        if self.discount < 1 and self.updates % self.dim == 0:
-            self.belief.forget(max(self.discount**self.dim, 1e-6))
+    def _step_fused(
+        self, x: Tensor, reward: Tensor, arm: Tensor | None, active: Tensor | None
+    ) -> Forecast:
+        belief, dtype = self.belief, self.belief.views.mean.dtype
+        every_arm = [self.arms] if self.arms and arm is None else []
+        shape = (*self.batch_shape, *every_arm)
+        arms = np.arange(*every_arm) if every_arm else arm if self.arms else 0
+        forecasts = np.empty((2, *shape), dtype)
+        samples = kernels.groups.Samples(
+            _filled(x, (*self.batch_shape, self.dim), dtype).reshape(-1, self.dim),
+            _filled(arms, shape, np.int64),
+            _filled(reward, shape, dtype),
+            _filled(1 if active is None else active, shape, dtype),
+            forecasts.reshape(2, -1),
+        )
+        if fault := kernels.groups.find_fault(samples, self.arms or 1):
+            raise ValueError(FAULTS[fault])
+        belief.reserve_row()
+        (kernel, argument), views, problems = self._kernel(), belief.views, len(samples.arm)
+        work = problems * (3 * views.factor.shape[2] * self.dim + 1000)
+        kernels.in_threads(kernel, problems, work, views, samples, argument)
+        return Forecast(torch.from_numpy(forecasts[0, ...]), torch.from_numpy(forecasts[1, ...]))
 
     @abstractmethod
     def step(
@@ -220,8 +233,7 @@ class OnlineEstimator(Stateful, ABC):
 
     def compile_step(self) -> None:
         """Run `step` through `torch.compile`, as one graph of fixed shapes."""
-        if isinstance(self.belief, PerArmGaussian):
-            self.belief.make_square()
+        self.belief.make_square()
         for part in self.children():
             if isinstance(part, OnlineEstimator):
                 part.compile_step()
@@ -243,3 +255,13 @@ class OnlineEstimator(Stateful, ABC):
             outside = ((arm < 0) | (arm >= self.arms)).any()
             if arm.shape != batch or arm.dtype != torch.long or outside:
                 raise ValueError(f"arm must be {list(batch)} integers from 0 to {self.arms - 1}")
+
+
+def _filled(values: Any, shape: tuple[int, ...], dtype: Any) -> ndarray:
+    """`values`, broadcast to `shape`, as a flat copy."""
+    array = np.empty(shape, dtype)
+    try:
+        array[...] = values.numpy() if isinstance(values, Tensor) else values
+    except ValueError as error:
+        raise ValueError(f"the samples do not fit the estimator's batch: {error}") from None
+    return array.ravel()

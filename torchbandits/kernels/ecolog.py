@@ -1,246 +1,162 @@
-"""`ECOLog.step` over a block of rows, with the plain rule or the certified one and its tally.
-
-`kernels.groups` describes the arguments. A certificate is `(squared_radius, origin, bound)`, of
-`[beliefs, arms]` and `[beliefs, arms, dim]`; it has no beliefs under the plain rule. A tally is
-`(probe, keys, used, rows, sums)`: one probe, and the rest with a first axis of beliefs; or none.
-"""
+"""The steps of `ECOLog`, with the plain rule or the certified one, and of `WeightedECOLog`."""
 
 import math
+from typing import NamedTuple
 
 from numpy import ndarray
 
 from torchbandits.kernels.gaussian import Belief
 from torchbandits.kernels.groups import (
-    CURVATURE,
-    ERROR,
-    LOG_LIKELIHOOD,
-    MEAN,
-    REWARD,
-    RULES_OWN,
-    STEP,
-    VARIANCE,
-    WEIGHT,
+    Group,
     Samples,
     Scratch,
-    Visit,
     absorb_group,
-    find_fault,
+    belief_of,
     prepare,
     project_group,
+    report,
+    rewards_and_weights,
 )
-from torchbandits.kernels.jit import bare_kernel, helper, kernel, subroutine
-from torchbandits.kernels.lanes import (
-    LANES,
-    bits,
-    load,
-    lowest_bit,
-    maximum,
-    prefetch,
-    sqrt,
-    store,
-)
+from torchbandits.kernels.jit import helper, kernel, subroutine
+from torchbandits.kernels.lanes import LANES, gather, load, maximum, on_stack, store, widened
 from torchbandits.kernels.linalg import dot
 from torchbandits.kernels.logit import (
-    clamp,
+    Lanes,
     forecast_logit,
     implicit_step,
     loss_and_gradient,
-    secant_curvature,
-    softplus_and_sigmoid,
-    touching_point,
+    minorant,
+    slope,
 )
 
-Certificate = tuple[ndarray, ndarray, float]
-Tally = tuple[ndarray, ndarray, ndarray, ndarray, ndarray]
+ROWS = 4 * LANES  # room to take lanes apart, or to put them together
 
-OWN_ROWS = 8
-SQUARED_RADIUS, MIDDLE, LENGTH, KEY, LIKELY_SLOT, GROWTH, VALUE_AT_0, GRADIENT_AT_0 = range(
-    RULES_OWN, RULES_OWN + OWN_ROWS
-)
-LEVEL, LEVEL_VARIANCE = RULES_OWN, RULES_OWN + 1  # in their place, for `learn_weighted`
+
+class Certificate(NamedTuple):
+    """`CertifiedRule`'s state. The plain rule's has no beliefs, nor has a tally that is absent."""
+
+    squared_radius: ndarray  # `[beliefs, arms or 1]`
+    origin: ndarray  # `[beliefs, arms or 1, dim]`
+    bound: float
+    vectors: ndarray  # the tally's, `[beliefs, slots + 1, dim]`
+    totals: ndarray  # `[beliefs, slots + 1, 5]`
 
 
 @kernel
-def learn(
-    start: int, stop: int, belief: Belief, samples: Samples, certificate: Certificate, tally: Tally
-) -> int:
-    """Returns a fault, before anything is changed, or else 0."""
-    fault = find_fault(samples, belief[0].shape[1])
-    size, scratch = prepare(belief, OWN_ROWS)
-    for first in range(start, start if fault else stop, size):
-        for turn in range(len(samples[0])):
-            visit = first, min(stop - first, size), turn
-            learn_group(visit, belief, samples, certificate, tally, scratch)
-    return fault
+def learn(start: int, stop: int, belief: Belief, samples: Samples, rule: Certificate) -> None:
+    size, scratch = prepare(belief)
+    for first in range(start, stop, size):
+        learn_group((first, min(stop - first, size)), belief, samples, rule, scratch)
 
 
 @kernel
-def learn_weighted(start: int, stop: int, belief: Belief, samples: Samples, level: ndarray) -> int:
-    """`WeightedECOLog.step`. `level` is `[beliefs, arms, 2]`, or has no beliefs."""
-    fault = find_fault(samples, belief[0].shape[1])
-    size, scratch = prepare(belief, 2)
-    lanes, places, _ = scratch
-    for first in range(start, start if fault else stop, size):
-        for turn in range(len(samples[0])):
-            visit = first, min(stop - first, size), turn
-            project_group(visit, belief, samples, scratch)
-            for lane in range(visit[1] if len(level) else 0):
-                lanes[LEVEL, lane] = level[places[1, lane], 0, 0]
-                lanes[LEVEL_VARIANCE, lane] = level[places[1, lane], 0, 1]
-            _weighted_step(lanes)
-            absorb_group(visit, belief, samples, scratch)
-            for lane in range(visit[1] if len(level) else 0):
-                for arm in range(level.shape[1]):
-                    level[places[1, lane], arm, 0] = lanes[LEVEL, lane]
-                    level[places[1, lane], arm, 1] = lanes[LEVEL_VARIANCE, lane]
-    return fault
+def learn_weighted(
+    start: int, stop: int, belief: Belief, samples: Samples, levels: ndarray
+) -> None:
+    """`levels` is `[beliefs, arms, 2]`, or has no beliefs."""
+    (size, scratch), arms = prepare(belief), levels.shape[1]
+    for first in range(start, stop, size):
+        group = first, min(stop - first, size)
+        count = group[1] if len(levels) else 0
+        level = widened(gather(levels, 2 * arms * first, 2 * arms, count))
+        level_variance = widened(gather(levels, 2 * arms * first + 1, 2 * arms, count))
+        own_mean, own_variance = project_group(group, belief, samples, scratch)
+        reward, weight = rewards_and_weights(group, samples)
+        mean, variance = own_mean + level, (own_variance + level_variance) * weight
+        _, step = _forecast_and_step(group, samples, mean, variance, reward)
+        curvature, step = slope(mean + step * variance) * weight, step * weight
+        own_curvature = curvature / (1 + curvature * level_variance)
+        absorb_group(group, belief, samples, scratch, step, own_curvature)
+        information, moved = (
+            curvature / (1 + curvature * own_variance),
+            on_stack(ROWS, scratch.step),
+        )
+        store(moved, 0, LANES, level + step * level_variance)
+        store(moved, LANES, LANES, level_variance / (1 + information * level_variance))
+        for lane in range(count):
+            for arm in range(arms):
+                levels[first + lane, arm, 0] = moved[lane]
+                levels[first + lane, arm, 1] = moved[LANES + lane]
 
 
 @subroutine
-def _weighted_step(lanes: ndarray) -> None:
-    level, level_variance = load(lanes[LEVEL], 0, LANES), load(lanes[LEVEL_VARIANCE], 0, LANES)
-    reward, weight = load(lanes[REWARD], 0, LANES), load(lanes[WEIGHT], 0, LANES)
-    mean, own_variance = load(lanes[MEAN], 0, LANES) + level, load(lanes[VARIANCE], 0, LANES)
-    variance = (own_variance + level_variance) * weight
-    forecast_loss, miss = loss_and_gradient(forecast_logit(mean, variance), reward)
-    step = implicit_step(mean, variance, reward)
-    lesser = softplus_and_sigmoid(-abs(mean + step * variance))[1]
-    curvature = (lesser - lesser * lesser) * weight
-    information = curvature / (1 + curvature * own_variance)
-    store(lanes[ERROR], 0, LANES, -miss)
-    store(lanes[LOG_LIKELIHOOD], 0, LANES, -forecast_loss)
-    store(lanes[STEP], 0, LANES, step * weight)
-    store(lanes[CURVATURE], 0, LANES, curvature / (1 + curvature * level_variance))
-    store(lanes[LEVEL], 0, LANES, level + step * weight * level_variance)
-    store(lanes[LEVEL_VARIANCE], 0, LANES, level_variance / (1 + information * level_variance))
-
-
-@bare_kernel
 def learn_group(
-    visit: Visit,
-    belief: Belief,
-    samples: Samples,
-    certificate: Certificate,
-    tally: Tally,
-    scratch: Scratch,
+    group: Group, belief: Belief, samples: Samples, rule: Certificate, scratch: Scratch
 ) -> None:
-    certified = len(certificate[0]) > 0
-    project_group(visit, belief, samples, scratch)
-    _look_up(visit[1] * certified, samples[0], certificate, tally, scratch)
-    _step(scratch[0], belief[0].shape[2], certified, certificate[2])
-    absorb_group(visit, belief, samples, scratch)
-    _record(visit[1] * certified, samples[0], certificate[0], tally, scratch)
-
-
-@subroutine
-def _look_up(
-    count: int, x: ndarray, certificate: Certificate, tally: Tally, scratch: Scratch
-) -> None:
-    """What the certified step needs besides the projection, and each sample's likely slot."""
-    (squared_radius, origin, _), (lanes, places, _), dim = certificate, scratch, x.shape[2]
-    for lane in range(count):
-        row, at, arm = places[0, lane], places[1, lane], places[2, lane]
-        features = x[row, at]
-        lanes[LENGTH, lane] = math.sqrt(dot(features, features, dim))
-        lanes[SQUARED_RADIUS, lane] = squared_radius[at, arm]
-        lanes[MIDDLE, lane] = dot(origin[at, arm], features, dim)
-        if len(tally[0]):
-            lanes[KEY, lane] = dot(tally[0][0], features, dim)
-    # A slot comes into the cache while the step is found, and is only then compared with x.
-    (_, keys, _, rows, sums) = tally
-    for lane in range(count if len(keys) else 0):
-        at = places[1, lane]
-        slot = _next_near(tally, at, 0, lanes[KEY, lane], lanes[LENGTH, lane])
-        lanes[LIKELY_SLOT, lane], place = slot, at * keys.shape[1] + slot
-        for end in range(2):
-            prefetch(rows, (place + end) * dim - end)
-            prefetch(sums, (place + end) * sums.shape[2] - end)
-
-
-@subroutine
-def _step(lanes: ndarray, dim: int, certified: bool, bound: float) -> None:
-    mean, variance = load(lanes[MEAN], 0, LANES), load(lanes[VARIANCE], 0, LANES)
-    reward = load(lanes[REWARD], 0, LANES)
-    forecast_loss, miss = loss_and_gradient(forecast_logit(mean, variance), reward)
-    step = implicit_step(mean, variance, reward)
+    mean, variance = project_group(group, belief, samples, scratch)
+    reward, weight = rewards_and_weights(group, samples)
+    forecast_loss, step = _forecast_and_step(group, samples, mean, variance, reward)
     centre = mean + step * variance
-    if certified:
-        squared_width = maximum(load(lanes[SQUARED_RADIUS], 0, LANES), 0) * variance
-        middle, reach = load(lanes[MIDDLE], 0, LANES), bound * load(lanes[LENGTH], 0, LANES)
-        low = clamp(mean - sqrt(squared_width), middle - reach, middle + reach)
-        high = clamp(mean + sqrt(squared_width), middle - reach, middle + reach)
-        point = touching_point(centre, squared_width * (1 / dim), low, high)
+    if len(rule.squared_radius):
+        squared_radius, middle, reach = _look_up(group, samples, rule)
+        squared_width = maximum(squared_radius, 0) * variance
+        point, curvature = minorant(centre, mean, squared_width, middle, reach, samples.x.shape[1])
         value, gradient = loss_and_gradient(point, reward)
-        curvature = secant_curvature(point, low, high)
-        at_mean = gradient + curvature * (mean - point)
-        step = -at_mean / (1 + curvature * variance)
-        least = value + 0.5 * ((gradient + at_mean) * (mean - point) + at_mean * step * variance)
+        offset = mean - point
+        step = -(gradient + curvature * offset) / (1 + curvature * variance)
+        growth = 2 * (forecast_loss - value) - gradient * (offset + step * variance) + offset * step
         at_0 = gradient - curvature * point
-        store(lanes[GROWTH], 0, LANES, 2 * (forecast_loss - least))
-        store(lanes[VALUE_AT_0], 0, LANES, value - 0.5 * (gradient + at_0) * point)
-        store(lanes[GRADIENT_AT_0], 0, LANES, at_0)
+        parabola = value - 0.5 * (gradient + at_0) * point, at_0, curvature
+        _record(group, samples, rule, squared_radius + weight * growth, parabola)
     else:
-        lesser = softplus_and_sigmoid(-abs(centre))[1]
-        curvature = lesser - lesser * lesser
-    store(lanes[ERROR], 0, LANES, -miss)
-    store(lanes[LOG_LIKELIHOOD], 0, LANES, -forecast_loss)
-    store(lanes[STEP], 0, LANES, step * load(lanes[WEIGHT], 0, LANES))
-    store(lanes[CURVATURE], 0, LANES, curvature * load(lanes[WEIGHT], 0, LANES))
+        curvature = slope(centre)
+    absorb_group(group, belief, samples, scratch, step * weight, curvature * weight)
 
 
-@subroutine
-def _record(
-    count: int, x: ndarray, squared_radius: ndarray, tally: Tally, scratch: Scratch
-) -> None:
-    lanes, places, _ = scratch
+@helper
+def _forecast_and_step(
+    group: Group, samples: Samples, mean: Lanes, variance: Lanes, reward: Lanes
+) -> tuple[Lanes, Lanes]:
+    """Reports the forecast, and returns its loss and the implicit step."""
+    loss, gradient = loss_and_gradient(forecast_logit(mean, variance), reward)
+    report(group, samples, -gradient, -loss)
+    return loss, implicit_step(mean, variance, reward)
+
+
+@helper
+def _look_up(group: Group, samples: Samples, rule: Certificate) -> tuple[Lanes, Lanes, Lanes]:
+    """β, and the middle and the reach of the logits that the norm bound allows."""
+    (first, count), dim = group, samples.x.shape[1]
+    found = on_stack(ROWS, rule.squared_radius)
     for lane in range(count):
-        row, at, weight = places[0, lane], places[1, lane], lanes[WEIGHT, lane]
-        squared_radius[at, places[2, lane]] += weight * lanes[GROWTH, lane]
-        if weight == 0 or not len(tally[0]):
-            continue
-        likely, key, length = int(lanes[LIKELY_SLOT, lane]), lanes[KEY, lane], lanes[LENGTH, lane]
-        slot = _slot(tally, at, x[row, at], likely, key, length)
-        if slot >= 0:
-            sums = tally[4][at, slot]
+        at, arm = belief_of(samples, first + lane), samples.arm[first + lane]
+        x = samples.x[at]
+        found[lane] = rule.squared_radius[at, arm]
+        found[LANES + lane] = dot(rule.origin[at, arm], x, dim)
+        found[2 * LANES + lane] = rule.bound * math.sqrt(dot(x, x, dim))
+    return load(found, 0, count), load(found, LANES, count), load(found, 2 * LANES, count)
+
+
+@helper
+def _record(
+    group: Group, samples: Samples, rule: Certificate, beta: Lanes, parabola: tuple[Lanes, ...]
+) -> None:
+    """Keep the new β, and add each sample to the tally."""
+    (first, count), rows = group, on_stack(ROWS, rule.totals)
+    for row, values in enumerate((*parabola, beta)):
+        store(rows, row * LANES, LANES, values)
+    for lane in range(count):
+        at, arm = belief_of(samples, first + lane), samples.arm[first + lane]
+        rule.squared_radius[at, arm] = rows[3 * LANES + lane]
+        if len(rule.totals) and samples.weight[first + lane] != 0:
+            sums = rule.totals[at, _slot(rule.vectors[at], rule.totals[at], samples.x[at])]
             sums[0] += 1
-            sums[1] += lanes[REWARD, lane]
-            sums[2] += lanes[VALUE_AT_0, lane]
-            sums[3] += lanes[GRADIENT_AT_0, lane]
-            sums[4] += lanes[CURVATURE, lane]
+            sums[1] += samples.reward[first + lane]
+            for row in range(3):
+                sums[2 + row] += rows[row * LANES + lane]
 
 
 @helper
-def _next_near(tally: Tally, at: int, slot: int, key: float, length: float) -> int:
-    """The first slot from `slot` on whose key is about `key`, or else the first free one."""
-    probe, keys, used, _, _ = tally
-    taken, start = min(max(used[at], 0), keys.shape[1] - 1), at * keys.shape[1]
-    rounding = 1e-5 * probe.shape[1] * length  # torch may have found the stored keys
-    for first in range(slot, taken, LANES):
-        count = min(taken - first, LANES)
-        for end in (first, first + count - 1):
-            prefetch(keys, start + end + LANES * keys.shape[1])  # for the next group
-        near = bits(abs(load(keys, start + first, count) - key) <= rounding) & ((1 << count) - 1)
-        if near:
-            return first + lowest_bit(near)
-    return taken
-
-
-@helper
-def _slot(tally: Tally, at: int, x: ndarray, slot: int, key: float, length: float) -> int:
-    """The slot from `slot` on that holds x, taking a free one if x is new; -1 if none is left."""
-    (_, keys, used, rows, _), dim = tally, len(x)
-    while slot < min(used[at], keys.shape[1] - 1):
-        differences = 0
-        for axis in range(0, dim, LANES):
-            rest = min(dim - axis, LANES)
-            stored = load(rows, (at * keys.shape[1] + slot) * dim + axis, rest)
-            differences |= bits(abs(stored - load(x, axis, rest)) > 0)
-        if not differences:
+def _slot(vectors: ndarray, totals: ndarray, x: ndarray) -> int:
+    """The slot that holds x, or else the first free one or the last, which then takes it."""
+    slot, last = 0, len(x) - 1
+    while slot < len(vectors) - 1 and totals[slot, 0] > 0:
+        axis = last  # the first is often a constant
+        while axis >= 0 and vectors[slot, axis] == x[axis]:
+            axis -= 1
+        if axis < 0:
             return slot
-        slot = _next_near(tally, at, slot + 1, key, length)
-    if slot == keys.shape[1] - 1:
-        return -1
-    keys[at, slot], used[at] = key, slot + 1
-    for axis in range(dim):
-        rows[at, slot, axis] = x[axis]
+        slot += 1
+    for axis in range(len(x)):
+        vectors[slot, axis] = x[axis]
     return slot

@@ -1,12 +1,11 @@
 """Gaussian beliefs: the two halves of a rank-one update, and means x·θ with spreads √(xᵀΣx).
 
-`mean` is `[beliefs, arms or 1, dim]` and `factor` is `[beliefs, arms or 1, rank, dim]`. In scoring,
-`pairs` is `[2, agents]`: each agent's belief, and its place along x's first axis. `out` is
-`[2, agents, arms]`, or `[1, agents, arms]` for the means alone.
+In scoring, `x` is `[offers, dim, arms or 1]`, and `pairs` is `[2, agents]`: each agent's belief and
+its offer. `out` is `[2, agents, arms]`, or `[1, agents, arms]` for the means alone.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy import ndarray
 
@@ -14,9 +13,14 @@ from torchbandits.kernels.jit import bare_kernel, helper
 from torchbandits.kernels.lanes import LANES, entry, load, on_stack, repeat, sqrt, store
 from torchbandits.kernels.linalg import combine, dot
 
-Belief = tuple[ndarray, ndarray, ndarray, float]  # mean, factor, pulls and prior variance
-
 TILE = 64 * LANES  # room for x of the widest agents that `estimators.gaussian` sends here
+
+
+class Belief(NamedTuple):
+    mean: ndarray  # `[beliefs, arms or 1, dim]`
+    factor: ndarray  # `[beliefs, arms or 1, rank, dim]`
+    pulls: ndarray  # `[beliefs, arms]`, which only a low rank reads
+    prior: float  # the variance
 
 
 @helper
@@ -67,18 +71,10 @@ def absorb(
 
 @bare_kernel
 def score_per_arm(
-    start: int,
-    stop: int,
-    mean: ndarray,
-    factor: ndarray,
-    pulls: ndarray,
-    prior: float,
-    pairs: ndarray,
-    x: ndarray,
-    out: ndarray,
+    start: int, stop: int, beliefs: Belief, pairs: ndarray, x: ndarray, out: ndarray
 ) -> None:
-    """One problem is one arm of one agent. `x` is `[contexts, dim]`."""
-    _, arms, rank, dim = factor.shape
+    """One problem is one arm of one agent."""
+    (mean, factor, pulls, prior), (_, arms, rank, dim) = beliefs, beliefs.factor.shape
     for problem in range(start, stop):
         agent, arm = divmod(problem, arms)
         belief, context = pairs[0, agent], x[pairs[1, agent]]
@@ -96,10 +92,10 @@ def score_per_arm(
 
 @bare_kernel
 def score_shared(
-    start: int, stop: int, mean: ndarray, factor: ndarray, pairs: ndarray, x: ndarray, out: ndarray
+    start: int, stop: int, beliefs: Belief, pairs: ndarray, x: ndarray, out: ndarray
 ) -> None:
-    """One problem is one agent. `x` is `[offers, dim, arms]`, so that arms fill the lanes."""
-    _, dim, arms = x.shape
+    """One problem is one agent, whose arms fill the lanes."""
+    (mean, factor, _, _), (_, dim, arms) = beliefs, x.shape
     tile = on_stack(TILE, x)
     for agent in range(start, stop):
         belief, offer = pairs[0, agent], pairs[1, agent]

@@ -5,11 +5,10 @@ from typing import Any
 
 from torchbandits.kernels.jit import helper
 from torchbandits.kernels.lanes import exponent_field, maximum, minimum, sqrt, to_exponent, where
+from torchbandits.kernels.tuning import LEAST_REACH, POLISHING_STEPS
 
 Lanes = Any
 
-NEWTON_STEPS = 3
-LEAST_REACH = 1 / 32
 LOG_2, ROOT_2 = math.log(2), math.sqrt(2)
 BIASED = 1.5 * 2**52 + 1023  # adding this rounds to a whole n, and leaves 1023 + n in the low bits
 EXP_SERIES = tuple(1 / math.factorial(power) for power in range(12))
@@ -62,6 +61,17 @@ def softplus_and_sigmoid(z: Lanes) -> tuple[Lanes, Lanes]:
 
 
 @helper
+def sigmoid(z: Lanes) -> Lanes:
+    return 1 / (1 + exp(-z))
+
+
+@helper
+def slope(z: Lanes) -> Lanes:
+    lesser = sigmoid(-abs(z))
+    return lesser - lesser * lesser
+
+
+@helper
 def clamp(z: Lanes, low: Lanes, high: Lanes) -> Lanes:
     return minimum(maximum(z, low), high)
 
@@ -84,30 +94,32 @@ def implicit_step(mean: Lanes, variance: Lanes, reward: Lanes) -> Lanes:
     sign = 1 - 2 * reward
     mean, variance = mean * sign, maximum(variance, 1e-30)
     bound = softplus_and_sigmoid(mean + log(variance))[0] / variance
-    size = maximum(minimum(softplus_and_sigmoid(mean)[1], bound), 1e-30)
-    log_size = log(size)
-    for _ in range(NEWTON_STEPS):
-        move = size * variance
-        height, rise = softplus_and_sigmoid(move - mean)
-        log_size -= (height + log_size) / (move * rise + 1)
-        size = exp(log_size)
+    size = maximum(minimum(sigmoid(mean), bound), 1e-30)
+    log_size, move = log(size), size * variance
+    height, rise = softplus_and_sigmoid(move - mean)
+    size = exp(log_size - (height + log_size) / (move * rise + 1))
+    for _ in range(POLISHING_STEPS):
+        chance = sigmoid(mean - size * variance)
+        size += (chance - size) / (1 + variance * (chance - chance * chance))
     return -sign * size
 
 
 @helper
-def touching_point(centre: Lanes, spread: Lanes, low: Lanes, high: Lanes) -> Lanes:
+def minorant(
+    centre: Lanes, mean: Lanes, squared_width: Lanes, middle: Lanes, reach: Lanes, dim: int
+) -> tuple[Lanes, Lanes]:
+    """`touching_point` and `secant_curvature`, on `mean` ± width within `middle` ± `reach`."""
+    low = clamp(mean - sqrt(squared_width), middle - reach, middle + reach)
+    high = clamp(mean + sqrt(squared_width), middle - reach, middle + reach)
     centre = clamp(centre, low, high)
-    shift = spread / maximum(where(centre > 0, high - centre, centre - low), LEAST_REACH)
-    return clamp(centre - clamp(centre, -shift, shift), low, high)
-
-
-@helper
-def secant_curvature(point: Lanes, low: Lanes, high: Lanes) -> Lanes:
+    to_flat_end = maximum(where(centre > 0, high - centre, centre - low), LEAST_REACH)
+    shift = squared_width / (dim * to_flat_end)
+    point = clamp(centre - clamp(centre, -shift, shift), low, high)
     left = -abs(point)
     height, rise = softplus_and_sigmoid(left)
     least = left * 0 + math.inf
-    for reach in (minimum(low - point, -LEAST_REACH), maximum(high - point, LEAST_REACH)):
-        mirrored = where(point > 0, -reach, reach)
+    for to_end in (minimum(low - point, -LEAST_REACH), maximum(high - point, LEAST_REACH)):
+        mirrored = where(point > 0, -to_end, to_end)
         gap = softplus_and_sigmoid(left + mirrored)[0] - height - mirrored * rise
-        least = minimum(least, gap / (reach * reach))
-    return maximum(2 * least, 0)
+        least = minimum(least, gap / (to_end * to_end))
+    return point, maximum(2 * least, 0)

@@ -2,28 +2,21 @@
 
 A group of runs plays all its rounds before the next begins, so its state stays in the cache. The
 scores and the steps are those of a single round's kernels, which gives the same bits.
-
-Among many arms only a few contend. A shortlist is `(columns, arms, spreads)` for each run of the
-group: the `LANES` arms that last scored best, laid out as an offer, and the spreads that the others
-had then. Those can only have shrunk since, so they rule the others out at O(dim) an arm.
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from torchbandits.kernels.coverage import clear_group
-from torchbandits.kernels.drawing import draw
-from torchbandits.kernels.ecolog import OWN_ROWS, Certificate, Tally, learn_group
-from torchbandits.kernels.gaussian import Belief
-from torchbandits.kernels.groups import REWARD, prepare
+from torchbandits.kernels.ecolog import Certificate, learn_group
+from torchbandits.kernels.gaussian import Belief, means
+from torchbandits.kernels.groups import Group, Samples, Scratch, prepare
 from torchbandits.kernels.jit import helper, kernel, subroutine
 from torchbandits.kernels.lanes import (
     LANES,
     bits,
-    entry,
     largest,
     load,
     lowest_bit,
@@ -31,135 +24,145 @@ from torchbandits.kernels.lanes import (
     repeat,
     store,
 )
-from torchbandits.kernels.mixture import Agents, Offer, best_arms
-
-Shortlist = tuple[ndarray, ndarray, ndarray]
+from torchbandits.kernels.linalg import dot
+from torchbandits.kernels.mixture import Agents, Ranking, best_arms, bonus_of, ranking_for
 
 MANY_ARMS = 3 * LANES  # from which a shortlist saves time
 MARGIN = 1e-3  # of a logit, by which an arm must be ruled out, against rounding
+
+
+class Game(NamedTuple):
+    features: ndarray  # `[runs, arms, dim]`
+    columns: ndarray  # the same, as `kernels.mixture` takes them
+    rates: ndarray  # of clicks, `[runs, arms]`
+    best: ndarray  # `[runs]`
+    tie_draws: ndarray  # uniform numbers, `[rounds, runs]`
+    click_draws: ndarray
+
+
+class Watch(NamedTuple):
+    """Whether the sets hold θ* between the rounds. It has no runs if nobody asks."""
+
+    truth: ndarray  # `[runs, dim]`
+    distances: ndarray  # ‖θ* − θ‖²_W, `[runs]`
+    held: ndarray
+
+
+class Shortlist(NamedTuple):
+    """For each run of a group, the `LANES` arms that last scored best.
+
+    The spreads of the others can only have shrunk since, so they rule those out at O(dim) an arm.
+    """
+
+    columns: ndarray  # `[runs, 1, dim, LANES]`
+    arms: ndarray  # `[runs, LANES]`
+    spreads: ndarray  # `[runs, arms]`, padded; −∞ on the shortlist
 
 
 @kernel
 def play(
     start: int,
     stop: int,
-    chooser: tuple[Agents, Offer],
-    learner: tuple[Belief, Certificate, Tally],
-    arms: tuple[ndarray, ndarray, ndarray],
-    uniform: tuple[ndarray, ndarray],
-    watched: tuple[ndarray, ndarray],
+    agents: Agents,
+    learner: tuple[Belief, Certificate],
+    game: Game,
+    watch: Watch,
     regret: ndarray,
 ) -> None:
-    """`arms` are the features, click rates and best rates. `uniform` holds the numbers that draw
-    the arms and the clicks, `[rounds, runs, 1]` and `[rounds, runs]`.
+    """Each row of `regret`, `[1 + rounds, runs]`, becomes the one above plus a round's regret.
 
-    `regret` is `[1 + rounds, runs]`, and each row becomes the one above plus a round's regret; NaN
-    where no arm could be drawn. `watched` is θ* and `held`, for `clear_group` between the rounds,
-    or has no runs.
+    The last holds NaN if no arm could be drawn.
     """
-    (agents, offer), (belief, certificate, tally), (features, rates, best) = chooser, learner, arms
-    (runs, count, dim), dtype, (truth, held) = features.shape, belief[0].dtype, watched
-    x, table = np.empty((1, runs, dim), dtype), np.ones((4, 1, runs), dtype)
-    samples, radii = (x, table, np.zeros((2, 1, runs), np.int64)), certificate[0].ravel()
-    size, scratch = prepare(belief, OWN_ROWS)
-    padded = offer[0].shape[1] * LANES
-    scoring = np.empty(padded, dtype), np.zeros(padded, dtype), np.empty(padded, np.int64)
-    scoring[1][count:] = -math.inf
-    shortlist = (
+    (belief, rule), (runs, arms, dim), dtype = learner, game.features.shape, game.rates.dtype
+    x, reward, weight = np.empty((runs, dim), dtype), np.empty(runs, dtype), np.ones(runs, dtype)
+    samples = Samples(x, np.zeros(runs, np.int64), reward, weight, np.empty((2, runs), dtype))
+    (size, scratch), ranking = prepare(belief), ranking_for(game.columns, arms)
+    columns, spreads = (
         np.zeros((size, 1, dim, LANES), dtype),
-        np.zeros((size, LANES), np.int64),
-        np.empty((size, padded), dtype),
+        np.empty((size, len(ranking.scores)), dtype),
     )
-    columns, chances = np.empty(dim * (dim + 1) * LANES, dtype), np.empty((1, count), dtype)
-    played = np.empty(size, np.int64)
+    shortlist, played = (
+        Shortlist(columns, np.zeros((size, LANES), np.int64), spreads),
+        np.empty(size, np.int64),
+    )
     for first in range(start, stop, size):
-        last = min(first + size, stop)
-        visit = first, last - first, len(x) - 1  # a literal 0 would compile the step once more
-        shortlist[2].fill(math.inf)
+        group = first, min(stop - first, size)
+        spreads.fill(math.inf)
         for turn in range(len(regret) - 1):
-            if turn and len(held):
-                clear_group(first, last - first, belief[0], belief[1], radii, truth, held, columns)
-            luck = uniform[0][turn]
-            if not _choose(visit, agents, offer[0], shortlist, scoring, luck, chances, played):
+            if turn and len(watch.held):
+                _follow(group, watch, x, rule.squared_radius, scratch)
+            if not _choose(group, agents, game, turn, shortlist, ranking, played):
                 regret[-1, first] = np.nan
                 return
-            for run in range(first, last):
+            for run in range(first, first + group[1]):
                 arm = played[run - first]
                 for axis in range(dim):
-                    x[0, run, axis] = features[run, arm, axis]
-                table[REWARD, 0, run] = uniform[1][turn, run] < rates[run, arm]
-                regret[turn + 1, run] = regret[turn, run] + max(best[run] - rates[run, arm], 0)
-            learn_group(visit, belief, samples, certificate, tally, scratch)
+                    x[run, axis] = game.features[run, arm, axis]
+                rate = game.rates[run, arm]
+                reward[run] = game.click_draws[turn, run] < rate
+                regret[turn + 1, run] = regret[turn, run] + max(game.best[run] - rate, 0)
+            learn_group(group, belief, samples, rule, scratch)
+
+
+@subroutine
+def _follow(group: Group, watch: Watch, x: ndarray, beta: ndarray, last: Scratch) -> None:
+    """Carry the distances over the last update, at O(dim), and clear `held` where they are long."""
+    for lane in range(group[1]):
+        run, step = group[0] + lane, last.step[lane]
+        before = dot(watch.truth[run], x[run], x.shape[1]) - last.mean[lane]
+        after = before - step * last.variance[lane]
+        watch.distances[run] += last.curvature[lane] * after**2 - step * (before + after)
+        watch.held[run] &= watch.distances[run] <= beta[run, 0]
 
 
 @subroutine
 def _choose(
-    visit: Any,
+    group: Group,
     agents: Agents,
-    columns: ndarray,
+    game: Game,
+    turn: int,
     shortlist: Shortlist,
-    scoring: Any,
-    uniform: ndarray,
-    chances: ndarray,
+    ranking: Ranking,
     played: ndarray,
 ) -> bool:
     """Each run's arm. Returns False if a score is NaN."""
-    (scores, barred, best), many = scoring, chances.shape[1] >= MANY_ARMS
-    for lane in range(visit[1]):
-        run = visit[0] + lane
-        if many:
-            few = scores[:LANES], barred, best
-            ties = best_arms(agents, run, 0, shortlist[0], lane, few)
-            if ties == 1 and _rules_out(agents, run, columns, shortlist[2][lane], scores[best[0]]):
-                played[lane] = shortlist[1][lane, best[0]]
-                continue
-        ties = best_arms(agents, run, 0, columns, run, scoring)
+    many, (scores, _, best) = game.rates.shape[1] >= MANY_ARMS, ranking
+    for lane in range(group[1]):
+        run = group[0] + lane
+        columns, spreads = game.columns[run], shortlist.spreads[lane]
+        alone = many and best_arms(agents, run, 0, shortlist.columns[lane], ranking) == 1
+        if alone and _rules_out(agents, run, columns, spreads, scores[best[0]]):
+            played[lane] = shortlist.arms[lane, best[0]]
+            continue
+        ties = best_arms(agents, run, 0, columns, ranking)
         if ties == 0:
             return False
-        played[lane] = best[0]
-        if ties > 1:
-            for arm in range(chances.shape[1]):
-                chances[0, arm] = 1 / ties if scores[arm] >= scores[best[0]] else 0
-            draw(chances, uniform[run : run + 1], played[lane : lane + 1])
+        played[lane] = best[math.ceil((1 - game.tie_draws[turn, run]) * ties) - 1]  # as `draw` does
         if many:
             _renew(agents, run, columns, shortlist, lane, scores)
     return True
 
 
 @helper
-def _means(agents: Agents, run: int, columns: ndarray, first: int) -> Any:
-    """x·θ of the `LANES` arms from `first`."""
-    _, groups, dim, _ = columns.shape
-    start, means = (run * groups * LANES + first) * dim, repeat(0, columns)
-    for axis in range(dim):
-        means += entry(agents[0], run * dim + axis) * load(columns, start + axis * LANES, LANES)
-    return means
-
-
-@helper
-def _bonus(agents: Agents, run: int) -> float:
-    return math.sqrt(max(agents[3][min(run, len(agents[3]) - 1)], 0.0))
-
-
-@helper
 def _rules_out(agents: Agents, run: int, columns: ndarray, spreads: ndarray, top: float) -> bool:
     """Whether every arm outside the shortlist must score below `top`. A NaN says no."""
-    bonus, below = _bonus(agents, run), 2**LANES - 1
-    for first in range(0, len(spreads), LANES):
-        bounds = _means(agents, run, columns, first) + bonus * load(spreads, first, LANES)
+    bonus, dim, below = bonus_of(agents, run), columns.shape[1], 2**LANES - 1
+    for group in range(len(columns)):
+        bounds = means(agents.mean, run * dim, columns[group], dim)
+        bounds += bonus * load(spreads, group * LANES, LANES)
         below &= bits(bounds < top - MARGIN * (1 + abs(top)))
     return below == 2**LANES - 1
 
 
-@helper
+@subroutine
 def _renew(
     agents: Agents, run: int, columns: ndarray, shortlist: Shortlist, lane: int, scores: ndarray
 ) -> None:
     """From the scores of all arms, which it overwrites."""
-    spreads, bonus = shortlist[2][lane], _bonus(agents, run)
-    for first in range(0, len(scores), LANES):
-        bonuses = load(scores, first, LANES) - _means(agents, run, columns, first)
-        store(spreads, first, LANES, bonuses / bonus)
+    spreads, bonus, dim = shortlist.spreads[lane], bonus_of(agents, run), columns.shape[1]
+    for group in range(len(columns)):
+        mean = means(agents.mean, run * dim, columns[group], dim)
+        store(spreads, group * LANES, LANES, (load(scores, group * LANES, LANES) - mean) / bonus)
     for place in range(LANES):
         tops = repeat(-math.inf, scores)
         for first in range(0, len(scores), LANES):
@@ -169,6 +172,6 @@ def _renew(
             found = bits(load(scores, first, LANES) >= top)
             if found:
                 arm = first + lowest_bit(found)
-        shortlist[1][lane, place], scores[arm], spreads[arm] = arm, -math.inf, -math.inf
-        for axis in range(columns.shape[2]):
-            shortlist[0][lane, 0, axis, place] = columns[run, arm // LANES, axis, arm % LANES]
+        shortlist.arms[lane, place], scores[arm], spreads[arm] = arm, -math.inf, -math.inf
+        for axis in range(dim):
+            shortlist.columns[lane, 0, axis, place] = columns[arm // LANES, axis, arm % LANES]

@@ -34,4 +34,11 @@ def paper_state(old: Old, tensors: Tensors) -> Tensors:
             key.replace(before, after) if "/rule/" in key else key: tensor
             for key, tensor in tensors.items()
         }
-    return {key: tensor for key, tensor in tensors.items() if not DERIVED.search(key)}
+    queues = {
+        key.removesuffix("origin") + "queue": each.new_zeros(
+            *each.shape[:-1], 0, each.shape[-1] + 4
+        )
+        for key, each in tensors.items()
+        if key.endswith("rule/origin")
+    }
+    return queues | {key: tensor for key, tensor in tensors.items() if not DERIVED.search(key)}

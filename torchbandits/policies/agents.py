@@ -85,12 +85,12 @@ class Agents(Composite):
         block = next(block for block in self.blocks if agent in block.members)
         return block, block.members.index(agent)
 
-    def all_plays(self, offer: Offer) -> Iterator[tuple[slice, slice | list[int], Tensor]]:
+    def all_plays(self, offer: Offer) -> Iterator[tuple[slice, slice | Tensor, Tensor]]:
         """For each tile: its runs, its agents, and their distributions, `[runs, agents, arms]`."""
         for block in self.blocks:
             for runs, models in block.tiles():
                 plays = block.plays(block.view(offer), (runs, models), self.random)
-                yield runs, block.places_of(models), plays
+                yield runs, block.places(models), plays
 
     def scores(self, offer: Offer) -> Tensor:
         """By each agent's rule, `[runs, agents, arms]`. Its draws are put back, to come again."""
@@ -100,19 +100,15 @@ class Agents(Composite):
             for runs, models in block.tiles():
                 x = block.features(block.view(offer), (runs, models))
                 draws = block.exploration(block.estimator, x, (runs, models), self.random)
-                scores[runs, block.places_of(models)] = draws[..., 0, :]
+                scores[runs, block.places(models)] = draws[..., 0, :]
         self.random.set_extra_state(state)
         return scores
 
     def mix(self, offer: Offer, weights: Tensor) -> Tensor:
         """Σ_j weights_j·p_j, `[runs, arms]`, where p_j is the distribution of agent j."""
         if self._fuses(offer, weights):
-            laid_out, shares, totals = self.laid_out(offer), weights.numpy(), []
-            for block in self.blocks:
-                own = np.ascontiguousarray(shares[:, block.places], np.float64)
-                parts, _ = block.mix_fused(laid_out, own)
-                totals.append(parts[:, 0] if parts.shape[1] == 1 else parts.sum(1))
-            return torch.from_numpy(reduce(iadd, totals))
+            parts = (block.mix_fused(self.laid_out(offer), weights)[0] for block in self.blocks)
+            return reduce(iadd, parts)
         first = self.blocks[0]
         if self.shape[1] == 1 and first.fits_one_tile:  # its weight can only be 1
             return first.plays(first.view(offer), (), self.random).squeeze(1)
@@ -126,9 +122,15 @@ class Agents(Composite):
         First each agent's gain grows, in place, by the mean of `estimates`, `[runs, arms]`, under
         its distribution.
         """
-        if self._fuses(offer, gains):
-            return torch.from_numpy(self._softmax_fused(offer, gains.numpy(), rate, estimates))
+        fuses = self._fuses(offer, gains)
+        if fuses and len(self.blocks) == 1:
+            return self.blocks[0].mix_fused(self.laid_out(offer), gains, rate, estimates)[0]
         mixture = RunningMixture(offer.columns.new_zeros(len(gains), self.problem.arms))
+        if fuses:
+            for block in self.blocks:
+                plays, log_mass = block.mix_fused(self.laid_out(offer), gains, rate, estimates)
+                mixture.add(slice(None), torch.from_numpy(log_mass), plays.unsqueeze(1))
+            return mixture.value
         for runs, agents, plays in self.all_plays(offer):
             if estimates is not None:
                 gains[runs, agents] += (estimates[runs, None] @ plays.mT).squeeze(1)
@@ -139,7 +141,7 @@ class Agents(Composite):
         """Σ_j weights_j·statistic_j, `[runs, size]`. On a CPU, agents of weight 0 do no work."""
         total = None
         for block in self.blocks:
-            shares = weights[:, block.places]
+            shares = weights[:, block.places()]
             for where in block.holding(shares):
                 values, share = statistic(block, block.view(offer), where), shares[where]
                 if total is None:
@@ -157,7 +159,10 @@ class Agents(Composite):
         """Teach every agent, or those `active`. Returns their forecasts, `[runs, agents]`."""
         forecasts = [
             block.learn(
-                block.view(offer), arm, reward, None if active is None else active[:, block.places]
+                block.view(offer),
+                arm,
+                reward,
+                None if active is None else active[:, block.places()],
             )
             for block in self.blocks
         ]
@@ -220,29 +225,13 @@ class Agents(Composite):
         by_group = padded.unflatten(1, (-1, lanes)).mT.contiguous()
         return by_group.numpy(), np.ascontiguousarray(mask, bool)
 
-    def _softmax_fused(
-        self, offer: Offer, gains: ndarray, rate: float, estimates: Tensor | None
-    ) -> ndarray:
-        """The kernel takes the softmax within each part of the maps, and this joins the parts."""
-        found = []
-        for block in self.blocks:
-            own = np.ascontiguousarray(gains[:, block.places], np.float64)
-            found.append(block.mix_fused(self.laid_out(offer), own, rate, estimates))
-            gains[:, block.places] = own
-        parts, log_mass = (np.concatenate(each, 1) for each in zip(*found, strict=True))
-        if log_mass.shape[1] == 1:
-            return parts[:, 0]
-        shares = np.exp(log_mass - log_mass.max(1, keepdims=True))
-        shares /= shares.sum(1, keepdims=True)
-        return (parts * shares[..., None]).sum(1).astype(parts.dtype)
-
     def _in_order(self, parts: Sequence[Tensor]) -> Tensor:
         """One `[runs, models]` from each block -> `[runs, agents]`."""
         if len(parts) == 1:
             return parts[0]
         joined = parts[0].new_empty(self.shape)
         for block, part in zip(self.blocks, parts, strict=True):
-            joined[:, block.places] = part
+            joined[:, block.places()] = part
         return joined
 
 
@@ -288,10 +277,10 @@ def _restricted(problem: Problem, models: list[int], width: int) -> Problem:
 class RunningMixture:
     """Σ_j softmax(logits)_j·p_j for each run, without holding all the p_j at once."""
 
-    def __init__(self, like: Tensor) -> None:
-        """`like` is `[runs, arms]`."""
-        self.value = torch.zeros_like(like)
-        self.log_mass = like.new_full((len(like), 1), -torch.inf, dtype=torch.float64)
+    def __init__(self, zeros: Tensor) -> None:
+        """`zeros` is `[runs, arms]`."""
+        self.value = zeros
+        self.log_mass = zeros.new_full((len(zeros), 1), -torch.inf, dtype=torch.float64)
 
     def add(self, runs: slice, logits: Tensor, distributions: Tensor) -> None:
         """`logits` is `[runs, models]`, and `distributions` is `[runs, models, arms]`."""
@@ -363,9 +352,8 @@ class AgentPolicy(Policy):
         if all(type(block.exploration) in (UCB, Greedy) for block in blocks):  # they draw nothing
             self._choice = Compiled(self._choose_on_tensors)
             self.distribution = self._compiled_distribution  # type: ignore[method-assign]
-        if all(type(block.estimator).learn is OnlineEstimator.learn for block in blocks):
-            self._update = Compiled(self._update_on_tensors)
-            self.update = self._compiled_update  # type: ignore[method-assign]
+        self._update = Compiled(self._update_on_tensors)
+        self.update = self._compiled_update  # type: ignore[method-assign]
 
     def one_run(self) -> OneRun:
         return _LeadersScores(self) if type(self).answer is AgentPolicy.answer else OneRun(self)
@@ -382,7 +370,7 @@ class AgentPolicy(Policy):
         self.rounds += 1
         self._update(offer.columns, offer.available, arm, reward)
         for block in self.agents.blocks:
-            block.estimator.count_step()
+            block.estimator.count_steps()
 
     def _update_on_tensors(
         self, columns: Tensor, available: Tensor | None, arm: Tensor, reward: Tensor

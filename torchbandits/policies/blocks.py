@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +24,6 @@ from torchbandits.state import Composite, Tensors, restore_by_name, stored_by_na
 Statistic = Callable[["Block", Offer, Where], Tensor]  # `[*agents, size]`, for those at `where`
 
 SCRATCH_COPIES = 4  # tensors of one number for each arm that scoring an agent holds at once
-PART = 512  # the most maps of a run that one thread mixes at a time
 NO_RUNS = np.zeros((0, 0))
 # A CPU is fastest on tiles that stay in its cache, and a GPU on few large ones.
 TILE_MEGABYTES = {"cpu": 8.0, "accelerator": 2048.0}
@@ -54,29 +54,30 @@ class AgentKind:
 class Block(Composite):
     """Agents along `[runs, models]`. A `where` picks some: two slices, or two index vectors.
 
-    `problem` has this block's maps alone, and `places` says where its agents stand among all of
+    `problem` has this block's maps alone, and `members` says where its agents stand among all of
     a policy's. Methods take the offer that `view` returns.
     """
 
     index: Tensor
+    positions: Tensor
 
     def __init__(self, problem: Problem, kind: AgentKind, places: Sequence[int]) -> None:
         super().__init__()
         self.problem, self.shape = problem, (problem.runs, problem.layout.models)
         self.estimator, self.exploration = agent_parts(problem, kind.estimator, kind.exploration)
         self.members, self.bytes_to_come = list(places), bytes_needed(problem)
-        self.places = self.places_of(slice(None))
         self.register_buffer("index", problem.layout.index, persistent=False)
-        self.columns_of_maps = np.ascontiguousarray(
-            problem.layout.index.numpy() % problem.layout.columns
-        )
+        self.register_buffer("positions", torch.tensor(places, device="cpu"), persistent=False)
+        self.columns_of_maps = kernels.array(problem.layout.index % problem.layout.columns)
         self._narrowed = LastOffer[Offer]()
 
-    def places_of(self, models: slice) -> slice | list[int]:
-        """Where some of these agents stand among all: a slice if they are adjacent."""
-        places = self.members[models]
-        adjacent = places[-1] - places[0] == len(places) - 1
-        return slice(places[0], places[-1] + 1) if adjacent else places
+    def places(self, models: slice = slice(None)) -> slice | Tensor:
+        """Where some of these agents stand among all: a slice if the block's are adjacent."""
+        first, count = self.members[0], len(self.members)
+        if self.members[-1] - first >= count:
+            return self.positions[models]
+        start, stop, _ = models.indices(count)
+        return slice(first + start, first + stop)
 
     def view(self, offer: Offer) -> Offer:
         """The offer with this block's maps alone. It is kept, so features are gathered once."""
@@ -157,39 +158,38 @@ class Block(Composite):
         narrow = estimator.dim <= MOST_SHARED_DIM and estimator.batch_shape == self.shape
         return narrow and estimator.belief.fuses(offer.columns, offer.available, weights)
 
-    def kernel_arrays(self) -> tuple[ndarray, ...]:
-        """The agents as `kernels.mixture` takes them: views, which follow what they learn."""
-        belief, bonus = self.estimator.belief.views, getattr(self.exploration, "bonus", 0.0)
+    def kernel_agents(self, bonus: float | None = None) -> Any:
+        """As `kernels.mixture` takes them: views, which follow what they learn."""
+        views = self.estimator.belief.views
+        bonus = getattr(self.exploration, "bonus", 0.0) if bonus is None else bonus
         squares = self.estimator.squared_radius() if bonus is None else bonus**2
-        squares = squares.numpy() if isinstance(squares, Tensor) else squares
         squares = np.ascontiguousarray(squares, np.float64).reshape(-1)
-        return belief.mean, belief.factor, self.columns_of_maps, squares
+        return kernels.mixture.Agents(views.mean, views.factor, self.columns_of_maps, squares)
 
     def mix_fused(
         self,
         offer: tuple[ndarray, ndarray],
-        weights: ndarray,
+        weights: Tensor,
         rate: float | None = None,
         estimates: Tensor | None = None,
-    ) -> tuple[ndarray, ndarray]:
-        """`kernels.mixture.mix` on a laid out offer. With a `rate`, it takes the softmax.
+    ) -> tuple[Tensor, ndarray]:
+        """`kernels.mixture.mix` on a laid out offer, with the `weights` of all agents.
 
-        Returns the mixture of each part of the maps, `[runs, parts, arms]`, and its log mass.
+        With a `rate` it takes the softmax. Returns the mixture, `[runs, arms]`, and its log mass.
         """
-        belief, (runs, models), arms = self.estimator.belief.views, self.shape, offer[1].shape[1]
-        paid = np.ascontiguousarray(
-            NO_RUNS if estimates is None else estimates.numpy(), belief.dtype
-        )
-        fits = weights.shape == belief.batch == self.shape
-        if not fits or paid.shape not in (NO_RUNS.shape, (runs, arms)):
-            raise ValueError(f"weights and estimates do not fit {runs} runs of {models} agents")
-        parts = -(-models // PART)
-        out = np.zeros((runs, parts, arms), belief.dtype)
-        log_mass = NO_RUNS if rate is None else np.empty((runs, parts))
-        arguments = self.kernel_arrays(), offer, weights, float(rate or 0), paid, out, log_mass
-        work = weights.size * arms * (belief.dim**2 + 20)
-        kernels.in_threads(kernels.mixture.mix, runs * parts, work, *arguments)
-        return out, log_mass
+        agents, runs, arms = self.kernel_agents(), self.shape[0], offer[1].shape[1]
+        every, places, dtype = weights.numpy(), self.places(), agents.mean.dtype
+        own = np.ascontiguousarray(every[:, places], np.float64)
+        paid = np.ascontiguousarray(NO_RUNS if estimates is None else estimates.numpy(), dtype)
+        if own.shape != self.shape or paid.shape not in (NO_RUNS.shape, (runs, arms)):
+            raise ValueError(f"weights and estimates do not fit {list(self.shape)} agents")
+        out, log_mass = np.zeros((runs, arms), dtype), np.empty((0 if rate is None else runs, 1))
+        arguments = agents, offer, own, (float(rate or 0), paid, log_mass), out
+        work = own.size * arms * (self.estimator.dim**2 + 20)
+        kernels.in_threads(kernels.mixture.mix, runs, work, *arguments)
+        if estimates is not None:
+            every[:, places] = own
+        return torch.from_numpy(out), log_mass
 
     def stored(self) -> Tensors:
         return {
@@ -212,7 +212,10 @@ class Block(Composite):
             x = np.empty((runs, index.size), columns.dtype)
             if kernels.drawing.gather(columns, index.ravel(), kernels.array(arm), x):
                 return torch.from_numpy(x.reshape(runs, *index.shape))
-        return offer.played(arm)[:, offer.index]
+        places = arm.view(-1, 1, 1, 1).expand(*self.shape, 1, offer.index.shape[1])
+        if offer.columns.shape[1] == 1:  # it holds the played arm alone
+            return offer.features[:, :, 0].expand(*self.shape, -1)
+        return offer.features.expand(runs, -1, -1, -1).gather(2, places).squeeze(2)
 
     def _tile_size(self, copied: int) -> int:
         theta, arms = self.estimator.theta, self.problem.arms

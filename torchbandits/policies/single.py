@@ -101,24 +101,27 @@ class SingleAgent(AgentPolicy):
         fits = fits and estimator.theta.dtype == rates.dtype
         if not (fits and estimator.fuses() and block.fuses(offer, regret)):
             return None
-        with estimator.stepped_by_kernel(min(most, -(-MOST_SCORES // (runs * arms)))) as stretch:
-            rounds, learner = stretch
-            chooser = block.kernel_arrays(), self.agents.laid_out(offer)
-            shown = tuple(map(kernels.array, (offer.columns, rates, best)))
-            uniform = (
-                random.uniform((rounds, runs, 1), rates).numpy(),
-                click_random.uniform((rounds, runs), rates).numpy(),
-            )
-            watched = (
-                held.numpy() if held is not None and estimator.certified else np.empty(0, bool)
-            )
-            totals = np.zeros((1 + rounds, runs))
-            totals[0] = regret.numpy()
-            arguments = chooser, learner, shown, uniform, (kernels.array(theta), watched)
-            work = rounds * runs * (arms * (dim**2 + 20) + 1000)
-            kernels.in_threads(kernels.stretch.play, runs, work, *arguments, totals)
+        rounds = estimator.steps_ahead(min(most, -(-MOST_SCORES // (runs * arms))))
+        belief, stretch = estimator.belief, kernels.stretch
+        shown = map(kernels.array, (rates, best))
+        draws = (each.uniform((rounds, runs), rates).numpy() for each in (random, click_random))
+        game = stretch.Game(
+            kernels.array(offer.columns), self.agents.laid_out(offer)[0], *shown, *draws
+        )
+        watch = stretch.Watch(kernels.array(theta), np.empty(0), np.empty(0, bool))
+        if held is not None and estimator.certified and rounds > 1:
+            distances = belief.squared_distance(theta.unsqueeze(1)).numpy().ravel()
+            watch = watch._replace(distances=distances, held=held.numpy())
+        totals = np.zeros((1 + rounds, runs))
+        totals[0] = regret.numpy()
+        learner = belief.views, estimator.rule.certificate(belief)
+        work = rounds * runs * (arms * (dim**2 + 20) + 1000)
+        kernels.in_threads(
+            stretch.play, runs, work, block.kernel_agents(), learner, game, watch, totals
+        )
         if np.isnan(totals[-1]).any():
             raise ValueError(NO_CHANCE)
+        estimator.count_steps(rounds)
         self.rounds += rounds
         regret.numpy()[:] = totals[-1]
         return torch.from_numpy(totals[1:])

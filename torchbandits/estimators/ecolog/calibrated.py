@@ -18,8 +18,9 @@ from torchbandits.estimators.ecolog.logit import (
     log_loss,
     slope,
 )
-from torchbandits.estimators.gaussian import BeliefViews, Kernel, PerArmGaussian, Where
-from torchbandits.estimators.online import Forecast, OnlineEstimator
+from torchbandits.estimators.gaussian import PerArmGaussian, Where
+from torchbandits.estimators.online import Forecast, Kernel, OnlineEstimator
+from torchbandits.estimators.priors import TwoPriors
 from torchbandits.estimators.ridge import CREDIBLE_DEVIATIONS
 from torchbandits.randomness import Randomness
 from torchbandits.reindexing import Reindex
@@ -117,37 +118,30 @@ class WeightedECOLog(OnlineEstimator):
         """Arms that learn at once would write to the level from several threads."""
         return super().fuses(*inputs) and (self.arms is None or inputs[2] is not None)
 
-    def _kernel(self, views: BeliefViews) -> Kernel:
-        level = np.zeros((0, 0, 2), views.dtype) if self.level is None else self.level.views
-        return kernels.ecolog.learn_weighted, (level,)
+    def _kernel(self) -> Kernel:
+        absent = np.zeros((0, 0, 2), self.belief.views.mean.dtype)
+        return kernels.ecolog.learn_weighted, absent if self.level is None else self.level.views
 
     def _check(self, x: Tensor, reward: Tensor, arm: Tensor | None) -> None:
         super()._check(x, reward, arm)
         check_clicks(reward)
 
 
-class CalibratedECOLog(WeightedECOLog):
-    """Learns under a wide and a narrow prior, and plays by the one whose forecasts were better.
+class CalibratedECOLog(TwoPriors, WeightedECOLog):
+    """Learns under a wide and a narrow prior, and plays by the one of less log loss.
 
-    That one's posterior is `belief`, and `rival` has the other. The narrow prior is a weight on
-    each reward, so that the two can trade places. Nothing is certified: `interval` is Laplace's
-    approximation at 95%. `options` are `OnlineEstimator`'s.
-
-    The buffers are `[..., arms, entries]`, without the axis of arms in the shared form.
+    Nothing is certified: `interval` is Laplace's approximation at 95%. `options` are
+    `OnlineEstimator`'s. The last of `sums` counts the clicks.
     """
 
-    precise = ("sums",)
-    weights: Tensor  # of a reward, in `belief` and in `rival`
-    sums: Tensor  # the log losses of the two, and the counts of rewards and of clicks
+    rival: WeightedECOLog
 
     def __init__(self, dim: int, constants: LogitCalibration, **options: Any) -> None:
         wide, narrow = constants.wide_prior, constants.narrow_prior / constants.wide_prior
         super().__init__(dim, wide, constants.level_prior, **options)
         self.constants = constants
-        self.rival = WeightedECOLog(dim, wide, constants.level_prior / narrow, **options)
-        shape = self.theta.shape[:-1]
-        self.register_buffer("weights", self.theta.new_tensor([1, narrow]).repeat(*shape, 1))
-        self.register_buffer("sums", self.theta.new_zeros(*shape, 4, dtype=torch.float64))
+        rival = WeightedECOLog(dim, wide, constants.level_prior / narrow, **options)
+        self.compete(rival, narrow, 4, constants.compare_every, constants.head_start)
 
     def radius(self, where: Where = ()) -> Tensor:
         return CREDIBLE_DEVIATIONS * self._unit(where)
@@ -165,22 +159,6 @@ class CalibratedECOLog(WeightedECOLog):
         mean = mean + self._neglect(deviation, where) + self.constants.sampling_optimism * deviation
         return mean.unsqueeze(-2).add(noise, alpha=scale * self.constants.sampling)
 
-    def learn(
-        self, x: Tensor, reward: Tensor, arm: Tensor | None = None, active: Tensor | None = None
-    ) -> Forecast:
-        at = self.belief.locate(arm) if isinstance(self.belief, PerArmGaussian) else ()
-        weights = self.weights[at]
-        given = torch.ones_like(weights[..., 0]) * (1 if active is None else active)
-        forecast = super().learn(x, reward, arm, weights[..., 0] * given)
-        other = self.rival.learn(x, reward, arm, weights[..., 1] * given)
-        if self.discount < 1:
-            self._fade()
-        losses = -forecast.log_likelihood * given, -other.log_likelihood * given
-        self.sums[at] += torch.stack([*losses, given, reward * given], -1)
-        if self.updates % self.constants.compare_every == 0:
-            self._lead_with_the_better()
-        return forecast
-
     def take_over(self, old: Self, models: Reindex, arms: Reindex) -> None:
         """A new arm joins the others at their level, and under their prior."""
         super().take_over(old, models, arms)
@@ -191,12 +169,20 @@ class CalibratedECOLog(WeightedECOLog):
     def _common_to_arms(self) -> list[Tensor]:
         return [self.weights, *(level.moments for level in (self.level, self.rival.level) if level)]
 
-    def _by_arm(self, values: Tensor) -> Tensor:
-        return values.unsqueeze(-2) if self.arms is None else values
+    def _advance(self, *sample: Any) -> Forecast:
+        if self.discount == 1:
+            return super()._advance(*sample)
+        self.sums.mul_(self.discount)
+        forecast = super()._advance(*sample)
+        for level, weight in zip((self.level, self.rival.level), (0, 1), strict=True):
+            if level is not None:
+                variances = level.moments[..., 1].div_(self.discount)
+                variances.clamp_max_(self.constants.level_prior / self.weights[..., weight])
+        return forecast
 
-    def _unit(self, where: Where) -> Tensor:
-        """What turns the belief's spreads into deviations of the logit, `[..., arms or 1]`."""
-        return self._by_arm(self.weights[where])[..., 0].sqrt()
+    def _entries(self, own: Forecast, rivals: Forecast, reward: Tensor) -> list[Tensor]:
+        one = torch.ones_like(own.error)
+        return [-own.log_likelihood, -rivals.log_likelihood, one, one * reward]
 
     def _neglect(self, deviation: Tensor, where: Where) -> Tensor:
         """Anytime MOSS's bonus √(ln⁺(share/I)/I), with I the information on an arm's logit.
@@ -211,28 +197,3 @@ class CalibratedECOLog(WeightedECOLog):
         behind = (rewards * each / (self.arms or self.dim) * inverse).clamp_min(1).log()
         # A search of continuous actions needs the root's slope to be finite at 0.
         return self.constants.neglect * (behind * inverse + 1e-12).sqrt()
-
-    def _fade(self) -> None:
-        self.sums.mul_(self.discount)
-        for level, weight in zip((self.level, self.rival.level), (0, 1), strict=True):
-            if level is not None:
-                variances = level.moments[..., 1].div_(self.discount)
-                variances.clamp_max_(self.constants.level_prior / self.weights[..., weight])
-
-    def _lead_with_the_better(self) -> None:
-        sums, weights = self._by_arm(self.sums).sum(-2), self._by_arm(self.weights)[..., 0, :]
-        head_start = (weights[..., 0] - weights[..., 1]).sign() * self.constants.head_start
-        trades = sums[..., 0] - head_start > sums[..., 1]
-        if trades.is_cpu and not trades.any():
-            return
-        beliefs: Any = self.belief, self.rival.belief
-        if beliefs[0].factor.shape != beliefs[1].factor.shape:
-            for belief in beliefs:
-                belief.make_square()
-        pairs = [self.weights.unbind(-1), self.sums.unbind(-1)[:2]]
-        pairs += zip(beliefs[0].buffers(), beliefs[1].buffers(), strict=True)
-        for own, other in pairs:
-            mask = trades.view(*trades.shape, *[1] * (own.ndim - trades.ndim))
-            kept = own.clone()
-            own.copy_(other.where(mask, own))
-            other.copy_(kept.where(mask, other))

@@ -1,18 +1,15 @@
 """ECOLog: online logistic regression with no inner optimiser."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
 from torchbandits import kernels
 from torchbandits.checks import require_between, require_choice, require_count, require_positive
 from torchbandits.estimators.ecolog.logit import check_clicks, forecast_logit, log_loss
 from torchbandits.estimators.ecolog.rules import CertifiedRule, PaperRule, PlainRule, Sample
-from torchbandits.estimators.gaussian import BeliefViews, Kernel, Where
-from torchbandits.estimators.online import Forecast, OnlineEstimator
+from torchbandits.estimators.gaussian import Where
+from torchbandits.estimators.online import Forecast, Kernel, OnlineEstimator
 from torchbandits.reindexing import Reindex
 
 MOST_MEMORY = 65_536
@@ -76,9 +73,7 @@ class ECOLog(OnlineEstimator):
 
     def covers(self, theta: Tensor) -> Tensor:
         """Whether the confidence set holds `theta`: `[..., dim]` -> `[...]`."""
-        offset = (theta - self.belief.mean).unsqueeze(-1)
-        whitened = torch.linalg.solve_ex(self.belief.factor.mT, offset).result
-        return whitened.norm(dim=(-2, -1)) <= self.rule.radius(())
+        return self.belief.squared_distance(theta).sqrt() <= self.rule.radius(())
 
     def step(
         self, x: Tensor, reward: Tensor, arm: Tensor | None, active: Tensor | None
@@ -93,27 +88,25 @@ class ECOLog(OnlineEstimator):
     def fuses(self, *inputs: Tensor | None) -> bool:
         return super().fuses(*inputs) and type(self.rule) in (PlainRule, CertifiedRule)
 
-    @contextmanager
-    def stepped_by_kernel(self, most: int) -> Iterator[tuple[int, tuple[Any, ...]]]:
-        """For a kernel that takes the steps itself: how many it must take, and the state."""
-        views, steps = self.belief.views, self._stretch(most)
-        yield steps, (views.state, *self.rule.arrays(views))
-        self._count(steps)
+    def steps_ahead(self, most: int) -> int:
+        """How many steps, from 1 to `most`, a kernel may take before `count_steps` has work."""
+        until_forgetting = most if self.discount == 1 else self.dim - self.updates % self.dim
+        return int(
+            min(most, until_forgetting, self.rule.next_revision(self.updates) - self.updates)
+        )
+
+    def count_steps(self, steps: int = 1) -> None:
+        super().count_steps(steps)
+        self.rule.revise(self.belief, self.updates)
 
     def take_over(self, old: Self, models: Reindex, arms: Reindex) -> None:
+        for rule in self.rule, old.rule:
+            if isinstance(rule, CertifiedRule):
+                rule.empty_queue()
         super().take_over(old, models, arms)
-        if isinstance(self.rule, CertifiedRule) and self.rule.tally is not None:
-            self.rule.tally.drop_views()  # a tally's keys follow from its vectors
 
-    def _kernel(self, views: BeliefViews) -> Kernel:
-        return kernels.ecolog.learn, self.rule.arrays(views)
-
-    def _stretch(self, rows: int) -> int:
-        return self.rule.stretch(self.updates, super()._stretch(rows))
-
-    def _count(self, updates: int) -> None:
-        super()._count(updates)
-        self.rule.revise(self.belief, self.updates)
+    def _kernel(self) -> Kernel:
+        return kernels.ecolog.learn, self.rule.certificate(self.belief)
 
     def _check(self, x: Tensor, reward: Tensor, arm: Tensor | None) -> None:
         super()._check(x, reward, arm)

@@ -4,14 +4,12 @@ z is a logit, μ the logistic function, and ℓ(z) = softplus(z) − r·z the lo
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-NEWTON_STEPS = 3
-LEAST_REACH = 1 / 32  # nearer than this, a secant of softplus cancels in float32
+from torchbandits.kernels.tuning import LEAST_REACH, POLISHING_STEPS
 
 
 def check_clicks(reward: Tensor) -> None:
@@ -32,68 +30,55 @@ def slope(logit: Tensor) -> Tensor:
 
 
 def forecast_logit(mean: Tensor, variance: Tensor) -> Tensor:
-    """ẑ, for which μ(ẑ) is about the mean of μ(z) over z ~ N(mean, variance)."""
-    return (variance * (math.pi / 8)).add_(1).rsqrt_().mul_(mean)
+    """ẑ = mean/√(1 + π·variance/8): μ(ẑ) is about the mean of μ(z) over z ~ N(mean, variance)."""
+    return torch.rsub(variance, 1, alpha=-math.pi / 8).rsqrt_().mul_(mean)
 
 
 def implicit_step(mean: Tensor, variance: Tensor, reward: Tensor) -> Tensor:
     """The c with c = r − μ(mean + c·variance); z = mean + c·variance is ECOLog's new logit.
 
     Mirrored to r = 0, t = ln|c| is the root of t + softplus(variance·eᵗ − mean). That is convex
-    and increasing, so Newton's method from an upper bound falls to the root and never past it.
+    and increasing, so Newton's step in t from an upper bound falls toward the root and never past
+    it. From there, steps in c itself converge faster.
     """
-    one = torch.ones_like(variance)
-    sign = one.sub(reward, alpha=2)
-    mean, variance = mean * sign, variance.clamp_min(1e-30)
-    size = torch.minimum(mean.sigmoid(), softplus(mean + variance.log()) / variance)
+    one, mean = torch.ones_like(variance), torch.addcmul(mean, mean, reward, value=-2)
+    size = mean.sigmoid().fmin(softplus(mean + variance.log()) / variance)  # NaN at no variance
     log_size = size.clamp_min_(1e-30).log()  # it underflows where the reward was all but certain
-    for _ in range(NEWTON_STEPS):
-        move = size * variance
-        beyond = move - mean
-        rise = one.addcmul(move, beyond.sigmoid())
-        size = log_size.addcdiv_(softplus(beyond).add_(log_size), rise, value=-1).exp()
-    return size.mul_(sign).neg_()
+    move = size * variance
+    beyond = move - mean
+    rise = one.addcmul(move, beyond.sigmoid())
+    size = log_size.addcdiv(softplus(beyond).add_(log_size), rise, value=-1).exp_()
+    for _ in range(POLISHING_STEPS):
+        chance = mean.addcmul(size, variance, value=-1).sigmoid_()
+        rise = one.addcmul(variance, chance.addcmul(chance, chance, value=-1))
+        size = size.addcdiv(chance - size, rise)
+    return size.copysign_(reward - 0.5)
 
 
-def secant_curvature(point: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """An h for which ℓ's tangent at `point`, plus h(z − point)²/2, is below ℓ on [low, high].
+def touching_point(centre: Tensor, squared_width: Tensor, dim: int, ends: Tensor) -> Tensor:
+    """Where a parabola below ℓ between `ends`, `[2, ...]`, should touch it, to be highest.
+
+    That is on average over logits of mean `centre` and variance `squared_width`/`dim`. The
+    parabola meets ℓ again at the flatter end, so the point is the free node of Gauss–Radau
+    quadrature: `centre`, moved toward the bend of ℓ at 0.
+    """
+    low, high = ends
+    centre = centre.clamp(low, high)
+    to_flat_end = (high.where(centre > 0, low) - centre).abs_().clamp_min_(LEAST_REACH)
+    size = centre.abs().addcdiv_(squared_width, to_flat_end, value=-1 / dim).clamp_min_(0)
+    return size.copysign_(centre).clamp(low, high)
+
+
+def secant_curvature(point: Tensor, ends: Tensor) -> Tensor:
+    """An h for which ℓ's tangent at `point`, plus h(z − point)²/2, is below ℓ between `ends`.
 
     It is the largest such h once the interval is widened to reach `LEAST_REACH` past `point`.
     """
-    reach = torch.stack(
-        [(low - point).clamp_max(-LEAST_REACH), (high - point).clamp_min(LEAST_REACH)]
-    )
-    left = -point.abs()  # h is the same in the mirror image, and softplus is small on the left
-    ends = torch.where(point > 0, -reach, reach).add_(left)
+    reach = ends - point
+    reach[0].clamp_max_(-LEAST_REACH)
+    reach[1].clamp_min_(LEAST_REACH)
+    left = point.copysign(-1)  # h is the same in the mirror image, and softplus is small there
+    ends = left.addcmul(reach, torch.ones_like(point).copysign_(point), value=-1)
     reach = ends - left
-    gap = softplus(ends).sub_(softplus(left)).addcmul_(reach, left.sigmoid(), value=-1)
-    return gap.div_(reach.square_()).amin(0).mul_(2).clamp_min_(0)
-
-
-class Parabola(NamedTuple):
-    """value + gradient·(z − point) + curvature·(z − point)²/2"""
-
-    point: Tensor
-    value: Tensor
-    gradient: Tensor
-    curvature: Tensor
-
-    def about(self, point: Tensor) -> "Parabola":
-        """The same parabola, expanded at another point."""
-        shift = point - self.point
-        gradient = torch.addcmul(self.gradient, self.curvature, shift)
-        value = torch.addcmul(self.value, self.gradient + gradient, shift, value=0.5)
-        return Parabola(point, value, gradient, self.curvature)
-
-
-def touching_point(centre: Tensor, spread: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """Where a parabola below ℓ on [low, high] should touch it, to be highest on average.
-
-    The average is over logits of mean `centre` and variance `spread`. The parabola meets ℓ again
-    at the flatter end, so the point is the free node of Gauss–Radau quadrature: `centre`, moved
-    toward the bend of ℓ at 0.
-    """
-    centre = centre.clamp(low, high)
-    to_flat_end = torch.where(centre > 0, high - centre, centre - low).clamp_min_(LEAST_REACH)
-    shift = spread / to_flat_end
-    return (centre - centre.clamp(-shift, shift)).clamp(low, high)
+    tangent_less_secant = left.sigmoid().addcdiv(softplus(left) - softplus(ends), reach)
+    return tangent_less_secant.div_(reach).amax(0).mul_(-2).clamp_min_(0)

@@ -6,26 +6,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy import ndarray
 from torch import Tensor
-from torch.nn.functional import pad, softplus
+from torch.nn.functional import softplus
 
 from torchbandits import kernels
 from torchbandits.estimators.ecolog.logit import (
-    Parabola,
     implicit_step,
     log_loss,
     secant_curvature,
     slope,
     touching_point,
 )
-from torchbandits.estimators.gaussian import BeliefViews, Gaussian, Projection, Where
+from torchbandits.estimators.gaussian import Gaussian, Projection, Where, add_at, inner
 from torchbandits.estimators.mle import LogisticLoss, nearest_in_ball
 from torchbandits.estimators.ridge import CREDIBLE_DEVIATIONS
 from torchbandits.state import Stateful, Tensors, restore_by_name
 
 REBUILD_GROWTH = 1.2  # of the number of updates, from one rebuild to the next
-FUSED_BELIEFS, FUSED_WIDTH = 16, 32  # fewer or wider beliefs are rebuilt faster by torch
+FUSED_WIDTH = 32  # wider beliefs are rebuilt faster by torch
+QUEUE = 16  # samples that the torch code tallies at once, in as many operators as one takes
 PAPER_NEWTON_STEPS = 12
 
 
@@ -59,20 +58,19 @@ class PlainRule(Stateful):
         """One for each belief."""
         return CREDIBLE_DEVIATIONS
 
-    def stretch(self, updates: int, rows: int) -> int:
-        """How many of `rows` can follow `updates` before `revise` has work to do."""
-        return rows
+    def next_revision(self, updates: int) -> float:
+        """The first count of updates after this one at which a kernel must stop for `revise`."""
+        return math.inf
 
-    def arrays(self, belief: BeliefViews) -> tuple[Any, Any]:
-        """The certificate and the tally, as `kernels.ecolog` takes them."""
-        return _empty_arrays(belief.dtype)
+    def certificate(self, belief: Gaussian) -> Any:
+        """The state as `kernels.ecolog` takes it."""
+        return _no_certificate(belief.views.mean.dtype)
 
 
 @cache
-def _empty_arrays(dtype: np.dtype) -> tuple[Any, Any]:
-    matrix, cube = np.zeros((0, 0), dtype), np.zeros((0, 0, 0), dtype)
-    tally = matrix, matrix, np.zeros(0, np.int64), cube, np.zeros((0, 0, 0))
-    return (np.zeros((0, 0)), cube, 0.0), tally
+def _no_certificate(dtype: np.dtype) -> Any:
+    vectors, totals = np.zeros((0, 0, 0), dtype), np.zeros((0, 0, 0))
+    return kernels.ecolog.Certificate(np.zeros((0, 0)), vectors, 0.0, vectors, totals)
 
 
 class Tally(Stateful):
@@ -82,10 +80,9 @@ class Tally(Stateful):
     whatever is not kept, so that adding never branches on a GPU.
     """
 
-    precise = ("totals", "free_up_to")
+    precise = ("totals",)
     vectors: Tensor  # `[..., slots + 1, dim]`
     totals: Tensor  # `[..., slots + 1, sums]`
-    free_up_to: Tensor  # the count up to which each slot is free
 
     def __init__(self, like: Tensor, slots: int, sums: int) -> None:
         """`like` is `[..., dim]`."""
@@ -94,57 +91,32 @@ class Tally(Stateful):
         self.slots = slots
         self.register_buffer("vectors", like.new_zeros(*batch, slots + 1, dim))
         self.register_buffer("totals", like.new_zeros(*batch, slots + 1, sums, dtype=torch.float64))
-        counts = pad(self.totals.new_zeros(*batch, slots), (0, 1), value=math.inf)
-        self.register_buffer("free_up_to", counts, persistent=False)
 
-    @property
-    def rows(self) -> Tensor:
-        """`[..., at most slots, dim]`, with zeros in the free slots."""
-        return self.vectors[..., : self._in_use(), :]
+    def in_use(self) -> tuple[Tensor, Tensor]:
+        """Views of the vectors and their sums. A GPU would wait to leave out the free slots."""
+        used = self.slots
+        if self.totals.is_cpu and not torch.compiler.is_compiling():
+            used = max(int(self.totals[..., :-1, 0].count_nonzero(-1).max()), 1)
+        return self.vectors[..., :used, :], self.totals[..., :used, :]
 
-    @property
-    def sums(self) -> Tensor:
-        """`[..., as many as rows, sums]`; a view, which may be written to."""
-        return self.totals[..., : self._in_use(), :]
-
-    @cached_property
-    def views(self) -> tuple[ndarray, ...]:
-        """A probe, keys, the slots used, vectors and totals, each with one first axis of beliefs.
-
-        The kernel finds a vector by its key x·probe, and keeps the keys and counts up to date.
-        """
-        arrays = self.array("vectors"), self.array("totals")
-        vectors, totals = (each.reshape(-1, *each.shape[-2:]) for each in arrays)
-        probe = np.sqrt(np.arange(2, vectors.shape[2] + 2, dtype=vectors.dtype))[None]
-        used = (totals[:, :-1, 0] > 0).sum(1)
-        return probe, vectors @ probe[0], used, vectors, totals
+    def add(self, x: Tensor, values: Tensor) -> None:
+        """`x` is `[..., samples, dim]`, and `values` is `[..., samples, sums]`."""
+        vectors, sums = self.in_use()
+        known, held = torch.cat([vectors, x], -2), sums.shape[-2]
+        counted = torch.cat([sums[..., 0], values[..., 0]], -1) > 0
+        same = (x.unsqueeze(-2) == known.unsqueeze(-3)).all(-1) & counted.unsqueeze(-2)
+        first = same.max(-1).indices
+        is_new = first == torch.arange(held, known.shape[-2], device=x.device)
+        slots = torch.cat([counted[..., :held], is_new], -1).cumsum(-1).gather(-1, first) - 1
+        slots = slots.clamp_max_(self.slots).masked_fill_(~counted[..., held:], self.slots)
+        self.vectors.scatter_(-2, slots.unsqueeze(-1).expand_as(x), x)
+        self.totals.scatter_add_(-2, slots.unsqueeze(-1).expand_as(values), values)
 
     def restore(self, tensors: Tensors) -> None:
-        """The kernel trusts these shapes."""
         shapes = [buffer.shape for buffer in self.buffers()]
         restore_by_name(self, tensors)
         if [buffer.shape for buffer in self.buffers()] != shapes:
             raise ValueError("the tally's shape does not fit its estimator's")
-
-    def _in_use(self) -> int:
-        """Slots past this are free. Finding out would make a GPU wait, and a graph recompile."""
-        if not self.totals.is_cpu or torch.compiler.is_compiling():
-            return self.slots
-        if "views" in vars(self):
-            return max(int(self.views[2].max()), 1)
-        return max(int(self.totals[..., :-1, 0].count_nonzero(-1).max()), 1)
-
-    def add(self, x: Tensor, values: Tensor, active: Tensor | None) -> None:
-        """`x` is `[..., dim]`, and `values` is `[..., sums]`."""
-        self.drop_views()
-        x, values = x.unsqueeze(-2).expand_as(self.vectors[..., :1, :]), values.unsqueeze(-2)
-        fits = (self.vectors == x).all(-1) | (self.totals[..., 0] <= self.free_up_to)
-        slot = fits.max(-1).indices  # the first, and free slots follow those in use
-        if active is not None:
-            slot = slot.where(active, self.slots)
-        slot = slot[..., None, None]
-        self.vectors.scatter_(-2, slot.expand_as(x), x)
-        self.totals.scatter_add_(-2, slot.expand_as(values), values)
 
 
 class CertifiedRule(PlainRule):
@@ -160,15 +132,20 @@ class CertifiedRule(PlainRule):
     precise = ("squared_radius",)
     squared_radius: Tensor
     origin: Tensor
-    _entry: tuple[Tensor, Tensor, Tensor | None] | None = None  # from `advance`, for `revise`
+    queue: (
+        Tensor  # x, weight, reward, p and h of what the tally has yet to add, `[..., n, dim + 4]`
+    )
+    _entry: Tensor | None = None  # from `advance`; a compiled graph cannot lengthen the queue
 
     def __init__(self, belief: Gaussian, norm_bound: float, delta: float, memory: int) -> None:
         super().__init__()
-        self.norm_bound = norm_bound
+        self.norm_bound, (*batch, dim) = norm_bound, belief.mean.shape
+        self.flat_shape = belief.batch.numel(), belief.arms or 1, dim
         start = norm_bound**2 / belief.prior_variance - 2 * math.log(delta)
-        beta = belief.mean.new_full(belief.mean.shape[:-1], start, dtype=torch.float64)
+        beta = belief.mean.new_full(batch, start, dtype=torch.float64)
         self.register_buffer("squared_radius", beta)
         self.register_buffer("origin", belief.mean.clone())
+        self.register_buffer("queue", belief.mean.new_zeros(*batch, 0, dim + 4))
         # For each vector: its samples, their clicks, and the sum of their parabolas about 0.
         self.tally = Tally(belief.mean, memory, sums=5) if memory else None
 
@@ -176,111 +153,117 @@ class CertifiedRule(PlainRule):
         return self.squared_radius[where].clamp_min(0).sqrt_()
 
     def advance(self, belief: Gaussian, sample: Sample) -> None:
-        along, minorant = sample.along, self._minorant(sample)
-        bound = minorant.about(along.mean)
-        step = -bound.gradient / (bound.curvature * along.variance).add_(1)
-        least = torch.addcmul(bound.value, bound.gradient * step, along.variance, value=0.5)
-        self.squared_radius[along.at] += sample.masked(2 * (sample.forecast_loss - least))
-        belief.absorb(along, sample.masked(step), sample.masked(bound.curvature))
+        x, reward, along = sample.x, sample.reward, sample.along
+        mean, variance = along.mean, along.variance
+        centre = mean.addcmul(implicit_step(mean, variance, reward), variance)
+        beta, origin = self.squared_radius[along.at].to(x.dtype), self.origin[along.at]
+        point, curvature = self._minorant(x, origin, mean, beta.clamp_min(0) * variance, centre)
+        offset, miss = mean - point, reward - point.sigmoid()
+        curvature = sample.masked(curvature)
+        growth = (curvature * variance).add_(1)
+        step = sample.masked(miss.addcmul(curvature, offset, value=-1).div_(growth))
+        # The least of g(z) + (z − mean)²/2v is ℓ(p) − (miss·(z − p) + offset·step)/2, at the new z.
+        excess = (sample.forecast_loss - log_loss(point, reward)).addcmul_(offset, step, value=0.5)
+        excess.addcmul_(miss, offset.addcmul(step, variance), value=0.5)
+        add_at(self.squared_radius, along.at, sample.masked(excess), factor=2)
+        belief.absorb(along, step, curvature, growth)
         if self.tally is not None:
-            self._entry = sample.x, _record(minorant, sample.reward), sample.active
+            terms = sample.masked(torch.ones_like(point)), reward.expand_as(point), point, curvature
+            entry = [x.expand(*point.shape, -1), *(term.unsqueeze(-1) for term in terms)]
+            self._entry = torch.cat(entry, -1).unsqueeze(-2)
 
     def revise(self, belief: Gaussian, updates: int) -> None:
-        if self.tally is None:
-            return
         if self._entry is not None:
-            self.tally.add(*self._entry)  # compiled, this would copy the whole tally
-            self._entry = None
-        if not _rebuilds_at(updates):
+            self.queue, self._entry = torch.cat([self.queue, self._entry], -2), None
+            if self.queue.shape[-2] == QUEUE:
+                self.empty_queue()
+        if self.tally is None or updates != self.next_revision(updates - 1):
             return
-        beliefs = self.squared_radius.numel()
-        if belief.fuses() and beliefs >= FUSED_BELIEFS and belief.dim <= FUSED_WIDTH:
+        self.empty_queue()
+        if belief.fuses() and belief.dim <= FUSED_WIDTH:
+            beliefs, arguments = self.squared_radius.numel(), (belief.views, self.views)
             work = beliefs * self.tally.slots * (belief.dim**2 + 200)
-            arguments = belief.views.state, *self.arrays(belief.views)
             kernels.in_threads(kernels.rebuild.rebuild, beliefs, work, *arguments)
         else:
-            self._rebuild(belief, self.tally)
+            self._rebuild(belief, *self.tally.in_use())
 
-    def stretch(self, updates: int, rows: int) -> int:
+    def next_revision(self, updates: int) -> float:
         if self.tally is None:
-            return rows
-        return next((taken for taken in range(1, rows) if _rebuilds_at(updates + taken)), rows)
+            return math.inf
+        return math.ceil(REBUILD_GROWTH ** (int(math.log(updates + 1, REBUILD_GROWTH)) + 1)) - 1
 
-    def arrays(self, belief: BeliefViews) -> tuple[Any, Any]:
-        beta, origin = self.views
-        tally = super().arrays(belief)[1] if self.tally is None else self.tally.views
-        if len(tally[0]) and tally[3].shape[::2] != (len(belief.mean), belief.dim):
-            raise ValueError("the tally's shape does not fit its estimator's")
-        shaped = beta.reshape(belief.leading), origin.reshape(belief.mean.shape)
-        return (*shaped, float(self.norm_bound)), tally
+    def empty_queue(self) -> None:
+        if self.tally is None or not self.queue.shape[-2]:
+            return
+        weight, reward, point, curvature = self.queue[..., -4:].double().unbind(-1)
+        self.tally.add(self.queue[..., :-4], _sums(weight, weight * reward, point, curvature))
+        self.queue = self.queue[..., :0, :]
+
+    def certificate(self, belief: Gaussian) -> Any:
+        return self.views
 
     @cached_property
-    def views(self) -> tuple[ndarray, ndarray]:
-        return self.array("squared_radius"), self.array("origin")
+    def views(self) -> Any:
+        origin = self.array("origin").reshape(self.flat_shape)
+        beta, bound = self.array("squared_radius").reshape(origin.shape[:2]), float(self.norm_bound)
+        views = _no_certificate(origin.dtype)._replace(
+            squared_radius=beta, origin=origin, bound=bound
+        )
+        if self.tally is None:
+            return views
+        vectors = self.tally.array("vectors").reshape(
+            len(beta), self.tally.slots + 1, origin.shape[2]
+        )
+        totals = self.tally.array("totals").reshape(*vectors.shape[:2], 5)
+        return views._replace(vectors=vectors, totals=totals)
 
-    def _minorant(self, sample: Sample) -> Parabola:
-        x, reward, along = sample.x, sample.reward, sample.along
-        squared_width = self.squared_radius[along.at].to(x.dtype).clamp_min(0) * along.variance
-        low, high = self._logits(x, along.mean, squared_width, self.origin[along.at])
-        step = implicit_step(along.mean, along.variance, reward)
-        centre = torch.addcmul(along.mean, step, along.variance)
-        point = touching_point(centre, squared_width / x.shape[-1], low, high)
-        curvature = secant_curvature(point, low, high)
-        return Parabola(point, log_loss(point, reward), point.sigmoid() - reward, curvature)
-
-    def _logits(
-        self, x: Tensor, mean: Tensor, squared_width: Tensor, origin: Tensor
+    def _minorant(
+        self, x: Tensor, origin: Tensor, mean: Tensor, squared_width: Tensor, centre: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The interval I that holds x·θ*."""
-        width, length = squared_width.sqrt(), torch.linalg.vector_norm(x, dim=-1)
-        middle, bound = torch.linalg.vecdot(origin, x), self.norm_bound
-        least, most = middle.sub(length, alpha=bound), middle.add(length, alpha=bound)
-        return (mean - width).clamp(least, most), (mean + width).clamp(least, most)
+        """The point p and the curvature h of a parabola below ℓ on the logits that θ* can give."""
+        sides = torch.arange(-1, 2, 2, dtype=x.dtype, device=x.device).view(2, *[1] * mean.ndim)
+        length = torch.linalg.vector_norm(x, dim=-1)
+        ball = inner(origin, x).addcmul(sides, length, value=self.norm_bound)
+        ends = mean.addcmul(sides, squared_width.sqrt()).clamp(*ball)
+        point = touching_point(centre, squared_width, x.shape[-1], ends)
+        return point, secant_curvature(point, ends)
 
-    def _rebuild(self, belief: Gaussian, tally: Tally) -> None:
+    def _rebuild(self, belief: Gaussian, vectors: Tensor, sums: Tensor) -> None:
         """Swap the remembered parabolas for new ones, where that shrinks the set's volume."""
-        rows, factor, dim = tally.rows.double(), belief.factor.double(), belief.mean.shape[-1]
-        mean, whitened = (rows @ belief.mean.double().unsqueeze(-1)).squeeze(-1), rows @ factor.mT
-        squared_width = self.squared_radius.clamp_min(0).unsqueeze(-1) * whitened.square().sum(-1)
-        low, high = self._logits(rows, mean, squared_width, self.origin.double().unsqueeze(-2))
-        point = touching_point(mean, squared_width / dim, low, high)
-        count, clicks, old = tally.sums[..., 0], tally.sums[..., 1], tally.sums[..., 2:]
-        value, gradient = count * softplus(point) - clicks * point, count * point.sigmoid() - clicks
-        fresh = Parabola(point, value, gradient, count * secant_curvature(point, low, high))
-        zero = torch.zeros_like(point)
-        new = torch.stack(fresh.about(zero)[1:], -1)
+        rows, factor, old_beta = vectors.double(), belief.factor.double(), self.squared_radius
+        mean, whitened = inner(rows, belief.mean.double().unsqueeze(-2)), rows @ factor.mT
+        squared_width = old_beta.clamp_min(0).unsqueeze(-1) * inner(whitened, whitened)
+        origin, count = self.origin.double().unsqueeze(-2), sums[..., 0]
+        point, curvature = self._minorant(rows, origin, mean, squared_width, mean)
+        fresh = _sums(count, sums[..., 1], point, curvature)
 
         # In the whitened coordinates u = F⁻ᵀ(θ − θ_t), the old set is the ball ‖u‖² ≤ β.
-        change = Parabola(zero, *(new - old).unbind(-1)).about(mean)
-        metric = whitened.mT @ (whitened * change.curvature.unsqueeze(-1))
+        value, gradient, curvature = (fresh - sums)[..., 2:].unbind(-1)
+        at_mean = gradient.addcmul(curvature, mean)
+        metric = whitened.mT @ (whitened * curvature.unsqueeze(-1))
         metric.diagonal(dim1=-2, dim2=-1).add_(1)
         root, failed = torch.linalg.cholesky_ex(metric)
-        pull = whitened.mT @ change.gradient.unsqueeze(-1)
-        pull = torch.linalg.solve_triangular(root, pull, upper=False)
+        pull = torch.linalg.solve_triangular(root, whitened.mT @ at_mean[..., None], upper=False)
         factor = torch.linalg.solve_triangular(root, factor, upper=False)
-        beta = self.squared_radius - 2 * change.value.sum(-1) + pull.square().sum((-2, -1))
+        change = value.addcmul(gradient + at_mean, mean, value=0.5).sum(-1)
+        beta = old_beta.sub(change, alpha=2) + inner(pull[..., 0], pull[..., 0])
         shrinkage = root.diagonal(dim1=-2, dim2=-1).log().mean(-1).mul(2).exp()
-        better = (failed == 0) & (beta > 0) & (beta < shrinkage * self.squared_radius)
+        better = (failed == 0) & (beta > 0) & (beta < shrinkage * old_beta)
 
-        self.squared_radius.copy_(beta.where(better, self.squared_radius))
+        old_beta.copy_(beta.where(better, old_beta))
         better = better[..., None, None]
         belief.mean.sub_((pull.mT @ factor).where(better, 0).squeeze(-2))
         belief.factor.copy_(factor.where(better, belief.factor))
-        old.copy_(new.where(better, old))
+        sums.copy_(fresh.where(better, sums))
 
 
-def _rebuilds_at(updates: int) -> bool:
-    return int(math.log(updates, REBUILD_GROWTH)) != int(math.log(updates + 1, REBUILD_GROWTH))
-
-
-def _record(minorant: Parabola, reward: Tensor) -> Tensor:
-    """One sample's entry in the tally, `[..., 5]`."""
-    parts = torch.ones_like(minorant.point), reward.expand_as(minorant.point), *minorant[1:]
-    entry = torch.stack([*parts, minorant.point], -1).double()
-    value, gradient, curvature, point = entry[..., 2:].unbind(-1)
-    value.addcmul_(gradient, point, value=-0.5)  # in place, as `Parabola.about` would give at 0
-    value.addcmul_(gradient.addcmul_(curvature, point, value=-1), point, value=-0.5)
-    return entry[..., :5]
+def _sums(count: Tensor, clicks: Tensor, point: Tensor, curvature: Tensor) -> Tensor:
+    """The tally's entry, `[..., 5]`, for so many parabolas that touch their losses at `point`."""
+    value = (count * softplus(point)).addcmul_(clicks, point, value=-1)
+    gradient, curvature = count * point.sigmoid() - clicks, count * curvature
+    at_0 = gradient.addcmul(curvature, point, value=-1)
+    value.addcmul_(gradient + at_0, point, value=-0.5)
+    return torch.stack([count, clicks, value, at_0, curvature], -1)
 
 
 class PaperRule(PlainRule):
@@ -327,16 +310,15 @@ class PaperRule(PlainRule):
         self.samples += active
         belief.absorb(along, accepted * self.weight * step, accepted * slope(logit))
         self.rejected.copy_(active & ~passed)
-        entry = torch.stack([labels[1], labels[1] * reward], -1).double()
-        self.rejects.add(sample.x, entry, self.rejected)
+        entry = torch.stack([self.rejected, self.rejected * reward], -1).double()
+        self.rejects.add(sample.x.expand_as(belief.mean).unsqueeze(-2), entry.unsqueeze(-2))
 
     def revise(self, belief: Gaussian, updates: int) -> None:
         theta, precision = belief.mean.double(), belief.covariance().double().inverse()
         if self.rejected.any():
-            counts, clicks = self.rejects.sums.unbind(-1)
-            loss = LogisticLoss(
-                self.rejects.rows.double(), clicks, counts, precision / self.weight, theta
-            )
+            rows, sums = self.rejects.in_use()
+            counts, clicks = sums.unbind(-1)
+            loss = LogisticLoss(rows.double(), clicks, counts, precision / self.weight, theta)
             theta = loss.minimise(theta).point[..., 0, :].where(self.rejected[..., None], theta)
         belief.mean.copy_(nearest_in_ball(theta, precision, self.norm_bound))
 

@@ -15,7 +15,7 @@ from torchbandits.estimators import Forecast
 from torchbandits.estimators.gaussian import Where
 from torchbandits.policies.agents import AgentKind, Agents, Block
 from torchbandits.policies.base import share_best
-from torchbandits.policies.defaults import EstimatorFactory, regime_of
+from torchbandits.policies.defaults import EstimatorFactory, is_logistic
 from torchbandits.policies.exploration import Exploration
 from torchbandits.policies.selection.base import Selector, without_negligible
 from torchbandits.policies.selection.lasso_model import Decay, LassoModel, Schedule, filled
@@ -57,10 +57,10 @@ DEFAULTS = {
 
 
 def defaults_for(problem: Problem) -> Defaults:
-    regime, bounded = regime_of(problem), problem.norm_bound is not None
-    if bounded and not problem.per_arm and (regime.known_noise or regime.logistic):
-        kind = "logistic model" if regime.logistic else "linear model"
-    elif regime.known_noise:
+    known_noise, bounded = problem.noise is not None, problem.norm_bound is not None
+    if bounded and not problem.per_arm and (known_noise or is_logistic(problem)):
+        kind = "linear model" if known_noise else "logistic model"
+    elif known_noise:
         kind = "bounded with known noise" if bounded else "known noise"
     else:
         kind = "bounded" if bounded else "data"
@@ -358,13 +358,12 @@ class Shortfall(Stateful):
             return upper.sub_(own if own.ndim == upper.ndim else own[:, None]).relu_().square_()
 
         if all(b.fuses(offer, scores) and model.scores_as(b.estimator) for b in agents.blocks):
-            columns, bonus = agents.laid_out(offer)[0], np.array([self.deviations**2], np.float64)
+            columns, add = agents.laid_out(offer)[0], kernels.mixture.add_shortfalls
             for block in agents.blocks:
-                own = np.ascontiguousarray(shares.numpy()[:, block.places])
-                arrays = (*block.kernel_arrays()[:3], bonus), columns, own, scores.numpy()
+                own = np.ascontiguousarray(shares.numpy()[:, block.places()])
+                arguments = block.kernel_agents(self.deviations), columns, (own, scores.numpy())
                 work = int(np.count_nonzero(own)) * scores.shape[1] * (block.estimator.dim**2 + 20)
-                add_squares = kernels.shortfall.add_squares
-                kernels.in_threads(add_squares, len(own), work, *arrays, total.numpy())
+                kernels.in_threads(add, len(own), work, *arguments, total.numpy())
         elif not shares.is_cpu or shares.any():
             total += agents.average(squared_shortfall, offer, shares)
 

@@ -10,7 +10,7 @@ from torchbandits.estimators import Ridge
 from torchbandits.estimators.gaussian import Where
 from torchbandits.policies.agents import AgentKind, Block
 from torchbandits.policies.base import share_best
-from torchbandits.policies.defaults import EstimatorFactory, regime_of
+from torchbandits.policies.defaults import EstimatorFactory
 from torchbandits.policies.exploration import UCB, Exploration
 from torchbandits.policies.selection.base import Selector, without_negligible
 from torchbandits.problem import Offer, Problem
@@ -60,7 +60,7 @@ class Evidence(Selector):
             raise ValueError(f"rule={rule} needs UCB agents of one estimator; use rule=draw")
         if noise == "auto":
             has_ridge = any(isinstance(block.estimator, Ridge) for block in blocks)
-            noise = "unknown" if has_ridge and not regime_of(problem).known_noise else "known"
+            noise = "unknown" if has_ridge and problem.noise is None else "known"
         self.rule, self.noise, self.discount, self.negligible = rule, noise, discount, negligible
         self.bonus: float | None = getattr(blocks[0].exploration, "bonus", None)
         self.register_buffer("losses", self.per_agent(0.0))

@@ -16,7 +16,7 @@ from torchbandits.estimators.lasso import (
     theorem_penalty,
 )
 from torchbandits.policies.base import Round
-from torchbandits.policies.defaults import regime_of
+from torchbandits.policies.defaults import is_logistic
 from torchbandits.problem import Offer, Problem
 from torchbandits.reindexing import Change
 
@@ -112,7 +112,7 @@ class LassoModel(nn.Module):
             problem.layout,
             problem.runs,
             arms=problem.arms if problem.per_arm else None,
-            loss="logistic" if regime_of(problem).logistic else "squared",
+            loss="logistic" if is_logistic(problem) else "squared",
             tol=TOLERANCE,
             dtype=problem.dtype,
             device="cpu",
@@ -188,6 +188,6 @@ def _penalty_scale(problem: Problem) -> float:
     if problem.per_arm:
         return penalties.per_arm
     scale = TheoremPenalty(penalties.share_of_theorem)(1, problem)
-    if regime_of(problem).logistic:
+    if is_logistic(problem):
         return scale / max(problem.norm_bound or 1.0, 1.0)
     return scale
