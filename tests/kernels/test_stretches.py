@@ -45,8 +45,10 @@ def test_a_stretch_gives_the_bits_of_single_rounds(policy, environment, threads)
 
 
 class Fading(Logistic):
-    def _move_on(self, arm):
-        self._rates, self.theta = None, 0.9 * self.theta
+    def pay(self, arm):
+        outcome = super().pay(arm)
+        self.theta = 0.9 * self.theta
+        return outcome
 
 
 @pytest.mark.parametrize(

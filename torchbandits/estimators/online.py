@@ -94,9 +94,11 @@ class OnlineEstimator(Stateful, ABC):
         """The square of `radius()`, which rounding may leave below 0. Do not write to it."""
         return self.radius() ** 2
 
-    def bonus(self, spread: Tensor, where: Where = ()) -> Tensor:
-        """What `UCB()` adds to scores of these spreads, `[..., arms]`."""
-        return spread * self.radius(where)
+    def add_bonus(self, mean: Tensor, spread: Tensor, where: Where = ()) -> Tensor:
+        """Raise `mean`, `[..., arms]`, in place, to the scores of `UCB()`."""
+        if isinstance(radius := self.radius(where), Tensor):
+            return mean.addcmul_(spread, radius)
+        return mean.add_(spread, alpha=radius)
 
     def sampled_scores(
         self, x: Tensor, scale: float, draws: int, random: Randomness, where: Where = ()

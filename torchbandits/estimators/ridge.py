@@ -98,10 +98,10 @@ class CalibratedRidge(TwoPriors, Ridge):
     def radius(self, where: Where = ()) -> Tensor:  # type: ignore[override]
         return CREDIBLE_DEVIATIONS * self.deviations(where)[1]
 
-    def bonus(self, spread: Tensor, where: Where = ()) -> Tensor:
+    def add_bonus(self, mean: Tensor, spread: Tensor, where: Where = ()) -> Tensor:
         noise, unit = self.deviations(where)
         scale = self.optimism / self.constants.usual_noise
-        return scale * unit * spread + noise * self.neglect(spread, where)
+        return mean.add_(scale * unit * spread + noise * self.neglect(spread, where))
 
     def sampled_scores(
         self, x: Tensor, scale: float, draws: int, random: Randomness, where: Where = ()

@@ -23,7 +23,7 @@ from torchbandits.kernels.linalg import dot
 from torchbandits.kernels.logit import (
     Lanes,
     forecast_logit,
-    implicit_step,
+    implicit_gradient,
     loss_and_gradient,
     minorant,
     slope,
@@ -110,7 +110,7 @@ def _forecast_and_step(
     """Reports the forecast, and returns its loss and the implicit step."""
     loss, gradient = loss_and_gradient(forecast_logit(mean, variance), reward)
     report(group, samples, -gradient, -loss)
-    return loss, implicit_step(mean, variance, reward)
+    return loss, -implicit_gradient(mean, variance, reward)
 
 
 @helper

@@ -90,7 +90,7 @@ def forecast_logit(mean: Lanes, variance: Lanes) -> Lanes:
 
 
 @helper
-def implicit_step(mean: Lanes, variance: Lanes, reward: Lanes) -> Lanes:
+def implicit_gradient(mean: Lanes, variance: Lanes, reward: Lanes) -> Lanes:
     sign = 1 - 2 * reward
     mean, variance = mean * sign, maximum(variance, 1e-30)
     bound = softplus_and_sigmoid(mean + log(variance))[0] / variance
@@ -101,7 +101,7 @@ def implicit_step(mean: Lanes, variance: Lanes, reward: Lanes) -> Lanes:
     for _ in range(POLISHING_STEPS):
         chance = sigmoid(mean - size * variance)
         size += (chance - size) / (1 + variance * (chance - chance * chance))
-    return -sign * size
+    return sign * size
 
 
 @helper

@@ -35,10 +35,10 @@ def paper_state(old: Old, tensors: Tensors) -> Tensors:
             for key, tensor in tensors.items()
         }
     queues = {
-        key.removesuffix("origin") + "queue": each.new_zeros(
-            *each.shape[:-1], 0, each.shape[-1] + 4
+        key.removesuffix("origin") + "queue": mean.new_zeros(
+            *mean.shape[:-1], 0, mean.shape[-1] + 3
         )
-        for key, each in tensors.items()
+        for key, mean in tensors.items()
         if key.endswith("rule/origin")
     }
     return queues | {key: tensor for key, tensor in tensors.items() if not DERIVED.search(key)}

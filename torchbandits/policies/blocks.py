@@ -153,7 +153,8 @@ class Block(Composite):
         estimator, rule = self.estimator, self.exploration
         if self.problem.per_arm or type(rule) not in (UCB, Greedy):
             return False
-        if getattr(rule, "bonus", 0) is None and type(estimator).bonus is not OnlineEstimator.bonus:
+        plays_radius = type(estimator).add_bonus is OnlineEstimator.add_bonus
+        if getattr(rule, "bonus", 0) is None and not plays_radius:
             return False
         narrow = estimator.dim <= MOST_SHARED_DIM and estimator.batch_shape == self.shape
         return narrow and estimator.belief.fuses(offer.columns, offer.available, weights)

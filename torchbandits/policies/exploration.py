@@ -56,7 +56,7 @@ class UCB:
     ) -> Tensor:
         """Overwrite `mean`, `[..., arms]`, with the scores."""
         if self.bonus is None:
-            return mean.add_(estimator.bonus(spread, where))
+            return estimator.add_bonus(mean, spread, where)
         return mean.add_(spread, alpha=self.bonus)
 
 

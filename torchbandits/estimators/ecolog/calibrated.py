@@ -14,7 +14,7 @@ from torchbandits import kernels
 from torchbandits.estimators.ecolog.logit import (
     check_clicks,
     forecast_logit,
-    implicit_step,
+    implicit_gradient,
     log_loss,
     slope,
 )
@@ -101,7 +101,7 @@ class WeightedECOLog(OnlineEstimator):
         mean, level_variance = along.mean + level[..., 0], level[..., 1]
         variance = (along.variance + level_variance) * weight
         forecast = forecast_logit(mean, variance)
-        step = implicit_step(mean, variance, reward)
+        step = -implicit_gradient(mean, variance, reward)
         curvature, step = slope(torch.addcmul(mean, step, variance)) * weight, step * weight
         self.belief.absorb(along, step, curvature / (1 + curvature * level_variance))
         if self.level is not None:
@@ -146,9 +146,11 @@ class CalibratedECOLog(TwoPriors, WeightedECOLog):
     def radius(self, where: Where = ()) -> Tensor:
         return CREDIBLE_DEVIATIONS * self._unit(where)
 
-    def bonus(self, spread: Tensor, where: Where = ()) -> Tensor:
+    def add_bonus(self, mean: Tensor, spread: Tensor, where: Where = ()) -> Tensor:
         deviation = spread * self._unit(where)
-        return self._neglect(deviation, where).add(deviation, alpha=self.constants.optimism)
+        return mean.add_(self._neglect(deviation, where)).add_(
+            deviation, alpha=self.constants.optimism
+        )
 
     def sampled_scores(
         self, x: Tensor, scale: float, draws: int, random: Randomness, where: Where = ()

@@ -34,10 +34,10 @@ def forecast_logit(mean: Tensor, variance: Tensor) -> Tensor:
     return torch.rsub(variance, 1, alpha=-math.pi / 8).rsqrt_().mul_(mean)
 
 
-def implicit_step(mean: Tensor, variance: Tensor, reward: Tensor) -> Tensor:
-    """The c with c = r − μ(mean + c·variance); z = mean + c·variance is ECOLog's new logit.
+def implicit_gradient(mean: Tensor, variance: Tensor, reward: Tensor) -> Tensor:
+    """The c with c = ℓ′(mean − c·variance); z = mean − c·variance is ECOLog's new logit.
 
-    Mirrored to r = 0, t = ln|c| is the root of t + softplus(variance·eᵗ − mean). That is convex
+    Mirrored to r = 0, t = ln c is the root of t + softplus(variance·eᵗ − mean). That is convex
     and increasing, so Newton's step in t from an upper bound falls toward the root and never past
     it. From there, steps in c itself converge faster.
     """
@@ -52,7 +52,7 @@ def implicit_step(mean: Tensor, variance: Tensor, reward: Tensor) -> Tensor:
         chance = mean.addcmul(size, variance, value=-1).sigmoid_()
         rise = one.addcmul(variance, chance.addcmul(chance, chance, value=-1))
         size = size.addcdiv(chance - size, rise)
-    return size.copysign_(reward - 0.5)
+    return size.addcmul(size, reward, value=-2)
 
 
 def touching_point(centre: Tensor, squared_width: Tensor, dim: int, ends: Tensor) -> Tensor:
@@ -81,4 +81,4 @@ def secant_curvature(point: Tensor, ends: Tensor) -> Tensor:
     ends = left.addcmul(reach, torch.ones_like(point).copysign_(point), value=-1)
     reach = ends - left
     tangent_less_secant = left.sigmoid().addcdiv(softplus(left) - softplus(ends), reach)
-    return tangent_less_secant.div_(reach).amax(0).mul_(-2).clamp_min_(0)
+    return torch.linalg.vector_norm(tangent_less_secant.div_(reach), -math.inf, dim=0).mul_(2)

@@ -11,7 +11,7 @@ from torch.nn.functional import softplus
 
 from torchbandits import kernels
 from torchbandits.estimators.ecolog.logit import (
-    implicit_step,
+    implicit_gradient,
     log_loss,
     secant_curvature,
     slope,
@@ -25,6 +25,7 @@ from torchbandits.state import Stateful, Tensors, restore_by_name
 REBUILD_GROWTH = 1.2  # of the number of updates, from one rebuild to the next
 FUSED_WIDTH = 32  # wider beliefs are rebuilt faster by torch
 QUEUE = 16  # samples that the torch code tallies at once, in as many operators as one takes
+IDLE = -1  # in the queue, for the reward of a belief that did not learn
 PAPER_NEWTON_STEPS = 12
 
 
@@ -47,7 +48,7 @@ class PlainRule(Stateful):
 
     def advance(self, belief: Gaussian, sample: Sample) -> None:
         along = sample.along
-        step = implicit_step(along.mean, along.variance, sample.reward)
+        step = -implicit_gradient(along.mean, along.variance, sample.reward)
         curvature = slope(torch.addcmul(along.mean, step, along.variance))
         belief.absorb(along, sample.masked(step), sample.masked(curvature))
 
@@ -132,9 +133,7 @@ class CertifiedRule(PlainRule):
     precise = ("squared_radius",)
     squared_radius: Tensor
     origin: Tensor
-    queue: (
-        Tensor  # x, weight, reward, p and h of what the tally has yet to add, `[..., n, dim + 4]`
-    )
+    queue: Tensor  # x, reward, p and h of what the tally has yet to add, `[..., n, dim + 3]`
     _entry: Tensor | None = None  # from `advance`; a compiled graph cannot lengthen the queue
 
     def __init__(self, belief: Gaussian, norm_bound: float, delta: float, memory: int) -> None:
@@ -145,7 +144,7 @@ class CertifiedRule(PlainRule):
         beta = belief.mean.new_full(batch, start, dtype=torch.float64)
         self.register_buffer("squared_radius", beta)
         self.register_buffer("origin", belief.mean.clone())
-        self.register_buffer("queue", belief.mean.new_zeros(*batch, 0, dim + 4))
+        self.register_buffer("queue", belief.mean.new_zeros(*batch, 0, dim + 3))
         # For each vector: its samples, their clicks, and the sum of their parabolas about 0.
         self.tally = Tally(belief.mean, memory, sums=5) if memory else None
 
@@ -155,7 +154,7 @@ class CertifiedRule(PlainRule):
     def advance(self, belief: Gaussian, sample: Sample) -> None:
         x, reward, along = sample.x, sample.reward, sample.along
         mean, variance = along.mean, along.variance
-        centre = mean.addcmul(implicit_step(mean, variance, reward), variance)
+        centre = mean.addcmul(implicit_gradient(mean, variance, reward), variance, value=-1)
         beta, origin = self.squared_radius[along.at].to(x.dtype), self.origin[along.at]
         point, curvature = self._minorant(x, origin, mean, beta.clamp_min(0) * variance, centre)
         offset, miss = mean - point, reward - point.sigmoid()
@@ -168,7 +167,8 @@ class CertifiedRule(PlainRule):
         add_at(self.squared_radius, along.at, sample.masked(excess), factor=2)
         belief.absorb(along, step, curvature, growth)
         if self.tally is not None:
-            terms = sample.masked(torch.ones_like(point)), reward.expand_as(point), point, curvature
+            told = reward if sample.active is None else reward.where(sample.active, IDLE)
+            terms = told.expand_as(point), point, curvature
             entry = [x.expand(*point.shape, -1), *(term.unsqueeze(-1) for term in terms)]
             self._entry = torch.cat(entry, -1).unsqueeze(-2)
 
@@ -195,8 +195,9 @@ class CertifiedRule(PlainRule):
     def empty_queue(self) -> None:
         if self.tally is None or not self.queue.shape[-2]:
             return
-        weight, reward, point, curvature = self.queue[..., -4:].double().unbind(-1)
-        self.tally.add(self.queue[..., :-4], _sums(weight, weight * reward, point, curvature))
+        reward, point, curvature = self.queue[..., -3:].double().unbind(-1)
+        sums = _sums((reward != IDLE).double(), reward.relu(), point, curvature)
+        self.tally.add(self.queue[..., :-3], sums)
         self.queue = self.queue[..., :0, :]
 
     def certificate(self, belief: Gaussian) -> Any:
@@ -299,7 +300,7 @@ class PaperRule(PlainRule):
         along, reward = sample.along, sample.reward
         reach = self.weight * along.variance
         labels = torch.stack([torch.zeros_like(reach), torch.ones_like(reach)])
-        steps = implicit_step(along.mean, reach, labels)
+        steps = -implicit_gradient(along.mean, reach, labels)
         undecided = _logit_under_both_labels(along.mean, reach)
         passed = slope(undecided) <= 2 * slope(along.mean + steps * reach).amin(0)
         active = torch.ones_like(passed) if sample.active is None else sample.active
