@@ -58,14 +58,15 @@ def gaussian_cases(seed: int, device: torch.device) -> list[Case]:
     ]
 
 
-def alexp_case(name: str, terms: int, seed: int, device: torch.device) -> Case:
-    """The rows and penalties that 20 runs of ALEXP meet on a Legendre problem."""
-    environment = Legendre(degree=10, terms=terms, runs=20, seed=seed, dtype=torch.float64)
+def alexp_case(seed: int, device: torch.device) -> Case:
+    """The rows and penalties that 20 runs of ALEXP meet on S1."""
+    environment = Legendre(degree=10, terms=2, runs=20, seed=seed, dtype=torch.float64)
     policy = ALEXP(environment.problem)
     Simulation(policy, environment).play(100)
     columns, rewards, _ = policy.model.lasso.history
     fits = [(n, policy.model.penalty(n, environment.problem)) for n in range(1, 101)]
-    return Case(name, policy.problem.layout, columns.to(device), rewards.to(device), fits, True)
+    data = policy.problem.layout, columns.to(device), rewards.to(device)
+    return Case("G3 on S1", *data, fits, online=True)
 
 
 def fit_ours(case: Case, tol: float) -> list[tuple[Tensor, Tensor]]:
@@ -162,12 +163,19 @@ def compare(case: Case, peers: dict[str, Callable], args: argparse.Namespace) ->
     measure = partial(timing.measure, repeats=args.repeats, clock=args.clock)
     tol = next(tol for tol in TOLERANCES if ours_is_accurate(judge, tol))
     ours, default = (measure(partial(fit_ours, case, t)).seconds for t in (tol, DEFAULT_TOL))
-    memory = timing.peak_megabytes(partial(fit_ours, case, tol), args.device)
     found = [Peer(fit, judge, args.peer_runs, args).best_time() for fit in peers.values()]
     fastest = min((seconds for seconds, _ in filter(None, found)), default=float("nan"))
     cells = [_with_tolerance(*each) if each else "not accurate" for each in [(ours, tol), *found]]
     certified = f"{timing.duration(default)}, {fastest / default:.1f}×"
-    return [case.name, *cells, f"{fastest / ours:.1f}×", certified, f"{memory:.0f} MB"]
+    return [case.name, *cells, f"{fastest / ours:.1f}×", certified, _limit(case, ours, args)]
+
+
+def _limit(case: Case, seconds: float, args: argparse.Namespace) -> str:
+    """One fit must read its matrix twice: to find the support, and to check the solution."""
+    if len(case.fits) > 1:
+        return ""
+    once = timing.measure(case.columns.sum, args.repeats, clock=args.clock).seconds
+    return f"{timing.duration(2 * once)}, {2 * once / seconds:.0%}"
 
 
 def _with_tolerance(seconds: float, tol: float) -> str:
@@ -178,15 +186,22 @@ def main() -> None:
     options = timing.parser(__doc__)
     options.add_argument("--seed", type=int, default=0)
     options.add_argument("--only", default="", help="the cases whose names hold this text")
-    options.add_argument("--peer-runs", type=int, default=2, help="of G3's 20; times are scaled up")
+    options.add_argument("--peer-runs", type=int, default=1, help="of G3's 20; times are scaled up")
     options.parse_args()  # answers --help without the peers
     from lasso_peers import PEERS
 
     args = timing.parse(options)
     cases = gaussian_cases(args.seed, args.device)
-    cases += [alexp_case(f"G3 on S{s}", t, args.seed, args.device) for s, t in [(1, 2), (3, 8)]]
+    cases.append(alexp_case(args.seed, args.device))
     rows = [compare(case, PEERS, args) for case in cases if args.only in case.name]
-    header = ["Case", "Ours (tol)", *PEERS, "Fastest peer / ours", "Ours at tol=1e-06", "Our peak"]
+    header = [
+        "Case",
+        "Ours (tol)",
+        *PEERS,
+        "Fastest peer / ours",
+        "Ours at tol=1e-06",
+        "Limit, share",
+    ]
     print(timing.markdown_table(header, rows))
     print(
         f"\nOn G3 the peers solved {args.peer_runs} of the 20 runs, and their times are scaled up."

@@ -48,8 +48,10 @@ def count(simulation: Simulation, warm: int = 40, rounds: int = 32) -> Launches:
         counter.waits += 1
         return tolist(tensor)
 
-    simulation.play(warm)
-    with patch.multiple(torch.Tensor, is_cpu=False, tolist=waited), torch.no_grad(), counter:
-        for _ in range(rounds):
-            simulation.round()
+    with patch.multiple(torch.Tensor, is_cpu=False, tolist=waited), torch.no_grad():
+        simulation.play(warm)
+        counter.waits = 0
+        with counter:
+            for _ in range(rounds):
+                simulation.round()
     return Launches(*(n / rounds for n in (counter.operators, counter.in_float64, counter.waits)))
