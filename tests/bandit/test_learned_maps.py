@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -206,6 +207,17 @@ def test_a_module_that_is_changed_in_place_is_noticed(kind):
     mine.weight.data.mul_(1.01)
     with pytest.warns(UserWarning, match=r"changed in place.*add_map.*remove_map\('mine'\)"):
         serve(bandit, CONTEXTS[70:140])
+
+
+def test_a_training_ends_when_its_bandit_is_dropped():
+    before = set(threading.enumerate())
+    bandit, _ = router(replace(QUICK, min_steps=10**6, max_steps=10**6, batch_size=1))
+    serve(bandit, CONTEXTS[:10])
+    (thread,) = (each for each in set(threading.enumerate()) - before if "training" in each.name)
+    del bandit
+    gc.collect()
+    thread.join(30)
+    assert not thread.is_alive()
 
 
 def test_a_forked_process_does_not_wait_for_a_thread_that_it_lacks(monkeypatch):

@@ -15,7 +15,8 @@ from torchbandits import Bandit
 from torchbandits.features import FeatureBank, ImageEmbedding, Layer, TextEmbedding, layer_maps
 from torchbandits.features.cache import cache_folder
 from torchbandits.features.encoders import Pretrained
-from torchbandits.harness.building import build_simulation
+from torchbandits.harness.building import build_environment
+from torchbandits.recipe import Recipe
 
 TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 PATCHES = TINY | {"image_size": 16, "patch_size": 4}
@@ -205,7 +206,7 @@ def test_beside_a_gpu_an_encoder_follows_its_bandit_or_its_job(tmp_path, monkeyp
             "policy": {"_target_": "torchbandits.policies.Uniform"},
             "features": {"text": encoder | {"model": str(folder)}},
         }
-        build_simulation(config | {"device": "cpu"})
+        build_environment(config | {"device": "cpu"}, Recipe())
         assert set(devices) == {"cpu"}
         Bandit(["a", "b"], {"text": TextEmbedding(folder, device="cuda:0")}).choose("bill")
         assert devices[-1] == "cuda:0"

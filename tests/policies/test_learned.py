@@ -13,11 +13,10 @@ from torchbandits.environments import Environment, Function, Labelled, Outcome
 from torchbandits.evaluation import Simulation
 from torchbandits.features import LearnedMap, linear_maps, perceptron
 from torchbandits.features.maps.learned import split_learned
-from torchbandits.policies import Policy, SingleAgent
+from torchbandits.policies import Policy, SingleAgent, training
 from torchbandits.policies.learned import WithLearnedMaps
 from torchbandits.policies.neural import NeuralUCB
 from torchbandits.policies.selection import ALEXP, Evidence, Stacking
-from torchbandits.policies.training import train_in_torch
 from torchbandits.problem import Layout, Offer, Problem
 from torchbandits.recipe import Recipe
 from torchbandits.state import restore, stored
@@ -190,10 +189,15 @@ def test_a_users_module_is_copied_with_its_weights_and_gets_the_contexts_as_they
         ({}, 64, nn.SiLU, [(100, 0.02)] * 2),
     ],
 )
-def test_the_defaults_are_the_recipes(saved, width, activation, trainings):
+def test_the_defaults_are_the_recipes(saved, width, activation, trainings, monkeypatch):
+    def schedule(optimiser, steps):
+        calls.append((steps, optimiser.defaults["lr"]))
+        return torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
+
+    monkeypatch.setattr(training, "CosineAnnealingLR", schedule)
     environment, calls = Labelled(POINTS, CROSSED.long(), features=linear_maps()), []
     problem = replace(environment.problem, recipe=Recipe({"learned map net": saved}))
-    policy = WithLearnedMaps(problem, {"net": LearnedMap()}, lambda *all: calls.append(all[2:]))
+    policy = WithLearnedMaps(problem, {"net": LearnedMap()})
     Simulation(policy, environment).play(48)
     body = policy.trained_maps[0].networks.bodies[0]
     assert (body[0].out_features, type(body[1]), calls) == (width, activation, trainings)
@@ -254,13 +258,14 @@ def test_a_network_that_fails_keeps_its_weights_and_spoils_nothing(options, warn
     torch.testing.assert_close(simulation.policy.trained_maps[0].networks.state_dict(), before)
 
 
-def test_one_run_that_diverges_does_not_hold_back_the_others():
-    def spoil_the_first(networks, *arguments):
-        train_in_torch(networks, *arguments)
+def test_one_run_that_diverges_does_not_hold_back_the_others(monkeypatch):
+    def spoil_the_first(self, networks, unwanted, fit=training.Training._fit):
+        fit(self, networks, unwanted)
         networks.heads[0].bias.data.fill_(torch.inf)
 
+    monkeypatch.setattr(training.Training, "_fit", spoil_the_first)
     environment = Labelled(POINTS, CROSSED.long(), features=linear_maps(), runs=2)
-    policy = WithLearnedMaps(environment.problem, {"net": QUICK}, spoil_the_first)
+    policy = WithLearnedMaps(environment.problem, {"net": QUICK})
     with pytest.warns(UserWarning, match="diverged"):
         Simulation(policy, environment).play(8)
     assert [bool(head.weight.any()) for head in policy.trained_maps[0].networks.heads] == [0, 1]

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 from urllib.parse import quote
 
 import torch
@@ -15,7 +14,7 @@ from torchbandits.features.maps.learned import LearnedMap, feeds_a_network
 from torchbandits.policies.base import Answer, Compare, HostAnswer, OneRun, Policy, Records, Round
 from torchbandits.policies.history import History, Rows
 from torchbandits.policies.selection import Evidence
-from torchbandits.policies.training import Start, Train, TrainedMap, train_in_torch
+from torchbandits.policies.training import TrainedMap
 from torchbandits.problem import LastOffer, Layout, Offer, Problem
 from torchbandits.randomness import continue_streams
 from torchbandits.reindexing import Change
@@ -29,7 +28,7 @@ class WithLearnedMaps(Policy):
     policy that selects keeps its weights, and only that map's agents learn the history again: so
     a network gains no weight by fitting its history. Any other policy is built and taught anew.
     If it reads only a fixed map, the networks are neither run nor trained. `self.problem` names
-    the learned maps after the fixed ones.
+    the learned maps after the fixed ones. With `background`, they are trained in threads.
     """
 
     kept: Tensor  # the bank's columns that `policy` sees
@@ -38,13 +37,17 @@ class WithLearnedMaps(Policy):
         self,
         problem: Problem,
         maps: Mapping[str, LearnedMap],
-        train: Train = train_in_torch,
         make: Callable[[Problem], Policy] = Evidence,
-        background: Start | None = None,
+        background: bool = False,
     ) -> None:
         if twice := maps.keys() & set(problem.layout.names):
             raise ValueError(f"two feature maps are named {min(twice)!r}")
-        trained_maps = [_built(*entry, problem, train, background) for entry in maps.items()]
+        trained_maps = []
+        for name, learned in maps.items():
+            try:
+                trained_maps.append(TrainedMap(name, learned, problem, bool(background)))
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"learned map {name!r}: {error}") from error
         joined, kept = _joined_problem(problem, {each.name: each.width for each in trained_maps})
         super().__init__(joined)
         self.make, self.compiles, self.offer_width = make, False, problem.layout.columns
@@ -261,13 +264,6 @@ def _rounds(rows: Rows, policy: Policy) -> Iterator[Round]:
     for columns, arm, reward in zip(*(part.unbind(1) for part in rows), strict=True):
         offer = Offer(columns.unsqueeze(1).expand(-1, shown, -1), policy.layout_index)
         yield offer, arm, reward.to(policy.reward_dtype)
-
-
-def _built(name: str, *arguments: Any) -> TrainedMap:
-    try:
-        return TrainedMap(name, *arguments)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"learned map {name!r}: {error}") from error
 
 
 def _joined_problem(problem: Problem, widths: Mapping[str, int]) -> tuple[Problem, Tensor]:

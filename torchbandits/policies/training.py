@@ -5,17 +5,20 @@ A training works on copies, so any thread may run it.
 
 import copy
 import math
+import os
+import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from concurrent.futures import CancelledError, Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler
+from torch.optim.lr_scheduler import CosineAnnealingLR
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchbandits.features.maps.learned import (
@@ -34,19 +37,16 @@ from torchbandits.randomness import seeded_generator
 from torchbandits.reindexing import Change, inherit_state
 from torchbandits.state import Stateful, Tensors
 
-# Given a module that turns a batch into its loss, the batches, their number and a learning rate.
-Train = Callable[[nn.Module, Iterable[tuple[Tensor, ...]], int, float], None]
-# Within it, the random numbers that modules draw on the device come from the generator.
-Drawing = Callable[[torch.Generator, torch.device], AbstractContextManager[object]]
+Train = Drawing = Any  # only bandit/background.py reads these, and they go with it
 
 BLOCK = 1_024  # rows that a network is given at a time, outside training
 LARGEST_SCORE = 1e3  # in standard units; a wild prediction must not overflow an agent's sums
 
 
 @contextmanager
-def drawing_from(generator: torch.Generator, device: torch.device | None = None) -> Iterator[None]:
+def drawing_from(generator: torch.Generator, device: torch.device) -> Iterator[None]:
     """Seeds the global generators, and puts them back. No other thread may draw meanwhile."""
-    gpus = [device] if device is not None and device.type == "cuda" else []
+    gpus = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(gpus):
         torch.set_rng_state(generator.get_state())
         for gpu in gpus:
@@ -96,7 +96,7 @@ class RewardNetworks(nn.Module):
                 self.bodies.append(body.to("cpu", problem.dtype).eval())
                 hidden = _width(self.bodies[run], sizes, problem.dtype)
                 self.heads.append(nn.Linear(hidden, outputs, dtype=problem.dtype))
-        self.width, self.weight_decay = hidden + outputs, options.weight_decay
+        self.width = hidden + outputs
         for weight in self.heads.parameters():  # random ones would be noise for a selector to fit
             nn.init.zeros_(weight)
         is_plain = learned.is_perceptron and not self.bodies[0][1].state_dict()  # type: ignore[index]
@@ -179,28 +179,6 @@ def _width(body: nn.Module, sizes: list[int], dtype: torch.dtype) -> int:
     return output.shape[1]
 
 
-def optimiser_for(
-    loss: nn.Module, steps: int, learning_rate: float
-) -> tuple[torch.optim.Optimizer, LRScheduler]:
-    """AdamW, at a rate that falls to 0 over `steps`."""
-    weights, decay = loss.parameters(), getattr(loss, "weight_decay", TrainingOptions.weight_decay)
-    optimiser = torch.optim.AdamW(weights, learning_rate, weight_decay=decay, fused=True)
-    return optimiser, CosineAnnealingLR(optimiser, steps)
-
-
-def train_in_torch(
-    loss: nn.Module, batches: Iterable[tuple[Tensor, ...]], steps: int, learning_rate: float
-) -> None:
-    """Minimise `loss(*batch)` over the `steps` batches."""
-    optimiser, schedule = optimiser_for(loss, steps, learning_rate)
-    with torch.enable_grad():
-        for batch in batches:
-            loss(*batch).backward()
-            optimiser.step()
-            optimiser.zero_grad()
-            schedule.step()
-
-
 class Trained(NamedTuple):
     """Where training has failed, `networks` has a run's old weights, and `fault` says why."""
 
@@ -219,14 +197,37 @@ class Training:
     unseen: int
     options: TrainingOptions
     generator: torch.Generator
+    in_background: bool
+
+    def start(self) -> Callable[[], Trained]:
+        """Returns a function that waits for the outcome. Dropping that ends the work."""
+        if not self.in_background:
+            return self.run
+        outcome, unwanted, process = Future[Trained](), threading.Event(), os.getpid()
+
+        def work() -> None:
+            try:
+                outcome.set_result(self.run(unwanted))
+            except BaseException as error:  # the thread that waits must not wait for ever
+                outcome.set_exception(error)
+
+        def wait() -> Trained:
+            if os.getpid() == process:
+                with suppress(CancelledError):
+                    return outcome.result()
+            return self.run()  # no thread did the work: this is a fork, or the main thread ended
+
+        threading.Thread(target=work, name="torchbandits training").start()
+        weakref.finalize(wait, unwanted.set)
+        return wait
 
     @torch.inference_mode(False)
-    def run(self, train: Train, drawing: Drawing = drawing_from) -> Trained:
+    def run(self, unwanted: threading.Event | None = None) -> Trained:
         old, rewards = self.networks, self.rows.rewards
         losses, new = self._losses(old), copy.deepcopy(old)
         before, validation = losses.mean(-1), losses[:, -self.unseen :].mean(-1)
         try:
-            self._fit(new, train, drawing)
+            self._fit(new, unwanted)
         except (RuntimeError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
             return Trained(old, before, validation, f"failed in training ({cause})")
@@ -240,16 +241,36 @@ class Training:
         fault = "diverged or gave NaN (try a lower learning_rate)" if diverged else None
         return Trained(new, after, validation, fault)
 
-    def _fit(self, networks: RewardNetworks, train: Train, drawing: Drawing) -> None:
+    def _fit(self, networks: RewardNetworks, unwanted: threading.Event | None) -> None:
+        """AdamW, at a rate that falls to 0."""
         options, rows, generator = self.options, self.rows, self.generator.clone_state()
         passes = math.ceil(options.epochs * rows.size / options.batch_size)
         steps = min(max(passes, options.min_steps), options.max_steps)
         shape = steps, options.batch_size
         picks = torch.randint(rows.size, shape, generator=generator, device="cpu")
-        batches = (tuple(rows.at(batch)) for batch in picks.to(rows.arms.device))
-        with drawing(generator, rows.arms.device):
-            train(networks.train(), batches, steps, options.learning_rate)
+        weights, rate, decay = networks.parameters(), options.learning_rate, options.weight_decay
+        optimiser = torch.optim.AdamW(weights, rate, weight_decay=decay, fused=True)
+        schedule = CosineAnnealingLR(optimiser, steps)
+        with self._drawing(networks.train(), generator), torch.enable_grad():
+            for batch in picks.to(rows.arms.device):
+                if unwanted and (unwanted.is_set() or not threading.main_thread().is_alive()):
+                    raise CancelledError
+                networks(*rows.at(batch)).backward()
+                optimiser.step()
+                optimiser.zero_grad()
+                schedule.step()
         networks.eval()
+
+    def _drawing(self, networks: nn.Module, generator: torch.Generator) -> AbstractContextManager:
+        """`OwnGenerator` slows every operation, so it is only for networks that draw."""
+        if not self.in_background:
+            return drawing_from(generator, self.rows.arms.device)
+        if not self.rows.arms.is_cpu:
+            return nullcontext()
+        trial_networks = copy.deepcopy(networks)
+        with OwnGenerator(torch.Generator("cpu")) as trial:
+            trial_networks(*self.rows.at(torch.tensor([0, -1], device="cpu")))
+        return OwnGenerator(generator) if trial.has_drawn else nullcontext()
 
     @torch.no_grad()
     def _losses(self, networks: RewardNetworks) -> Tensor:
@@ -257,34 +278,22 @@ class Training:
         return torch.cat([networks.losses(*block) for block in blocks], -1)
 
 
-# Begins a training, and returns a function that waits for its outcome.
-Start = Callable[[Training, Train], Callable[[], Trained]]
-
-
 class TrainedMap(Stateful):
     """Training begins when `seen` rewards reach `due`, on the `taken` rows of the history.
 
-    Its outcome takes effect at once. With a `background` to start it in, that is `options.delay`
+    Its outcome takes effect at once. In the `background` of a thread, that is `options.delay`
     rewards later, so the time that it takes changes no decision.
     """
 
     counters = ("seen", "due", "began", "taken", "learned")
     losses: Tensor  # in training and in validation, `[2, runs]`
 
-    def __init__(
-        self,
-        name: str,
-        learned: LearnedMap,
-        problem: Problem,
-        train: Train,
-        background: Start | None = None,
-    ) -> None:
+    def __init__(self, name: str, learned: LearnedMap, problem: Problem, background: bool) -> None:
         super().__init__()
         self.name, self.problem, self.options = name, problem, learned.options(name, problem.recipe)
         if learned.inputs is None:
             learned = replace(learned, inputs=self.options.inputs)
-        self.train_networks, self.background = train, background
-        self.source = Source(problem.layout, name, learned)
+        self.background, self.source = background, Source(problem.layout, name, learned)
         self.networks = RewardNetworks(name, learned, self.source.sizes, problem).eval()
         self.width = self.networks.width + problem.layout.shared
         self.history = History(problem, self.source.inputs + problem.layout.shared)
@@ -337,7 +346,7 @@ class TrainedMap(Stateful):
             self.began, self.taken = self.seen, self.history.size
             self.due = self.seen + math.ceil(self.taken * self.options.growth) - self.taken
         self._outcome = self._outcome or self._start()  # a saved state holds no thread
-        delay = 0 if self.background is None else self.options.delay
+        delay = self.options.delay if self.background else 0
         if self.seen < min(self.began + delay, self.due - 1):
             return False
         trained = self._outcome()
@@ -369,10 +378,8 @@ class TrainedMap(Stateful):
         generator = seeded_generator(self.problem.seed, f"{self.name}/at {self.began}")
         with torch.inference_mode(False):
             networks = copy.deepcopy(self.networks)
-        training = Training(networks, rows, self.began - self.learned, self.options, generator)
-        if self.background is None:
-            return partial(training.run, self.train_networks)
-        return self.background(training, self.train_networks)
+        unseen = self.began - self.learned
+        return Training(networks, rows, unseen, self.options, generator, self.background).start()
 
     def _warn(self, fault: str) -> None:
         warnings.warn(f"learned map {self.name!r} {fault}", stacklevel=2)
