@@ -55,35 +55,6 @@ def is_data(problem: Problem) -> bool:
     return problem.noise is None and problem.norm_bound is None
 
 
-@dataclass(frozen=True)
-class Regime:
-    """A kind of problem, by what is known of its rewards."""
-
-    name: str
-    logistic: bool = False  # agents are ECOLog and not ridge, and the lasso has the log loss
-    known_noise: bool = False
-    prepares_features: bool = True  # off where a bound on θ* refers to the features as they are
-
-
-DATA = Regime("data")
-BOUNDED = Regime("bounded", prepares_features=False)
-LOGISTIC = replace(BOUNDED, name="logistic", logistic=True)
-KNOWN_NOISE = Regime("known noise", known_noise=True)
-LINEAR_GAUSSIAN = replace(KNOWN_NOISE, name="linear Gaussian", prepares_features=False)
-
-
-def regime_for(reward: str, noise: float | None, norm_bound: float | None) -> Regime:
-    if noise is not None:
-        return KNOWN_NOISE if norm_bound is None else LINEAR_GAUSSIAN
-    if norm_bound is not None:
-        return LOGISTIC if reward == "binary" else BOUNDED
-    return DATA
-
-
-def regime_of(problem: Problem) -> Regime:
-    return regime_for(problem.reward, problem.noise, problem.norm_bound)
-
-
 @saved_defaults
 def ridge(
     problem: Problem,
