@@ -122,6 +122,8 @@ def test_values_reach_the_environment_as_typed(shell):
         ("~runs", "runs"),
         ("env.terms=-1", "terms"),
         ("+env.colour=red", "env.colour"),
+        ("env=table env.path=rows.csv env.label=side +env.colour=red", "colour"),
+        ("-m sed=0,1", "did you mean seed?"),
         ("env._target_=my_parts.Nothing", "env._target_"),
         ("features=random", "features"),
         ("resume=nowhere/deep", "nowhere/deep"),

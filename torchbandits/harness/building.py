@@ -106,7 +106,7 @@ def build_environment(config: Config, recipe: Recipe) -> tuple[Environment, part
                 n: AUTO_KERNELS if m == AUTO else m for n, m in (maps or DEFAULT_FEATURES).items()
             }
         fixed, learned = split_learned(maps)
-        environment = make(**options, features=fixed) if on_data else make(**options)
+        environment = _called("env", make, **options | ({"features": fixed} if on_data else {}))
     if not isinstance(environment, Environment):
         raise ValueError(f"env._target_ gives a {type(environment).__name__}, not an Environment")
     environment.problem = replace(environment.problem, recipe=recipe)
@@ -166,8 +166,13 @@ def _built(key: str, node: Any) -> Any:
     if "_target_" not in node and OBJECT not in node:
         return {name: _built(f"{key}.{name}", item) for name, item in node.items()}
     make = _factory(key, node)
+    return make if node.get("_partial_") else _called(key, make)
+
+
+def _called(key: str, make: Callable[..., Any], /, **options: Any) -> Any:
+    """A target that takes `**options` can refuse one only now."""
     try:
-        return make if node.get("_partial_") else make()
+        return make(**options)
     except TypeError as error:
         raise ValueError(f"{key}: {error}") from error
 

@@ -71,7 +71,7 @@ def describe(error: BaseException, section: str = "env") -> str:
         error = error.__cause__
     message, cause = str(error), error.__cause__
     node = getattr(cause, "parent_node", None)
-    if isinstance(error, ConfigCompositionException) and isinstance(node, DictConfig):
+    if isinstance(error, ConfigCompositionException) and isinstance(node, DictConfig) and node:
         keys = [str(key) for key in node if not str(key).startswith("_") and key != "hydra"]
         refusal = message.partition("\n")[0].rstrip(".")
         message = f"{refusal}: {listing(str(getattr(cause, 'key', '')), keys)}"
