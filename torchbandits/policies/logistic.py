@@ -126,6 +126,8 @@ class OnLikelihood(Baseline):
     `options` are `Baseline`'s.
     """
 
+    launches = 150  # operators in a round on a GPU, for `device=auto`
+
     def __init__(self, problem: Problem, **options: Any) -> None:
         super().__init__(problem, **options)
         self.mle = LogisticMLE(problem.runs, self.dim)
@@ -188,6 +190,7 @@ class OFULogR(OnLikelihood):
     `form="relaxed"` is the set of Abeille et al. (2021), and `"ofuglb"` the tighter one.
     """
 
+    launches = 660
     precise = ("gram", "optimists")
     optimists: Tensor  # each arm's last solution, `[runs, arms, dim]`
 
@@ -220,6 +223,7 @@ class OFULogR(OnLikelihood):
 class OnlineNewton(Baseline):
     """One online Newton step a round, with λ = dim. `options` are `Baseline`'s."""
 
+    launches = 245
     precise: ClassVar[tuple[str, ...]] = ("gram", "theta")
     theta: Tensor  # `[runs, dim]`
 

@@ -122,6 +122,7 @@ class NeuralPolicy(Policy):
     error of batches from the last `memory` rewards.
     """
 
+    launches = 90  # operators in a round on a GPU, for `device=auto`
     source: Tensor  # the columns that the network reads
     gain: Tensor  # from unit length to about unit variance
     identity: Tensor
@@ -239,6 +240,8 @@ class NeuralUCB(NeuralPolicy):
     g is the prediction's gradient by the weights, and Z is the diagonal of λI + Σggᵀ over the arms
     played. `scale` is ν and `penalty` is λ. The other options are `NeuralPolicy`'s.
     """
+
+    launches = 200
 
     def __init__(
         self, problem: Problem, scale: float = 0.1, penalty: float = 1.0, **options: Any

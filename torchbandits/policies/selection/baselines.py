@@ -62,6 +62,7 @@ class Corral(Selector):
     """
 
     needs_each_reward = True
+    launches = 315  # operators in a round on a GPU, for `device=auto`
     precise = ("shares", "rates", "thresholds")
     shares: Tensor  # p, `[runs, agents]`
     rates: Tensor  # η
@@ -158,6 +159,7 @@ class ED2RB(Selector):
     """
 
     needs_each_reward = True
+    launches = 50
     precise = ("counts", "totals", "potentials")
     counts: Tensor  # n, `[runs, agents]`
     totals: Tensor  # of the rewards
