@@ -5,12 +5,16 @@ import pytest
 import torch
 from torch import nn
 
+from experiments.launches import count
+from tests.policies.catalogue import simulation
 from torchbandits import Bandit, devices
 from torchbandits.checks import DeferredChecks
 from torchbandits.devices import pick_device
 from torchbandits.environments import Legendre, Logistic
+from torchbandits.evaluation import Simulation
 from torchbandits.policies.base import draw
-from torchbandits.policies.selection import Evidence
+from torchbandits.policies.logistic import ofu_ecolog
+from torchbandits.policies.selection import ALEXP, Evidence
 from torchbandits.randomness import Randomness
 
 
@@ -20,12 +24,35 @@ def pretend(monkeypatch, gpus, available):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
 
 
-def test_auto_takes_a_gpu_for_large_jobs_if_its_driver_works(monkeypatch):
-    small, large = Legendre(runs=20).problem, Logistic(10, 100, runs=10_000).problem
+def test_auto_takes_a_gpu_that_works_where_a_round_outweighs_its_launches(monkeypatch):
+    small, large = Legendre(runs=20).problem, Legendre(runs=500).problem
+    policies = Evidence(small), Evidence(large), ALEXP(large)
     pretend(monkeypatch, 1, available=True)
-    assert [pick_device("auto", problem).type for problem in (small, large)] == ["cpu", "cuda"]
+    assert [pick_device("auto", policy).type for policy in policies] == ["cpu", "cuda", "cpu"]
     pretend(monkeypatch, 1, available=False)
-    assert pick_device("auto", large).type == "cpu"
+    assert pick_device("auto", Evidence(large)).type == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("make", "environment", "operators", "waits"),
+    [(Evidence, Legendre, 69, 0), (ofu_ecolog, Logistic, 140, 0), (ALEXP, Legendre, 520, 1.2)],
+)
+def test_a_round_asks_little_of_a_gpu(make, environment, operators, waits):
+    small = environment(runs=2) if environment is Logistic else environment(4, grid=30, runs=2)
+    policy = make(small.problem)
+    found = count(Simulation(policy, small), rounds=32 if make is ofu_ecolog else 4)
+    assert found.operators <= operators
+    assert (waits > 0) == (found.waits > 0)
+    assert found.waits <= waits
+    assert devices.launches(policy) == pytest.approx(found.operators, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("legendre", "ucb"), ("logistic", "ts_ecolog"), ("table", "ofu_ecolog")]
+)
+def test_a_policy_knows_about_how_many_operators_it_launches(kind, name):
+    game = simulation(kind, name)
+    assert devices.launches(game.policy) == pytest.approx(count(game, 1, 2).operators, rel=0.2)
 
 
 @pytest.mark.parametrize("device", ["mps", "cuda", torch.device("cuda", 1), "meta"])

@@ -4,6 +4,7 @@ Both devices are taught the same arms and rewards, since rounding may break a ti
 """
 
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -15,7 +16,10 @@ from torchbandits import Bandit
 from torchbandits.features import LearnedMap
 from torchbandits.state import restore, stored
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+]
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4, "check_device": False}  # solvers stop at a tolerance
 WEIGHED_BY_PLAYS = ("alexp", "alexp of thompson", "alexp on its support", "corral")  # so by ties
@@ -56,12 +60,41 @@ def test_a_policy_learns_what_it_does_on_the_cpu_and_its_state_loads_there(kind,
 
 
 @pytest.mark.parametrize(
-    ("kind", "name"), [("legendre", "evidence"), ("table", "evidence"), ("logistic", "ofu_ecolog")]
+    ("kind", "name"),
+    [
+        ("legendre", "evidence"),
+        ("table", "evidence"),
+        ("logistic", "ofu_ecolog"),
+        ("table", "stacking"),
+    ],
 )
 def test_rounds_that_are_replayed_as_graphs_learn_the_same(kind, name):
+    from torch._dynamo.utils import counters
+
     host, card = (simulation(kind, name, dtype=torch.float64) for _ in range(2))
     card.to("cuda").policy.compile_rounds()
+    counters.clear()
     assert_learn_alike(host, card, 25, name)
+    assert not counters["inductor"]["cudagraph_skips"]  # else torch launches operators one by one
+
+
+def test_a_round_of_the_papers_policies_waits_as_seldom_as_is_counted_without_a_gpu():
+    for kind, name, most in (
+        ("legendre", "evidence", 0),
+        ("logistic", "ofu_ecolog", 0),
+        ("legendre", "alexp", 2),
+    ):
+        game = simulation(kind, name).to("cuda")
+        game.play(5)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                for _ in range(10):
+                    game.round()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        assert sum("called a synchronizing" in str(each.message) for each in caught) <= 10 * most
 
 
 def test_a_fault_on_the_gpu_is_an_error_and_leaves_the_device_working():

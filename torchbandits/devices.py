@@ -9,13 +9,12 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from torchbandits.problem import Problem
-
 Module = TypeVar("Module", bound=nn.Module)
 
-# Multiplications a round, below which launching a GPU's kernels takes longer than the CPU's work.
-# It is reckoned from about a hundred launches a round, and has not been measured on a GPU.
-SMALL_ROUND = 5e7
+# The multiplications that a CPU does while one operator is launched on a GPU: 10 µs at 50 billion a
+# second. The operators have been counted, but this has not been measured on a GPU.
+LAUNCH_WORK = 5e5
+LOOP_LAUNCHES = 17  # to draw the arms, pay the rewards and add up the regret
 CGROUP, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # Where a container states its limit, its use, and the part of that which is only cached files.
 CGROUP_VERSIONS = (
@@ -25,11 +24,11 @@ CGROUP_VERSIONS = (
 ALWAYS_FITS = 2**24  # bytes, for which asking takes longer than allocating
 
 
-def pick_device(name: object, problem: Problem | None = None) -> torch.device:
-    """`auto` takes the first GPU that works, unless the rounds of `problem` are small."""
+def pick_device(name: object, policy: nn.Module | None = None) -> torch.device:
+    """`auto` takes the first GPU that works, unless launching `policy`'s rounds takes longer."""
     name, gpus = str(name), torch.cuda.device_count() if torch.cuda.is_available() else 0
     if name == "auto":
-        name = "cuda" if gpus and (problem is None or _work(problem) >= SMALL_ROUND) else "cpu"
+        name = "cuda" if gpus and (policy is None or _outweighs_launches(policy)) else "cpu"
     if name in ("cpu", "cpu:0"):
         return torch.device("cpu")
     if name == "cuda" and gpus:
@@ -41,8 +40,15 @@ def pick_device(name: object, problem: Problem | None = None) -> torch.device:
     raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
 
 
-def _work(problem: Problem) -> int:
-    return problem.runs * problem.arms * int(problem.layout.widths.square().sum())
+def launches(policy: nn.Module) -> int:
+    """About how many operators a round takes on a GPU. Each part says its own in `launches`."""
+    return LOOP_LAUNCHES + sum(getattr(part, "launches", 0) for part in policy.modules())
+
+
+def _outweighs_launches(policy: Any) -> bool:
+    problem = getattr(policy, "problem", policy)
+    work = problem.runs * problem.arms * int(problem.layout.widths.square().sum())
+    return work >= LAUNCH_WORK * (launches(policy) if problem is not policy else 100)
 
 
 def require_memory(what: str, size: float, device: torch.device | str = "cpu") -> None:

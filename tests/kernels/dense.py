@@ -17,6 +17,12 @@ def assert_same_state(one, other):
     torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
+def learn_rows(model, *block):
+    """The errors and log likelihoods of learning each row in turn, `[2, rows, ...]`."""
+    rows = ([part if part is None else part[row] for part in block] for row in range(len(block[0])))
+    return torch.stack([torch.stack(model.learn(*row)) for row in rows], 1)
+
+
 class Dense:
     def __init__(self, dim, prior):
         self.precision, self.theta = np.eye(dim) / prior, np.zeros(dim)

@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import normalize
 
 from tests.estimators.lasso.reference import normal
-from tests.kernels.dense import DenseECOLog, DenseRidge, assert_near, assert_same_state
+from tests.kernels.dense import DenseECOLog, DenseRidge, assert_near, assert_same_state, learn_rows
 from torchbandits.estimators import ECOLog, Ridge
 from torchbandits.kernels import use_kernels
 
@@ -54,17 +54,12 @@ def samples(kind, shape, dtype, rows=16):
     return x.to(dtype), reward.to(dtype), arm, active
 
 
-def one_by_one(model, block):
-    rows = ([part if part is None else part[row] for part in block] for row in range(len(block[0])))
-    return torch.stack([torch.stack(model.learn(*row)) for row in rows], 1)
-
-
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("kind", ["ridge", "certified", "plain"])
 def test_learning_and_scoring_match_the_dense_reference(kind, shape, dtype, path):
     (batch, arms, dim, every_arm), model = shape, make(kind, shape, dtype)
     x, reward, arm, active = block = samples(kind, shape, dtype)
-    forecasts = one_by_one(model, block)
+    forecasts = learn_rows(model, *block)
     query = normal(*batch, 1 if arms else 19, dim, seed=4).to(dtype)
     means, spreads = model.belief.score(query)
     last = tuple(size - 1 for size in batch)
@@ -91,9 +86,9 @@ def test_learning_and_scoring_match_the_dense_reference(kind, shape, dtype, path
 def test_three_threads_give_the_bits_of_one(kind, shape, dtype, threads):
     single, whole = make(kind, shape, dtype), make(kind, shape, dtype)
     block = samples(kind, shape, dtype, rows=24)
-    expected = one_by_one(single, block)
+    expected = learn_rows(single, *block)
     threads(3)
-    assert torch.stack(whole.learn_block(*block)).equal(expected)
+    assert learn_rows(whole, *block).equal(expected)
     assert_same_state(whole, single)
 
 
@@ -103,9 +98,9 @@ def test_state_from_one_path_goes_on_along_the_other(kind, shape):
     block = samples(kind, shape, torch.float64)
     fused, plain = (make(kind, shape, torch.float64) for _ in range(2))
     for _ in range(2):
-        fused.learn_block(*block)
+        learn_rows(fused, *block)
         with use_kernels(False):
-            plain.learn_block(*block)
+            learn_rows(plain, *block)
         states = copy.deepcopy((fused.state_dict(), plain.state_dict()))
         plain.load_state_dict(states[0])
         fused.load_state_dict(states[1])
@@ -125,7 +120,7 @@ def test_state_from_one_path_goes_on_along_the_other(kind, shape):
 def test_where_picks_beliefs(where, arms, path):
     shape = (2, 3), arms, 5, False
     model = make("ridge", shape, torch.float32)
-    model.learn_block(*samples("ridge", shape, torch.float32, rows=4))
+    learn_rows(model, *samples("ridge", shape, torch.float32, rows=4))
     where = tuple(part if isinstance(part, slice) else torch.tensor(part) for part in where)
     x = normal(2, 3, 1 if arms else 4, 5).float()
     for part, whole in zip(model.belief.score(x[where], where), model.belief.score(x), strict=True):
@@ -176,7 +171,7 @@ def test_a_subclass_keeps_its_own_step():
             return super().step(x, 2 * reward, arm, active)
 
     model = Doubling(1)
-    model.learn_block(torch.ones(3, 1), torch.ones(3))
+    learn_rows(model, torch.ones(3, 1), torch.ones(3))
     assert model.theta.item() == pytest.approx(1.5)
 
 
@@ -192,7 +187,7 @@ def test_the_fused_step_holds_at_extreme_logits(bound):
     reward = (x[..., 0] > 0).double()
     options = {"memory": 0, "batch_shape": (40,), "dtype": torch.float64}
     fused, plain = ECOLog(2, bound, **options), ECOLog(2, bound, **options)
-    found = torch.stack(fused.learn_block(x, reward))
+    found = learn_rows(fused, x, reward)
     with use_kernels(False):
-        assert_near(found, torch.stack(plain.learn_block(x, reward)), torch.float32)
+        assert_near(found, learn_rows(plain, x, reward), torch.float32)
     assert_near(fused.radius(), plain.radius(), torch.float32)

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import torchbandits
+from tests.kernels.dense import learn_rows
 from torchbandits import kernels
 from torchbandits.estimators import Ridge
 from torchbandits.kernels import NOTICE, jit
@@ -127,7 +128,7 @@ def test_ranges_run_at_once_cover_all_and_pass_errors_on(threads):
 
 def estimate(_=None):
     model = Ridge(2, batch_shape=(50,))
-    model.learn_block(torch.ones(9, 50, 2), torch.ones(9, 50))
+    learn_rows(model, torch.ones(9, 50, 2), torch.ones(9, 50))
     return model.theta.tolist()
 
 

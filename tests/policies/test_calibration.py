@@ -30,7 +30,7 @@ def test_each_run_has_the_exact_posterior_of_the_prior_that_suits_it(arms):
         model.update(row.expand(2, -1), reward, arms and arm.expand(2))
     rows, paid = x[played == 0], rewards[played == 0]
     noise, unit = model.deviations()
-    spreads = unit * model.belief.spread(x[0].expand(2, 1, -1))
+    spreads = unit * model.belief.score(x[0].expand(2, 1, -1))[1]
     for run, prior in enumerate((10, 10 * NARROW)):
         covariance = (rows.T @ rows + torch.eye(dim).double() / prior).inverse()
         theta = model.theta[run, 0] if arms else model.theta[run]

@@ -60,17 +60,13 @@ class Gaussian(Stateful):
         return self._moments(x, where, spreads=False)[0]
 
     def score(self, x: Tensor, where: Where = ()) -> tuple[Tensor, Tensor]:
-        """`predict` and `spread` in one pass."""
+        """`predict` and the spread √(xᵀΣx), in one pass."""
         mean, spread = self._moments(x, where, spreads=True)
         return mean, spread
 
-    def spread(self, x: Tensor, where: Where = ()) -> Tensor:
-        """√(xᵀΣx), `[..., arms]`."""
-        return self.score(x, where)[1]
-
     def variance(self, x: Tensor, where: Where = ()) -> Tensor:
         """xᵀΣx, `[..., arms]`."""
-        return self.spread(x, where).square()
+        return self.score(x, where)[1].square()
 
     def fuses(self, *inputs: Tensor | None) -> bool:
         """Whether the kernels work on this belief and these tensors."""
@@ -277,7 +273,7 @@ class PerArmGaussian(Gaussian):
         return (self.prior_variance * inner(x, x) - whitened.square().sum(-1)).clamp_min_(0).sqrt_()
 
     def deviations(self, x: Tensor, draws: int, random: Randomness, where: Where = ()) -> Tensor:
-        spread = self.spread(x, where).unsqueeze(-2)  # arms are independent
+        spread = self.score(x, where)[1].unsqueeze(-2)  # arms are independent
         return spread * random.normal((*spread.shape[:-2], draws, spread.shape[-1]), spread)
 
     def project(self, x: Tensor, arm: Tensor | None = None) -> Projection:

@@ -155,14 +155,6 @@ class OnlineEstimator(Stateful, ABC):
         if self.discount < 1 and self.updates % self.dim == 0:
             self.belief.forget(max(self.discount**self.dim, 1e-6))
 
-    def learn_block(
-        self, x: Tensor, reward: Tensor, arm: Tensor | None = None, active: Tensor | None = None
-    ) -> Forecast:
-        """`learn` for each row in turn. All have a first axis of rows."""
-        parts = ([None] * len(x) if part is None else part for part in (x, reward, arm, active))
-        rows: list[Any] = list(zip(*parts, strict=True))
-        return Forecast(*map(torch.stack, zip(*(self.learn(*row) for row in rows), strict=True)))
-
     def fuses(self, *inputs: Tensor | None) -> bool:
         """Whether `learn` takes the kernel for these tensors."""
         return self._steps_by_kernel and self.belief.fuses(*inputs)

@@ -28,6 +28,8 @@ class Ridge(OnlineEstimator):
     hold weights.
     """
 
+    launches = 27  # to score and to learn; see `devices.launches`
+
     def __init__(
         self, dim: int, prior_variance: float = 1.0, noise: float = 1.0, **options: Any
     ) -> None:
@@ -73,6 +75,8 @@ class CalibratedRidge(TwoPriors, Ridge):
     The priors' losses are their squared errors. Rewards are taken to be clicks, or to have a
     click's deviation.
     """
+
+    launches = 80
 
     def __init__(
         self,

@@ -67,9 +67,8 @@ class Simulation(Stateful):
             _require_patient(policy)
             self.late = LateRewards(problem, delay, batch)
         steps = type(self).round, type(self).choose
-        self._has_plain_rounds = steps == (Simulation.round, Simulation.choose) and not (
-            self.slates or self.late
-        )
+        is_own = steps == (Simulation.round, Simulation.choose)
+        self._has_plain_rounds = is_own and not (self.slates or self.late)
         self.checks = DeferredChecks()
         self._checked: Offer | None = None
         self.register_buffer("regret", torch.zeros(problem.runs, dtype=torch.float64, device="cpu"))
@@ -108,9 +107,8 @@ class Simulation(Stateful):
 
     def diagnostics(self) -> dict[str, Tensor]:
         """The policy's figures, and the budget's."""
-        return self.policy.diagnostics() | (
-            {} if self.slates is None else self.slates.diagnostics()
-        )
+        spending = {} if self.slates is None else self.slates.diagnostics()
+        return self.policy.diagnostics() | spending
 
     @torch.no_grad()
     def play(self, rounds: int) -> Tensor:
@@ -173,7 +171,8 @@ class LateRewards(nn.Module):
             if self._copies == 2:  # so the arms are not fixed
                 needed = self.most_rounds * offer.columns.nbytes
                 require_memory(f"{self.most_rounds:,} waiting rounds", needed, self.index.device)
-            self._last = offer, _mapped(offer, torch.clone, offer.index)
+            available = None if offer.available is None else offer.available.clone()
+            self._last = offer, Offer(offer.columns.clone(), offer.index, available)
         return self._last[1]
 
     def after(self, plays: list[Play]) -> Iterator[Play]:
@@ -217,16 +216,9 @@ class LateRewards(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
-        distinct = {each.offer for each in self.waiting}
-        offers = {offer: _mapped(offer, fn, self.index) for offer in distinct}
-        moved = (Waiting(t, offers[o], fn(arm), fn(reward)) for t, o, arm, reward in self.waiting)
-        self.waiting, self._last, self._copies = deque(moved), None, 0
+        self.restore({key: fn(tensor) for key, tensor in self.stored().items()})
+        self._last, self._copies = None, 0
         return self
-
-
-def _mapped(offer: Offer, change: Callable[[Tensor], Tensor], index: Tensor) -> Offer:
-    available = None if offer.available is None else change(offer.available)
-    return Offer(change(offer.columns), index, available)
 
 
 def _require_patient(policy: Policy) -> None:

@@ -213,6 +213,7 @@ def test_every_tensor_is_made_on_the_device_of_the_data(case, loss):
     torch.testing.assert_close(fit.coef, expected.coef)
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @every_solver
 @every_loss

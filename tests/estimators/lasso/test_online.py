@@ -8,7 +8,9 @@ from tests.estimators.lasso import reference
 from tests.estimators.lasso.reference import normal
 from torchbandits.estimators import OnlineGroupLasso
 from torchbandits.estimators.lasso import ConvergenceWarning, confidence_figures
-from torchbandits.features.maps.bases import legendre_subsets
+from torchbandits.estimators.lasso.newton import GramSystem, minimise
+from torchbandits.estimators.lasso.task import Goal, Groups
+from torchbandits.features.maps.bases import LegendreMap, legendre_subsets
 from torchbandits.problem import Layout
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -123,6 +125,7 @@ def test_every_tensor_is_made_on_the_device_of_the_module(form, loss):
     assert all(value.is_cpu for value in [*lasso.state_dict().values(), *figures.values()])
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @every_form
 @every_loss
@@ -148,6 +151,21 @@ def test_a_map_that_has_been_all_zeros_may_have_a_weight_of_zero(form):
     play(lasso, (columns, rewards, played)).refit(PENALTY, lasso.mean_squares().sqrt())
     assert not lasso.norms[:, -1].any()
     assert lasso.coef.isfinite().all()
+
+
+def test_newton_steps_need_float64_for_the_default_tolerance():
+    layout, points = legendre_subsets(6, 2), normal(8, 12, 1).tanh() / 50 + 0.5
+    x = LegendreMap(range(7))(points.flatten(0, 1)).view(8, 12, 7)  # a bandit repeats its arms
+    joined = torch.cat([x, x[..., 2:3] - x[..., 5:6] + 0.01 * normal(8, 12, 1, seed=1)], -1)
+    met = []
+    for moments in joined.mT @ joined, (joined.mT @ joined).float():
+        groups = Groups.of(layout.index, 7)
+        vars(groups)["membership"] = groups.membership.to(moments)
+        thresholds = moments.new_full((8, layout.models), 1e-3)
+        goal = Goal(thresholds, 1e-6 * moments[:, -1, -1], max_steps=60)
+        end = minimise(GramSystem(moments, groups), goal, 0 * thresholds)
+        met.append(bool((end.gap <= goal.tolerance).all()))
+    assert met == [True, False]
 
 
 @pytest.mark.parametrize("form", ["shared columns", "many shared columns", "per arm"])

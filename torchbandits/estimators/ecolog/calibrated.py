@@ -79,6 +79,8 @@ class WeightedECOLog(OnlineEstimator):
     form the step is taken in θ and the level b together, and their covariance is dropped.
     """
 
+    launches = 110  # to score and to learn; see `devices.launches`
+
     def __init__(
         self, dim: int, prior_variance: float, level_variance: float, **options: Any
     ) -> None:

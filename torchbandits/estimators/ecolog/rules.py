@@ -46,6 +46,8 @@ class Sample(NamedTuple):
 class PlainRule(Stateful):
     """The talk's step. W is then a Laplace approximation, which certifies nothing."""
 
+    launches = 75  # of the estimator, to score and to learn; see `devices.launches`
+
     def advance(self, belief: Gaussian, sample: Sample) -> None:
         along = sample.along
         step = -implicit_gradient(along.mean, along.variance, sample.reward)
@@ -130,6 +132,7 @@ class CertifiedRule(PlainRule):
     feature vectors are rebuilt on the narrower set, at growing intervals.
     """
 
+    launches = 122
     precise = ("squared_radius",)
     squared_radius: Tensor
     origin: Tensor
@@ -276,6 +279,7 @@ class PaperRule(PlainRule):
     step on the losses of all stored samples.
     """
 
+    launches = 500
     precise = ("excess", "samples")
     excess: Tensor  # ΣΔ
     samples: Tensor

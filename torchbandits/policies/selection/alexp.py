@@ -142,6 +142,8 @@ class ALEXP(Selector):
             penalty = filled(penalty, Decay(defaults.per_arm_penalty, 0.5))
         memory = None if discount == 1 else math.ceil(defaults.window / (1 - discount))
         self.model = LassoModel(problem, penalty, support_ridge, memory)
+        # Besides the agents' operators; see `devices.launches`. Rare refits cost little on average.
+        self.launches = 80 + 350 * (refit_growth == 1)
         self.scored = self.fitted = 0  # the rewards that have been credited, and fitted
         self.register_buffer("gains", self.per_agent(0.0))
         bias = self.unvisited.new_zeros(problem.runs)
@@ -246,9 +248,8 @@ class ALEXP(Selector):
         """
         self.scored = scored
         if self.discount < 1:
-            lag = math.log(self.gains.shape[1] / (1 - self.discount)) / max(
-                self._step_size(), 1e-30
-            )
+            odds = self.gains.shape[1] / (1 - self.discount)
+            lag = math.log(odds) / max(self._step_size(), 1e-30)
             self.gains.mul_(self.discount).clamp_min_(self.gains.amax(-1, keepdim=True) - lag)
 
     def _estimates(self, offer: Offer) -> Tensor:
@@ -332,11 +333,11 @@ class Shortfall(Stateful):
     ) -> Tensor:
         """The raised rewards, `[runs, arms]`. Clicks are raised as logits, so they stay below 1."""
         scores = model.scores(offer).contiguous()
-        squares = torch.zeros_like(scores)
+        squares = torch.full_like(scores, 1e-30)  # a CPU takes the root of 0 slowly
         parts = (agents, offer), (joint.agents, joint.view(offer))
         for part, shares in zip(parts, self._posterior(), strict=True):
             self._add_squares(squares, model, scores, *part, shares.to(scores.dtype))
-        return model.link(scores.add(squares.sqrt_(), alpha=self.defaults.overshoot))
+        return model.lasso.link(scores.add_(squares.sqrt_(), alpha=self.defaults.overshoot))
 
     def _add_squares(
         self,
@@ -370,7 +371,7 @@ class Shortfall(Stateful):
     def _posterior(self) -> tuple[Tensor, Tensor]:
         """The w of the agents, `[runs, agents]`, and of the joint agent; 0 where negligible."""
         sums = self.log_likelihoods
-        best, places = sums.topk(min(self.defaults.most_heard, sums.shape[1]))
+        best, places = sums.topk(min(self.defaults.most_heard, sums.shape[1]), sorted=False)
         shares = torch.cat([best, self.joint_log_likelihood], 1).softmax(-1)
         shares *= shares > self.defaults.negligible
         return torch.zeros_like(sums).scatter_(1, places, shares[:, :-1]), shares[:, -1:]

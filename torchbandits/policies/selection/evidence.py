@@ -34,6 +34,7 @@ class Evidence(Selector):
     """
 
     tensors_only = True
+    launches = 20  # besides the agents'; see `devices.launches`
     precise = ("losses", "counted")
     losses: Tensor  # summed squared errors or negative log likelihoods, `[runs, agents]`
     counted: Tensor  # how many rewards the sums hold, after discounting

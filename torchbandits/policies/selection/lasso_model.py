@@ -133,22 +133,19 @@ class LassoModel(nn.Module):
 
     def predict(self, offer: Offer) -> Tensor:
         """Each arm's expected reward, `[runs, arms]`."""
-        return self.link(self.scores(offer))
+        return self.lasso.link(self.scores(offer))
 
     def scores(self, offer: Offer) -> Tensor:
-        """`predict` before `link`: logits under the logistic loss, and else rewards."""
+        """`predict` before the link: logits under the logistic loss, and else rewards."""
         coef = self.lasso.coef if self.refitted is None else self.refitted
         return self.lasso.scores(offer.columns, coef)
-
-    def link(self, scores: Tensor) -> Tensor:
-        return self.lasso.link(scores)
 
     def scores_as(self, estimator: OnlineEstimator) -> bool:
         """Whether its scores are known to be in the units of `scores`."""
         return isinstance(estimator, ECOLog if self.lasso.loss == "logistic" else Ridge)
 
     def score_of(self, rewards: Tensor) -> Tensor:
-        """The inverse of `link`."""
+        """The inverse of the link."""
         return rewards.logit(LEAST_RATE) if self.lasso.loss == "logistic" else rewards
 
     def rounds(self) -> Iterator[Round]:
