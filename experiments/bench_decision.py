@@ -19,6 +19,7 @@ from use_defaults import Rows, decide
 
 from torchbandits import Bandit
 from torchbandits.environments import Digits
+from torchbandits.estimators.trackers import COUNT, Trackers
 
 DECISIONS = 64  # for each timed call
 EARLY, LATE = 300, 5_000
@@ -50,17 +51,57 @@ def in_turns(players: list[Callable[[int], None]], arguments: argparse.Namespace
     return [statistics.median(each) for each in zip(*turns, strict=True)]
 
 
+def state_in_use(bandit: Bandit) -> tuple[float, float, float]:
+    """How many numbers of the agents' state go into the scores, into a choice, and into a reward.
+
+    Agents of no weight score nothing, and only the leading ones give a spread.
+    """
+    policy, scores, spreads, taught = bandit.policy, 0.0, 0.0, 0.0
+    for block, part in policy.agents.each_block():
+        scoring, leading = policy.mixture.shares[0, part] > 0, policy.mixture.leads[0, part] > 0
+        models, width = block.columns.shape
+        if isinstance(block, Trackers):
+            numbers = 3 * COUNT * (width + 1) * block.intercepts.shape[2]
+            scores += numbers * scoring.view(models, COUNT).any(1).sum().item()
+            taught += numbers * models
+            continue
+        for model, agents in enumerate(block.parts):
+            sizes, has_rows = block.sizes[0, :, model], block.budget > 0
+            sizes = sizes if has_rows else sizes + width + 1
+            rows = sizes.sum().item() * width * has_rows
+            triangles, leaders = (
+                (sizes * (sizes + 1) / 2).sum().item(),
+                leading[agents].sum().item(),
+            )
+            scores += (rows + sizes.sum().item()) * scoring[agents].any().item()
+            spreads += triangles * (leaders + has_rows) * (leaders > 0)
+            taught += rows + triangles * (agents.stop - agents.start + has_rows)
+    return scores, scores + spreads, taught / len(bandit.arms)
+
+
+def decision_limit(bandit: Bandit, arguments: argparse.Namespace) -> float:
+    """The seconds to read what a choice and a reward need, once, from the processor's cache."""
+    state = np.ones(int(sum(state_in_use(bandit)[1:])), np.float32)
+    reads = timing.measure(lambda: [state @ state for _ in range(DECISIONS)], clock=arguments.clock)
+    return reads.seconds / DECISIONS
+
+
+def beside_limit(seconds: float, limit: float) -> str:
+    return f"{timing.duration(limit)} ({limit / seconds:.0%})"
+
+
 def speed_column(x: torch.Tensor, labels: torch.Tensor, arguments: argparse.Namespace) -> list[str]:
     arms, pairs = int(labels.max()) + 1, list(zip(x.numpy(), labels.tolist(), strict=True))
-    players: list[Callable[[int], None]] = []
-    for start in EARLY, LATE:  # a decision costs more until each arm has many rewards
-        players.append(partial(decide, one_map(arms, arguments.device), itertools.cycle(pairs)))
-        players[-1](start)
+    bandits = [one_map(arms, arguments.device) for _ in range(2)]
+    players = [partial(decide, bandit, itertools.cycle(pairs)) for bandit in bandits]
+    for play, start in zip(players, (EARLY, LATE), strict=True):
+        play(start)  # a decision costs more until each arm has many rewards
     for make in installed_peers().values():
         players.append(partial(peer_decides, make(arms, x.shape[1], 0), itertools.cycle(pairs)))
     early, late, *peers = in_turns(players, arguments)
     cells = [f"{timing.duration(t)} ({t / early:.2f}×, {t / late:.2f}×)" for t in peers]
-    return [timing.duration(early), timing.duration(late), *cells]
+    limits = map(beside_limit, (early, late), (decision_limit(b, arguments) for b in bandits))
+    return [timing.duration(early), timing.duration(late), *cells, *limits]
 
 
 def installed_peers() -> dict[str, Callable[..., Peer]]:
@@ -75,27 +116,39 @@ def speed(arguments: argparse.Namespace) -> str:
         embedded, labels = banking.columns[banking.slots[0]], banking.labels[banking.order[0]]
         columns["BANKING77, embedded"] = speed_column(embedded[:, :384], labels, arguments)
     names = [*(f"`Bandit`, from decision {start:,}" for start in (EARLY, LATE)), *installed_peers()]
+    names += [f"Limit, from decision {start:,}" for start in (EARLY, LATE)]
     return timing.markdown_table(["", *columns], zip(names, *columns.values(), strict=True))
 
 
 def defaults(arguments: argparse.Namespace) -> str:
-    """With the default maps, on digits."""
-
-    def seconds(work: Callable[[], object]) -> float:
-        return timing.measure(work, 3, warmups=0, clock=arguments.clock).seconds
-
+    """With the default maps, on digits. The limit of many rows is a product for each number."""
+    measure = partial(timing.measure, repeats=3, warmups=0, clock=arguments.clock)
     bandit, rows = Bandit(range(10)), itertools.cycle(use_defaults.digits())
     decide(bandit, rows, EARLY)
     log = use_defaults.uniform_log(LOG_ROWS)
     contexts = np.array([context for context, *_ in log[:PREDICTED]])
+
+    def warmed() -> Bandit:
+        fresh = Bandit(range(10))
+        fresh.warm_start(log)
+        return fresh
+
+    product = 2 / timing.matmul_gigaflops(torch.float32, clock=arguments.clock) / 1e9  # seconds
+    decision = measure(lambda: decide(bandit, rows, 500)).seconds / 500
+    predict, warm_start = measure(lambda: bandit.predict(contexts)), measure(warmed)
     found = {
-        "a decision and its reward": seconds(lambda: decide(bandit, rows, 500)) / 500,
-        f"`predict` on {PREDICTED:,} rows": seconds(lambda: bandit.predict(contexts)),
-        f"`warm_start` on {LOG_ROWS:,} rows": seconds(lambda: Bandit(range(10)).warm_start(log)),
+        "a decision and its reward": (decision, decision_limit(bandit, arguments)),
+        f"`predict` on {PREDICTED:,} rows": (
+            predict.seconds,
+            PREDICTED * state_in_use(bandit)[0] * product,
+        ),
+        f"`warm_start` on {LOG_ROWS:,} rows": (
+            warm_start.seconds,
+            LOG_ROWS * state_in_use(warm_start.result)[2] * product,
+        ),
     }
-    return timing.markdown_table(
-        ["Work", "Time"], [[k, timing.duration(t)] for k, t in found.items()]
-    )
+    cells = [[name, timing.duration(pair[0]), beside_limit(*pair)] for name, pair in found.items()]
+    return timing.markdown_table(["Work", "Time", "Limit"], cells)
 
 
 def mixed_widths(arguments: argparse.Namespace) -> str:
@@ -104,7 +157,7 @@ def mixed_widths(arguments: argparse.Namespace) -> str:
     wide = {"wide": nn.Sequential(nn.Linear(64, 1024), nn.ReLU())}
     narrow = {f"narrow {number}": nn.Linear(64, 8) for number in range(20)}
     rows = []
-    for policy in "stacking", "evidence":
+    for policy in ("stacking",):
         bandits = [Bandit(range(10), maps, policy=policy) for maps in (wide, wide | narrow)]
         players = [
             partial(decide, each, itertools.cycle(use_defaults.digits())) for each in bandits
