@@ -35,6 +35,7 @@ class TextFile:
         self.path, self.name, self.encoding, self.skip_rows = path, path.name, encoding, skip_rows
         self.head: list[str] = []
         self.count, self.last, self.has_quotes = 0, "", False  # of the lines
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * limits.MAX_LINE_CHARACTERS))
         try:
             self._survey()
         except (UnicodeError, LookupError):
@@ -107,7 +108,6 @@ def separator_of(file: TextFile, given: str | None) -> str:
 
 def read_delimited(file: TextFile, separator: str, has_header: bool) -> pd.DataFrame:
     """Strings, in all rows from the header on."""
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * limits.MAX_LINE_CHARACTERS))
     quoting = _quoting(file, separator) if file.has_quotes else csv.QUOTE_NONE
     dialect: dict[str, Any] = {"skipinitialspace": True, "quoting": quoting}
     lines = (line.strip(" \n") + "\n" for line in file.head)
@@ -240,7 +240,6 @@ def require_small(rows: int, columns: int, name: str) -> None:
 
 def _splits_evenly(lines: list[str], separator: str) -> bool:
     """Into as many cells in each row, and more than one. The last row may have been cut."""
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * limits.MAX_LINE_CHARACTERS))
     widths = [len(row) for row in csv.reader(lines, delimiter=separator) if row]
     return len(widths) > 2 and len(set(widths[:-1])) == 1 and widths[0] > 1
 

@@ -284,12 +284,13 @@ class LogReader:
                 raise ValueError("a log of slates needs the column of positions: set `slot`")
             return {}
         slot = self._numbers("slot", 0, MAX_ROWS, "a position, as 0, 1 or 2")
-        slot = slot.long() if self.own else slot.unique(return_inverse=True)[1]
+        is_ours = self.own and self.roles["slot"] == "slot"  # a user may have added another column
+        slot = slot.long() if is_ours else slot.unique(return_inverse=True)[1]
         if "slate" not in self.roles:
             if kind == "conditional":
                 raise ValueError("conditional propensities need the column that names the `slate`")
             return {"slot": slot, "propensity_kind": "marginal"}
-        if kind is None and not self.own:
+        if kind is None and not is_ours:
             raise ValueError(
                 "set `propensity_kind=conditional` if a propensity is the arm's chance given the "
                 "slots above it, or `propensity_kind=marginal` if it is its chance in that position"
@@ -389,7 +390,7 @@ def _offers(
 
 def _offer(cell: Any, row: object, exact: bool) -> list[str]:
     """Empty where any arm may have been on offer. A bandit logs a large offer as its size."""
-    if exact:
+    if exact and not isinstance(cell, str):
         return [str(name) for name in cell] if isinstance(cell, tuple) else []
     try:
         names = json.loads(cell.strip() or "[]") if isinstance(cell, str) else cell

@@ -116,7 +116,7 @@ def _array_form(form: str) -> tuple[np.dtype, tuple[int, ...], dict[str, None]]:
     """The dtype, the shape and the columns of a form such as "float32 2x3"."""
     found = re.fullmatch(rf"({'|'.join(DTYPES)}) ([1-9][0-9]{{0,8}}(x[1-9][0-9]{{0,8}})*)", form)
     if not found or math.prod(shape := tuple(map(int, found[2].split("x")))) > limits.MAX_COLUMNS:
-        raise ValueError(f"{form!r:.40} is not a form of context that has columns")
+        raise ValueError(f"{form!r:.40} is not a form of context")
     return np.dtype(found[1]), shape, entry_columns(shape)
 
 

@@ -4,11 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torchbandits import kernels
 from torchbandits.environments.base import Environment
 from torchbandits.estimators import ECOLog
 from torchbandits.evaluation.loop import Simulation
@@ -40,17 +38,8 @@ class CoverageProbe(Stateful):
 
     def observe(self) -> None:
         """Call after every round, or after `Simulation.advance` was given `held`."""
-        estimator = self._watched[0]
-        if not estimator.certified:
-            return
-        truth, belief = self._truth(), estimator.belief
-        if truth.shape == belief.mean.shape and belief.fuses(truth, self.held):
-            views, squares = belief.views, estimator.squared_radius()
-            radii = np.asarray(squares, np.float64).reshape(len(truth))
-            arrays = views.mean[:, 0], views.factor[:, 0], radii, kernels.array(truth)[:, 0]
-            kernels.coverage.clear_misses(*arrays, self.held.numpy())
-        else:
-            self.held.logical_and_(estimator.covers(truth)[:, 0])
+        if (estimator := self._watched[0]).certified:
+            self.held.logical_and_(estimator.covers(self._truth())[:, 0])
 
     @property
     def covered(self) -> float | None:
