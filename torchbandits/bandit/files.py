@@ -47,7 +47,7 @@ def to_bytes(contents: Contents) -> bytes:
     """The record is a tensor of bytes, since safetensors limits the size of its metadata."""
     record, codec, tensors = contents
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    tensors |= {"record": as_tensor(json.dumps(record).encode()), "contexts": as_tensor(codec.blob)}
+    tensors |= {"record": _tensor(json.dumps(record).encode()), "contexts": _tensor(codec.blob)}
     tensors[CHECKSUM] = torch.tensor(_checksum(tensors), device="cpu")
     return save(tensors, {MARKER: str(FORMAT)})
 
@@ -81,6 +81,6 @@ def _checksum(tensors: Tensors) -> int:
     return checksum
 
 
-def as_tensor(data: bytes | bytearray) -> Tensor:
+def _tensor(data: bytes | bytearray) -> Tensor:
     """A `bytearray`, which may hold a whole catalogue, is not copied."""
     return torch.from_numpy(np.require(np.frombuffer(data, np.uint8), requirements="W"))

@@ -1,7 +1,5 @@
 """All of a bandit's state as named fields and tensors, and back. `docs/formats.md` lists them."""
 
-import json
-import zlib
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -13,7 +11,7 @@ from torch import Tensor
 
 from torchbandits.bandit.arms import Arms
 from torchbandits.bandit.catalogue.catalogue import Catalogue, Shortlist
-from torchbandits.bandit.files import Contents, as_tensor, to_bytes
+from torchbandits.bandit.files import Contents, to_bytes
 from torchbandits.bandit.learner import EveryArm, Learner, Source
 from torchbandits.bandit.maps import Maps
 from torchbandits.bandit.model import Example, Features, History, Model
@@ -31,7 +29,30 @@ TOLERANCE = 0.01  # of the probes' length, which leaves room for another device'
 Record = dict[str, Any]
 
 
-def pack(learner: Learner, with_tickets: bool = True) -> Contents:
+def pack(learner: Learner) -> Contents:
+    record, codec, tensors = _pack_state(learner)
+    tickets, offers = learner.pending.tickets(), dict[Any, int]()  # most tickets share one offer
+    record["tickets"] = [
+        {"id": each.id, "time": each.time, "serial": each.serial}
+        | each.record(codec)
+        | {"offered": offers.setdefault(each.offered, len(offers))}
+        for each in tickets
+    ]
+    # Maps round otherwise in a batch, so these could not be computed again to the last bit.
+    stamp = None if learner.settings.shortlist else learner.source.model.features.stamp
+    if kept := [ticket for ticket in tickets if ticket.kept and ticket.kept[0] is stamp]:
+        tensors["kept"] = torch.from_numpy(np.array([ticket.kept[1] for ticket in kept]))
+    return Contents(record | {"offers": list(offers), "kept": [t.id for t in kept]}, codec, tensors)
+
+
+def snapshot(learner: Learner) -> bytes:
+    """For a store, whose journal holds the tickets. It has only their `serials`, by id."""
+    record, codec, tensors = _pack_state(learner)
+    record["serials"] = {ticket.id: ticket.serial for ticket in learner.pending.tickets()}
+    return to_bytes(Contents(record | {"offers": [], "tickets": [], "kept": []}, codec, tensors))
+
+
+def _pack_state(learner: Learner) -> Contents:
     source, model, codec = learner.source, learner.source.model, ContextCodec()
     maps, is_catalogue = model.features.maps, isinstance(learner.source, Catalogue)
     model.watch.check()
@@ -54,34 +75,7 @@ def pack(learner: Learner, with_tickets: bool = True) -> Contents:
         "model": learned,
         "pending": learner.pending.record(),
     }
-    tickets, tensors["random"] = learner.pending.tickets(), learner.random.get_state()
-    if not with_tickets:
-        serials = json.dumps({ticket.id: ticket.serial for ticket in tickets})
-        tensors["serials"] = as_tensor(zlib.compress(serials.encode(), 1))
-        return Contents(record | {"offers": [], "tickets": [], "kept": []}, codec, tensors)
-    offers: dict[Any, int] = {}  # most tickets share one
-    record["tickets"] = [
-        {"id": each.id, "time": each.time, "serial": each.serial}
-        | each.record(codec)
-        | {"offered": offers.setdefault(each.offered, len(offers))}
-        for each in tickets
-    ]
-    # Maps round otherwise in a batch, so these could not be computed again to the last bit.
-    kept = [t for t in tickets if t.kept and t.kept[0] is model.features.stamp and not is_catalogue]
-    if kept:
-        tensors["kept"] = torch.from_numpy(np.array([ticket.kept[1] for ticket in kept]))
-    return Contents(record | {"offers": list(offers), "kept": [t.id for t in kept]}, codec, tensors)
-
-
-def snapshot(learner: Learner) -> bytes:
-    """For a store, whose journal holds the tickets."""
-    return to_bytes(pack(learner, with_tickets=False))
-
-
-def serials_in(contents: Contents) -> dict[str, int]:
-    """Those of a snapshot's tickets, by id."""
-    packed = contents.tensors.get("serials")
-    return {} if packed is None else json.loads(zlib.decompress(packed.numpy().tobytes()))
+    return Contents(record, codec, tensors | {"random": learner.random.get_state()})
 
 
 def unpack(
