@@ -387,8 +387,8 @@ def test_exclusive_finds_many_arms_sooner():
     x = torch.eye(48)[labels] + 0.1 * torch.randn(1500, 48, generator=generator)
     mistakes = []
     for exclusive in False, True:
-        environment = Labelled(x, labels, features=kernel_maps(), exclusive=exclusive)
-        mistakes.append(Simulation(Stacking(environment.problem), environment).play(1500))
+        environment = Labelled(x, labels, features=kernel_maps(), exclusive=exclusive, runs=3)
+        mistakes.append(Simulation(Stacking(environment.problem), environment).play(1500).mean())
     assert mistakes[1] < 0.9 * mistakes[0]
 
 
@@ -442,3 +442,15 @@ def test_free_slots_for_categories_are_folded_and_a_late_category_is_still_learn
     bandit.save(tmp_path / "bandit")
     loaded = Bandit.load(tmp_path / "bandit")
     assert loaded.choose(rows[-3]).scores == bandit.choose(rows[-3]).scores
+
+
+def test_a_best_arm_that_starts_unluckily_is_not_given_up():
+    arms = np.repeat([0, 1, 2, 1], [60, 60, 55, 1000])
+    first_clicks = (np.arange(len(arms)) % 20 == 19) & (arms < 2)  # none for the best arm
+    shares = []
+    for random in map(np.random.default_rng, range(5)):
+        run = solo(3, "binary")
+        run.update_block(np.zeros((len(arms), 1, 1), np.float32), arms, first_clicks.astype(float))
+        rewards = random.random((3000, 3)) < [0.03, 0.05, 0.1]
+        shares.append(in_batches(run, np.zeros((3000, 1)), rewards, 10)[-500:, 2].mean())
+    assert min(shares) > 0.5

@@ -56,7 +56,7 @@ class Tracking:
         (80, 1000, 0, 0.01, 6e-4, 0.1),
     )
     youth: float = 1.0  # the prior variance of u
-    imagined_arms: float = 1.0  # that bear out a slope's first prior
+    imagined_arms: float = 0.4  # that bear out a slope's first prior
 
 
 class Trackers(Stacked):

@@ -218,7 +218,9 @@ def _sum_rows(matrix: ndarray, x: ndarray, size: int, shape: int, out: ndarray) 
             sums = _added(sums, matrix, starts, x, at, LANES, shape)
             if shape == TRIANGLE and row + AHEAD < size:
                 _prefetch_four(matrix, a + AHEAD * length + at, length)
-            elif shape != TRIANGLE and row + 4 < size:  # the next four rows, in the order in which they lie
+            elif (
+                shape != TRIANGLE and row + 4 < size
+            ):  # the next four rows, in the order in which they lie
                 _prefetch_four(matrix, a + 4 * (length + at), LANES)
         if used > whole:
             sums = _added(sums, matrix, starts, x, whole, length & (LANES - 1), shape)

@@ -211,7 +211,7 @@ def _choose(
     tally, c = held.tally, held.tuning
     arms, noise, of_arms = len(sums), tally.noise[run], purpose != ITEMS
     values, variances, spreads = out[0], out[1], out[2]
-    lack, all_shares, widest = 1.0, 0.0, 0.0
+    lack, all_shares, widest, mean_plays = 1.0, 0.0, 0.0, 1.0
     for arm in range(arms):
         variance = sums[arm, 2] + c.disagreement * max(sums[arm, 1] - sums[arm, 0] ** 2, 0.0)
         if of_arms and c.imagined_rewards:
@@ -219,16 +219,17 @@ def _choose(
             variance *= max(usual / (tally.pulls[run, arm] + c.imagined_rewards), 1.0)
             waited = tally.pulls[run, arm] / c.unvaried_plays
             variance *= 1 + c.unvaried / (1 + tally.wins[run, arm] ** 2 + waited**2)
-        youth = tally.youth[run, arm] if of_arms else 0.0
+        mean_plays += tally.pulls[run, arm] / arms if of_arms else 0.0
         variances[arm] = variance
-        spreads[arm] = math.sqrt(variance + TINY) * (1 + c.youth_bonus * youth)
+        spreads[arm] = math.sqrt(variance + TINY)
         lack -= sums[arm, 0]
         all_shares += variance + c.least_variance
         widest = max(widest, spreads[arm])
     trust, best = tally.trust[run] * of_arms, -np.inf
     bonus = c.exclusive_bonus * min(max(lack + c.settled, c.least_settled), 1.0)
     for arm in range(arms):
-        value = sums[arm, 0] + (1 - trust) * c.bonus * spreads[arm]
+        neglect = math.log(1 + mean_plays / (1 + tally.pulls[run, arm])) if of_arms else 1.0
+        value = sums[arm, 0] + (1 - trust) * c.bonus * neglect * spreads[arm]
         if trust:
             wins = 1 + tally.wins[run, arm]
             patience = min(c.patience * arms * wins / (1 + tally.pulls[run, arm]), 1.0)

@@ -45,7 +45,7 @@ class Stacking(Policy):
     arm; None takes fewer for more arms. It carries no regret theorem.
     """
 
-    launches = 458  # operators that a round launches on a GPU, for `device=auto`
+    launches = 461  # operators that a round launches on a GPU, for `device=auto`
     is_compiled = False
 
     def __init__(self, problem: Problem, optimism: float = 1.0, budget: int | None = None) -> None:

@@ -39,11 +39,10 @@ class Tuning:
     unvaried: float = 10.0  # more variance, for an arm whose real rewards have all been alike
     unvaried_plays: float = 15.0  # after which half of that is left
     # The choice.
-    bonus: float = 0.5  # spreads
-    width: float = 0.16  # spreads
-    disagreement: float = 0.12  # the share of the agents' variance that counts toward a spread
+    bonus: float = 0.5  # spreads, times a factor that grows while an arm is neglected
+    width: float = 0.1  # spreads
+    disagreement: float = 0.3  # the share of the agents' variance that counts toward a spread
     least_chance: float = 1e-7
-    youth_bonus: float = 1.0  # more spread for an arm that has just come
     youth_span: float = 8000.0  # rewards
     hazard: float = 1e-5  # that some arm's mean rises, for each reward
     rise: float = 0.3  # its size, in deviations of the noise
@@ -54,7 +53,7 @@ class Tuning:
     # Where exactly one arm is right.
     sharing: float = 1.0  # of what the means lack of 1
     least_variance: float = 1e-5  # by which that is shared
-    exclusive_bonus: float = 1.0  # in place of `bonus`, times what is lacking plus the next
+    exclusive_bonus: float = 0.8  # in place of `bonus`, times what is lacking plus the next
     settled: float = 0.5
     least_settled: float = 0.3
     exclusive_width: float = 0.02  # in place of `width`
@@ -214,11 +213,14 @@ def choose(tally: Tally, sums: Tensor, available: Tensor | None, of_arms: bool =
 def probabilities(
     tally: Tally, sums: Tensor, available: Tensor | None, of_arms: bool = True
 ) -> Tensor:
-    """With u_a = mean + bonus·spread, T(z) = (1 + z²/4)⁻² and g_a = max u − u_a, in proportion to
+    """With n_a = 1 + pulls_a, an arm's value is u_a = mean + bonus·ln(1 + mean n / n_a)·spread.
+
+    With T(z) = (1 + z²/4)⁻² and g_a = max u − u_a, its chance is in proportion to
 
         T(g_a / (width·spread_a)) + rise_plays·risen_a·T(g_a / (rise_width·noise)) + least_chance.
 
-    Unless they are `of_arms`, the sums are of items that the tally knows nothing of.
+    Unless they are `of_arms`, the sums are of items that the tally knows nothing of, and the
+    logarithm is left out.
     """
     tuning, (means, squares, own, _), noise = tally.tuning, sums, tally.noise[:, None] + TINY
     variances = own.add(squares.addcmul(means, means, value=-1).relu(), alpha=tuning.disagreement)
@@ -230,10 +232,9 @@ def probabilities(
             tally.pulls, tally.pulls, value=tuning.unvaried_plays**-2
         )
         variances = variances.addcdiv(variances, 1 + known, value=tuning.unvaried)
-    spreads = (variances + TINY).sqrt()
-    if of_arms:
-        spreads = spreads.addcmul(spreads, tally.youth, value=tuning.youth_bonus)
-    values, widths = means.add(spreads, alpha=tuning.bonus), tuning.width * spreads
+    spreads, plays = (variances + TINY).sqrt(), 1 + tally.pulls
+    neglect = (plays.mean(-1, keepdim=True) / plays).log1p() if of_arms else plays.new_ones(())
+    values, widths = means.addcmul(neglect, spreads, value=tuning.bonus), tuning.width * spreads
     if of_arms and tally.may_be_exclusive:
         trust = tally.trust[:, None]
         values = values.lerp(_exclusive_values(tally, means, variances, spreads), trust)
