@@ -48,7 +48,7 @@ test-postgres: install
 # Holds every policy and Bandit on a GPU to the CPU's results, and prints the speed table.
 test-gpu: install
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'this needs a GPU'"
-	$(BIN)/pytest tests/test_gpu.py
+	$(BIN)/pytest -m gpu
 	$(BIN)/python experiments/bench_rounds.py --only beside_cpu --device cuda
 
 # Needs Chromium on the PATH.

@@ -151,3 +151,10 @@ def as_options(node):
 def test_a_policy_has_the_defaults_of_its_config(policy):
     options = as_options(config(CONF / f"{policy}.yaml"))
     assert behaviour(policy, options=options) == behaviour(policy)
+
+
+def test_a_map_cannot_take_the_name_of_a_learned_maps_inputs():
+    with pytest.raises(ValueError, match="needs another name"):
+        Bandit([0, 1], {"the shop's inputs": nn.Identity()})
+    with pytest.raises(ValueError, match="needs another name"):
+        Bandit([0, 1]).add_map("the shop's inputs", nn.Identity())

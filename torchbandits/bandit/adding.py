@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from torchbandits.bandit.model import Model
 from torchbandits.features.bank import flatten
-from torchbandits.features.maps.learned import LearnedMap, input_maps
+from torchbandits.features.maps.learned import LearnedMap, input_maps, require_own_name
 from torchbandits.policies.learned import WithLearnedMaps
 
 
@@ -16,6 +16,7 @@ class NewMap:
     """
 
     def __init__(self, host: Model, name: str, module: Any) -> None:
+        require_own_name(name)
         self.host, self.name, self.module = host, name, module
         self.modules = {} if isinstance(module, LearnedMap) else flatten({name: module})
         if taken := set(self.modules or [name]).intersection(host.features.map_names):

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from torchbandits.bandit.arms import Arms
-from torchbandits.bandit.background import InBackground
 from torchbandits.bandit.features import Features
 from torchbandits.bandit.inputs import Arm, blanks_like, unknown
 from torchbandits.bandit.maps import Watch
@@ -146,9 +145,7 @@ class Model:
         """With a fresh policy."""
         problem, learned = features.problem(), features.maps.learned
         if learned:
-            policy: Policy = WithLearnedMaps(
-                problem, learned, make=self.make, background=InBackground
-            )
+            policy: Policy = WithLearnedMaps(problem, learned, make=self.make, background=True)
         else:
             policy = self.make(problem)
         if not isinstance(policy, Policy):
@@ -251,17 +248,25 @@ class Model:
         self.run.update(columns, available, features.arms.positions[example.arm], example.reward)
         self.history.remember(example)
 
-    def reviewed(self, on_failure: Callable[[str], None]) -> Self:
-        """With the statistics brought up to date. If a map fails on new ones, the old ones stay."""
+    def reviewed(
+        self, on_failure: Callable[[str], None], untaught: list[Example] | None = None
+    ) -> Self:
+        """With the statistics brought up to date. If a map fails on new ones, the old ones stay.
+
+        `untaught` examples are remembered already. They are taught before any column changes.
+        """
         model, history, features = self, self.history, self.features
         self.watch.check()
         contexts = [example.context for example in history.unreviewed]
         refits = not history.settled and len(contexts).bit_count() == 1
         try:
             if refits and features.depends_on_contexts:
+                self._catch_up(untaught)
                 model = self._relearned(features.refitted(contexts), history.unreviewed)
             elif len(contexts) % REVIEW_EVERY == 0:
                 new = features.reviewed(contexts[-REVIEW_EVERY:])
+                if new.stamp is not features.stamp:
+                    self._catch_up(untaught)
                 if new.pipeline.late_width > features.pipeline.late_width:
                     model = self.changed(new, widened=True)
                 elif new is not features:
@@ -324,20 +329,25 @@ class Model:
             model = self.fitted(contexts)
         else:
             model = self.unstarted(self.features.arms).started(contexts[0])
-        model, start = model.with_room_for(examples), 0
-        while start < len(examples):
-            history = model.history
-            stop = start + min(model.block, history.until_review)
-            for block in model.blocks(examples[start:stop]):
-                model.run.update_block(*block)
-                if model.fallback is not None:
-                    model.fallback.one_run().update_block(*block)
-            for example in examples[start:stop]:
-                history.remember(example)
-            if history.until_review <= 0:
-                model = model.reviewed(warnings.warn)
-            start = stop
+        model, untaught = model.with_room_for(examples), list[Example]()
+        for example in examples:
+            model.history.remember(example)
+            untaught.append(example)
+            if len(untaught) == model.block:
+                model._catch_up(untaught)
+            if model.history.until_review <= 0:
+                model = model.reviewed(warnings.warn, untaught)
+        model._catch_up(untaught)
         return model
+
+    def _catch_up(self, untaught: list[Example] | None) -> None:
+        """Teach these together, which is quicker than one by one, and empty the list."""
+        if untaught:
+            for block in self.blocks(untaught):
+                self.run.update_block(*block)
+                if self.fallback is not None:
+                    self.fallback.one_run().update_block(*block)
+            untaught.clear()
 
     def _relearned(self, features: Features, examples: Sequence[Example]) -> Self:
         """What agents learned under other statistics is stale, so fresh ones learn it again."""

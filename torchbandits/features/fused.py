@@ -51,7 +51,7 @@ class FusedMaps:
         """`bank` has read contexts of this `shape`, so it knows its widths."""
         self.bank, self.shape, self.like = bank, shape, bank.like
         self.dtype, self.has_raw = bank.like.numpy().dtype, has_raw
-        self.unit = np.array([bank.unit_length and not keeps_length(m) for m in bank.maps])
+        unit = np.array([bank.unit_length and not keeps_length(m) for m in bank.maps])
         # Each call's result is the next slot, after those of the contexts and of their raw form.
         self.calls: list[tuple[Callable[[Any], Any], int | slice]] = []  # with its input's slot
         self.calls_modules = False
@@ -68,10 +68,13 @@ class FusedMaps:
             self.widths.append(width - len(constant))
             scalings.append(_scaling(scale, self.widths[-1]))
             constants += [0.0] * self.widths[-1] + constant
-        self.scaling = np.concatenate(scalings, 1).astype(self.dtype)
         self.ends = np.array([self.widths, bank.widths.tolist()]).cumsum(1)
         self.constants = np.zeros(bank.layout.columns, self.dtype)
         self.constants[: len(constants)] = constants
+        scaling = np.ascontiguousarray(np.concatenate(scalings, 1), self.dtype)
+        self.ending = kernels.packs.Pack(
+            scaling=scaling, ends=self.ends, constants=self.constants, unit=unit
+        )
         steps = (part for part in bank.maps.modules() if isinstance(part, Fitted))
         ranges = {step: step.usual_range(bounded) for step in steps}
         self.ranges = {s: usual for s, usual in ranges.items() if usual is not None or s.has_quiet}
@@ -90,8 +93,7 @@ class FusedMaps:
             flat = np.concatenate(values, 1)
         flat = np.ascontiguousarray(flat, self.dtype)
         columns = np.empty((len(flat), len(self.constants)), self.dtype)
-        is_finite = self.finish(flat, self.scaling, self.ends, self.constants, self.unit, columns)
-        return columns if is_finite else None
+        return columns if self.finish(self.ending, flat, columns) else None
 
     def is_calm(self, numbers: ndarray) -> bool:
         """Whether a review of these contexts is sure to change nothing."""
@@ -246,11 +248,11 @@ class SmallLayers:
     @cached_property
     def _found(self) -> tuple[Any, ...]:
         layers = self.layers
-        views = [(each.weight.detach().numpy(), each.bias.detach().numpy()) for each in layers]
+        views = [{name: x.detach().numpy() for name, x in y.named_parameters()} for y in layers]
         return (
-            kernels.jit.listed(views),
-            {(1, weight.shape[1]) for weight, _ in views},
-            list(accumulate((len(weight) for weight, _ in views), initial=0)),
+            kernels.packs.Pack(layers=[kernels.packs.Pack(**each) for each in views]),
+            {(1, each.in_features) for each in layers},
+            list(accumulate((each.out_features for each in layers), initial=0)),
             [hooks for each in layers for hooks in (each._forward_hooks, each._forward_pre_hooks)],
             self._places(),
         )

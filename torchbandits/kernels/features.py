@@ -10,20 +10,14 @@ from torchbandits.kernels.jit import bare_kernel, helper, kernel
 
 
 @bare_kernel
-def finish(
-    raw: ndarray,
-    scaling: ndarray,
-    ends: ndarray,
-    constants: ndarray,
-    unit: ndarray,
-    columns: ndarray,
-) -> bool:
+def finish(ending: Any, raw: ndarray, columns: ndarray) -> bool:
     """Shift, scale and clip, append constants, and bring the maps in `unit` to unit length.
 
-    `raw` is `[rows, outputs]`, and `scaling` holds each output's shift, gain and limit. Map j ends
-    at `ends[0, j]` there, and at `ends[1, j]` in `columns`, `[rows, len(constants)]`, whose
-    others get their `constants`. Returns whether every value is finite.
+    `raw` is `[rows, outputs]`. In `ending`, `scaling` holds each output's shift, gain and limit.
+    Map j ends at `ends[0, j]` there, and at `ends[1, j]` in `columns`, `[rows, len(constants)]`,
+    whose others get their `constants`. Returns whether every value is finite.
     """
+    scaling, ends, constants, unit = ending.scaling, ending.ends, ending.constants, ending.unit
     for row in range(len(raw)):
         for at in range(len(constants)):
             columns[row, at] = constants[at]
@@ -48,11 +42,12 @@ def finish(
     return True
 
 
-@kernel
-def affine(layers: Any, x: ndarray, out: ndarray) -> None:
+@bare_kernel
+def affine(held: Any, x: ndarray, out: ndarray) -> None:
     """Each layer's weight·x + bias, side by side. `x` and `out` have one row."""
     at = 0
-    for weight, bias in layers:
+    for layer in held.layers:
+        weight, bias = layer.weight, layer.bias
         for row in range(len(weight)):
             total = bias[row]
             for column in range(weight.shape[1]):

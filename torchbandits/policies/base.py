@@ -215,7 +215,7 @@ class Policy(Stateful, ABC):
 
     def compile_rounds(self) -> None:
         """Run the rounds' tensor work through `torch.compile`."""
-        raise ValueError("`compile_rounds` needs a policy of ridge or ECOLog agents")
+        raise ValueError("`compile_rounds` needs `stacking`, or a policy of ridge or ECOLog agents")
 
     @property
     def candidates(self) -> tuple[str, ...]:

@@ -45,7 +45,7 @@ class WithLearnedMaps(Policy):
         trained_maps = []
         for name, learned in maps.items():
             try:
-                trained_maps.append(TrainedMap(name, learned, problem, bool(background)))
+                trained_maps.append(TrainedMap(name, learned, problem, background))
             except (ValueError, TypeError) as error:
                 raise ValueError(f"learned map {name!r}: {error}") from error
         joined, kept = _joined_problem(problem, {each.name: each.width for each in trained_maps})

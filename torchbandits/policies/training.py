@@ -37,8 +37,6 @@ from torchbandits.randomness import seeded_generator
 from torchbandits.reindexing import Change, inherit_state
 from torchbandits.state import Stateful, Tensors
 
-Train = Drawing = Any  # only bandit/background.py reads these, and they go with it
-
 BLOCK = 1_024  # rows that a network is given at a time, outside training
 LARGEST_SCORE = 1e3  # in standard units; a wild prediction must not overflow an agent's sums
 

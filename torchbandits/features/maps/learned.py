@@ -158,6 +158,11 @@ class DefaultInputs(NetworkInputs):
         super().__init__(Rescale())
 
 
+def require_own_name(name: object) -> None:
+    if isinstance(name, str) and feeds_a_network(name):
+        raise ValueError(f"the map {name!r} needs another name: {INPUTS!r} marks a learned map's")
+
+
 def feeds_a_network(name: str) -> bool:
     """Whether the map of this name is a learned map's inputs, or a twin of such a map."""
     return INPUTS in name
@@ -191,6 +196,8 @@ def split_learned(
     """The maps that an environment evaluates, and those that the policy trains."""
     if features is None:
         return None, {}
+    for name in features:
+        require_own_name(name)
     learned = {name: entry for name, entry in features.items() if isinstance(entry, LearnedMap)}
     fixed = {name: entry for name, entry in features.items() if name not in learned}
     return fixed | input_maps(learned), learned
