@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, Self
 
@@ -141,12 +141,13 @@ class Offer:
             probabilities[at] = answer.probabilities
             if answer.estimates is not None:
                 estimates[:, at] = answer.estimates
-                answer = answer._replace(estimates=estimates)
-            answer = answer._replace(probabilities=probabilities)
+                answer = replace(answer, estimates=estimates)
+            answer = replace(answer, probabilities=probabilities)
         if not floor:
             return answer
         even = 1 / len(self.names) if allowed is None else allowed[listed] / allowed.sum()
-        return answer._replace(probabilities=(1 - floor) * answer.probabilities + floor * even)
+        chances = (1 - floor) * answer.probabilities + floor * even
+        return HostAnswer(chances, answer.estimates, answer.certified, answer.map)
 
     def draw(
         self, id: str, time: float, floor: float, random: "UniformNumbers", pacer: Pacer | None

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 from torch.nn import functional
 
@@ -132,17 +133,17 @@ class Features:
         kept = {name: module for name, module in modules.items() if name in maps.modules}
         return replace(self, maps=maps, pipeline=self.pipeline.with_modules(kept))._tried()
 
-    def columns(self, contexts: Sequence[Context]) -> np.ndarray:
+    def columns(self, contexts: Sequence[Context]) -> ndarray:
         """`[contexts, arms or 1, columns]`"""
         return self._checked(self.pipeline.arrays(self._inputs(contexts)), len(contexts))
 
-    def row(self, context: Context) -> np.ndarray:
+    def row(self, context: Context) -> ndarray:
         """`columns` of one context, `[arms or 1, columns]`."""
-        if type(context) is np.ndarray and self._takes_plain_vectors:
+        if type(context) is ndarray and self._takes_plain_vectors:
             return self.pipeline.arrays(context[None])
         return self.columns([context])[0]
 
-    def with_appended(self, columns: np.ndarray, values: np.ndarray | float = 0.0) -> np.ndarray:
+    def with_appended(self, columns: ndarray, values: ndarray | float = 0.0) -> ndarray:
         """The columns that the policy sees. `values` broadcasts to `[..., APPENDED]`."""
         if self.appended_at is None:
             return columns
@@ -198,12 +199,12 @@ class Features:
     @cached_property
     def _takes_plain_vectors(self) -> bool:
         """Whether a vector goes to the pipeline as it is, and its columns need no check."""
-        is_vector = type(self.first) is np.ndarray
+        is_vector = type(self.first) is ndarray
         return is_vector and self.arms.features is None and self.settings.steps.unit_length
 
     def _inputs(self, contexts: Sequence[Context]) -> Any:
         if self._takes_plain_vectors and (
-            isinstance(contexts, np.ndarray) or set(map(type, contexts)) == {np.ndarray}
+            isinstance(contexts, ndarray) or set(map(type, contexts)) == {ndarray}
         ):
             return _batch(contexts)
         self._check_forms(contexts)
@@ -224,7 +225,7 @@ class Features:
             if form_of(context) != form:
                 raise ValueError(f"this context is {form_of(context)}, and the first was {form}")
 
-    def _checked(self, columns: np.ndarray, contexts: int) -> np.ndarray:
+    def _checked(self, columns: ndarray, contexts: int) -> ndarray:
         if not self.settings.steps.unit_length and np.abs(columns).max() > LARGEST_FEATURE:
             raise ValueError(f"a feature is above {LARGEST_FEATURE:g}: set standardise=True")
         return columns.reshape(contexts, -1, columns.shape[-1])
@@ -232,7 +233,7 @@ class Features:
 
 def _batch(inputs: Sequence[Context]) -> Any:
     """Vectors as one array. If their shapes differ they stay a list, which the bank refuses."""
-    if isinstance(inputs[0], np.ndarray):
+    if isinstance(inputs[0], ndarray):
         with suppress(ValueError):
             return np.asarray(inputs)
     return inputs

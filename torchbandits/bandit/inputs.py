@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from torchbandits.data.codec import Context, ContextCodec
@@ -21,7 +22,7 @@ IMAGE_SIDE = 256  # images are kept at this shorter side, which is more than enc
 
 Arm = str | int
 Names = tuple[Arm, ...]
-Entries = Sequence[Context] | np.ndarray  # an array holds a vector for each arm
+Entries = Sequence[Context] | ndarray  # an array holds a vector for each arm
 
 
 SHOWN = 12
@@ -43,9 +44,9 @@ def unknown(what: str, name: object, known: Collection[object]) -> UnknownError:
 
 def snapshot(context: Any) -> Context:
     """A copy in one of the forms of `Context`. Arrays of whole numbers stay so: they may be ids."""
-    if type(context) is np.ndarray and context.dtype in PLAIN and context.ndim and context.size:
+    if type(context) is ndarray and context.dtype in PLAIN and context.size > 1:
         return context.copy()
-    if isinstance(context, np.ndarray) and context.dtype.kind in "biuf":
+    if isinstance(context, ndarray) and context.dtype.kind in "biuf":
         return _array(np.array(context, context.dtype.newbyteorder("="), order="C"))
     if isinstance(context, Tensor):
         values = context.detach().cpu()
@@ -77,7 +78,7 @@ def snapshots(contexts: Any) -> list[Context]:
 
 
 def form_of(context: Context) -> str:
-    if isinstance(context, np.ndarray):
+    if isinstance(context, ndarray):
         return "a vector"
     if isinstance(context, str):
         return "a string"
@@ -86,7 +87,7 @@ def form_of(context: Context) -> str:
     return "None" if context is None else "an image"
 
 
-def _array(values: np.ndarray) -> np.ndarray:
+def _array(values: ndarray) -> ndarray:
     if values.size == 0:
         raise ValueError("a context must not be empty; pass None if there is none")
     return values if values.ndim else values[None]
@@ -104,7 +105,7 @@ def _image(picture: Any) -> Any:
 
 def blanks_like(context: Context, text: str | None) -> list[Context]:
     """Stand-ins of the same form that say nothing of anyone. A map may refuse some of them."""
-    if isinstance(context, np.ndarray):
+    if isinstance(context, ndarray):
         return [np.ones_like(context), np.zeros_like(context)]
     if isinstance(context, dict):
         plain = {str: "", int: 0, float: 0.0}
@@ -117,7 +118,7 @@ def blanks_like(context: Context, text: str | None) -> list[Context]:
 
 def as_number(value: Any) -> Any:
     """A Python number from one of any library, or None."""
-    if isinstance(value, Tensor | np.ndarray | np.generic) and value.reshape(-1).shape == (1,):
+    if isinstance(value, Tensor | ndarray | np.generic) and value.reshape(-1).shape == (1,):
         value = value.item()
     return value if isinstance(value, int | float | Real) else None
 
@@ -199,12 +200,12 @@ def features_for(names: Names, table: Any) -> Entries:
         raise ValueError(f"arm_features must be a dict by arm or a list, not {table!r:.60}")
     if len(table) != len(names):
         raise ValueError(f"arm_features has {len(table):,} entries for {len(names):,} arms")
-    is_matrix = isinstance(table, np.ndarray | Tensor) and table.ndim > 1 and len(table)
+    is_matrix = isinstance(table, ndarray | Tensor) and table.ndim > 1 and len(table)
     return snapshot(table) if is_matrix else snapshots(table)
 
 
 def require_features(names: Names, entries: Entries | None) -> Entries:
-    if isinstance(entries, np.ndarray):
+    if isinstance(entries, ndarray):
         return entries
     for name, entry in zip(names, entries or [None] * len(names), strict=True):
         if entry is None:
@@ -230,7 +231,7 @@ def as_cost(cost: Any, subject: str) -> float:
 
 
 def pack_entries(entries: Entries | None, codec: ContextCodec) -> Any:
-    if isinstance(entries, np.ndarray):
+    if isinstance(entries, ndarray):
         return {"matrix": codec.pack(entries)}
     return None if entries is None else list(map(codec.pack, entries))
 

@@ -389,7 +389,7 @@ class Model:
         features = self.features
         added_to = features.pipeline.late_width or features.appended_at is not None
         changed = features.settings.prepares_outputs or added_to
-        return answer._replace(certified=False) if answer.certified and changed else answer
+        return replace(answer, certified=False) if answer.certified and changed else answer
 
 
 def _outcomes(examples: Sequence[Example], arms: Arms) -> tuple[np.ndarray, np.ndarray]:

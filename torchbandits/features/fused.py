@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy import ndarray
+from numpy import ascontiguousarray, empty, ndarray
 from torch import Tensor, nn
 
 from torchbandits import kernels
@@ -71,7 +71,7 @@ class FusedMaps:
         self.ends = np.array([self.widths, bank.widths.tolist()]).cumsum(1)
         self.constants = np.zeros(bank.layout.columns, self.dtype)
         self.constants[: len(constants)] = constants
-        scaling = np.ascontiguousarray(np.concatenate(scalings, 1), self.dtype)
+        scaling = ascontiguousarray(np.concatenate(scalings, 1), self.dtype)
         self.ending = kernels.packs.Pack(
             scaling=scaling, ends=self.ends, constants=self.constants, unit=unit
         )
@@ -91,8 +91,8 @@ class FusedMaps:
             if [each.shape for each in values] != [(len(flat), width) for width in self.widths]:
                 return None
             flat = np.concatenate(values, 1)
-        flat = np.ascontiguousarray(flat, self.dtype)
-        columns = np.empty((len(flat), len(self.constants)), self.dtype)
+        flat = ascontiguousarray(flat, self.dtype)
+        columns = empty((len(flat), len(self.constants)), self.dtype)
         return columns if self.finish(self.ending, flat, columns) else None
 
     def is_calm(self, numbers: ndarray) -> bool:
@@ -180,7 +180,7 @@ class FusedMaps:
 
 
 def _on_rows(call: Callable[[ndarray], ndarray], dtype: np.dtype, x: Tensor | ndarray) -> ndarray:
-    return call(np.ascontiguousarray(_array(x).reshape(len(x), -1), dtype))
+    return call(ascontiguousarray(_array(x).reshape(len(x), -1), dtype))
 
 
 def _on_tensor(call: Callable[[Any], Any], x: Any) -> Any:
@@ -238,11 +238,11 @@ class SmallLayers:
 
     def __call__(self, x: Any) -> list[Any]:
         views, shapes, ends, hooks, places = self._found
-        fits = type(x) is np.ndarray and x.dtype == self.dtype and {x.shape} == shapes
+        fits = type(x) is ndarray and x.dtype == self.dtype and {x.shape} == shapes
         if not fits or any(hooks) or self._places() != places:
             return [call(x) for call in self.in_torch]
-        out = np.empty((1, ends[-1]), self.dtype)
-        kernels.features.affine(views, np.ascontiguousarray(x), out)
+        out = empty((1, ends[-1]), self.dtype)
+        kernels.features.affine(views, ascontiguousarray(x), out)
         return [out[:, start:stop] for start, stop in pairwise(ends)]
 
     @cached_property

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -186,7 +187,7 @@ class Pipeline:
         higher if any feature has changed; otherwise it has only counted values.
         """
         fused, bounded, other = self._fused, self._is_bounded, None
-        if type(batch) is np.ndarray and fused is not None and fused.is_calm(batch):
+        if type(batch) is ndarray and fused is not None and fused.is_calm(batch):
             return None
         if holds_rows(batch):
             other = copy.copy(self)
@@ -228,11 +229,11 @@ class Pipeline:
         late, own = contexts.late.to(columns) / self._late_unit, int(self.bank.widths.sum())
         return torch.cat([columns[:, :own], late, columns[:, own:]], -1)
 
-    def arrays(self, batch: Any) -> np.ndarray:
+    def arrays(self, batch: Any) -> ndarray:
         """The same on the host, and quicker for vectors or rows on a CPU."""
         fused = self._fused
         if fused is not None and len(batch) <= fused.most_rows and kernels_enabled():
-            found = fused(batch) if type(batch) is np.ndarray else self._quickly(fused, batch)
+            found = fused(batch) if type(batch) is ndarray else self._quickly(fused, batch)
             if found is not None:
                 return found
         contexts = self.encode(batch)
@@ -243,7 +244,7 @@ class Pipeline:
             return self.arrays(batch)  # rounding must not depend on which call came first
         return columns
 
-    def _quickly(self, fused: FusedMaps, batch: Any) -> np.ndarray | None:
+    def _quickly(self, fused: FusedMaps, batch: Any) -> ndarray | None:
         if not ((type(batch) is list and type(batch[0]) is dict) or holds_rows(batch)):
             numbers = as_contexts(batch).numbers
             return None if numbers is None else fused(numbers.numpy())

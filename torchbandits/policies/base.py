@@ -4,6 +4,7 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import wraps
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
@@ -70,7 +71,8 @@ class Answer(NamedTuple):
     maps: tuple[str | None, ...] | None = None
 
 
-class HostAnswer(NamedTuple):
+@dataclass(slots=True)
+class HostAnswer:
     """The `Answer` of a single run, as arrays that no later call writes to."""
 
     probabilities: ndarray  # `[arms]`
@@ -329,9 +331,9 @@ class OneRun:
         padded = np.pad(columns, ((0, spare), (0, 0)), "edge")
 
         def among(available: ndarray) -> HostAnswer:
-            chances, estimates, *rest = self.answer(padded, np.pad(available, (0, spare)))
-            estimates = None if estimates is None else estimates[:, :items]
-            return HostAnswer(chances[:items], estimates, *rest)  # type: ignore[arg-type]
+            found = self.answer(padded, np.pad(available, (0, spare)))
+            estimates = None if found.estimates is None else found.estimates[:, :items]
+            return replace(found, probabilities=found.probabilities[:items], estimates=estimates)
 
         return among
 
