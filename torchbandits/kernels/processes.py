@@ -1,6 +1,6 @@
 """`estimators.processes`, for one group at a time. A `block` is the `view` of a `Processes`.
 
-Vectors in scratch have zeros after their end, so that they can be read in whole lanes.
+Scratch is padded to whole lanes. The features and the basis have zeros after their end.
 """
 
 import math
@@ -10,24 +10,13 @@ import numpy as np
 from numpy import ndarray
 
 from torchbandits.kernels.jit import helper, serial_kernel, subroutine
-from torchbandits.kernels.lanes import (
-    LANES,
-    entry,
-    load,
-    prefetch,
-    repeat,
-    sqrt,
-    store,
-    total,
-    widened,
-)
+from torchbandits.kernels.lanes import LANES, entry, load, prefetch, repeat, sqrt, store, widened
 from torchbandits.kernels.linalg import combine, dot, store_totals
 from torchbandits.kernels.logit import Lanes, exp
 from torchbandits.kernels.packs import Pack, arrays_of
 
 TILE = 16  # rows that are scored together, while a dictionary is in the cache
 FORESEEN = 128  # rounds that can be prepared before their turn
-AHEAD = 8  # rows; a triangle's are too short for the processor to fetch ahead by itself
 # Numba would compile a function again for each of Python's own integers.
 FIRST, LINEAR, GAUSSIAN, LAPLACE, TRIANGLE = cast(list[int], np.arange(5))
 
@@ -103,17 +92,11 @@ def learn(
         if not block.is_ready[place, model]:
             prepare(block, run, group, model, row, place, targets[last], noise[last])
         block.is_ready[place, model] = False
-        size = _size(block, run, group, model)
+        size, basis = _size(block, run, group, model), block.bases[place, model]
         for agent in range(block.starts[model], last + 1):
-            coefficients, spread = (
-                block.coefficients[run, group, agent],
-                block.spreads[place, agent],
-            )
-            mean = block.prior_means[place, model] + dot(
-                coefficients, block.bases[place, model], size
-            )
-            step = (targets[agent] - mean) / spread
-            combine(coefficients, coefficients, step, block.gains[place, agent], size)
+            own, spread = block.coefficients[run, group, agent], block.spreads[place, agent]
+            mean = block.prior_means[place, model] + dot(own, basis, size)
+            combine(own, own, (targets[agent] - mean) / spread, block.gains[place, agent], size)
             block.means[agent], block.variances[agent] = mean, spread * block.priors[agent]
 
 
@@ -139,9 +122,8 @@ def prepare(
     residual = _residual(block, run, group, model, size, own)
     if size < budget and residual > block.nugget:
         error = target - offset - dot(block.coefficients[run, group, last], block.basis, size)
-        if (size / budget - block.free_share) * math.sqrt(noise) <= block.surprise_share * abs(
-            error
-        ):
+        needed = (size / budget - block.free_share) * math.sqrt(noise)
+        if needed <= block.surprise_share * abs(error):
             _append(block, run, group, model, residual + block.nugget)
             block.basis[size], size = own, size + 1
             residual *= block.nugget / (residual + block.nugget)
@@ -196,13 +178,8 @@ def _residual(block: Any, run: int, group: int, model: int, size: int, own: floa
 @subroutine
 def _whiten(block: Any, triangle: ndarray, size: int) -> float:
     """`block.along` ← triangle·basis. Returns its squared length."""
-    along = block.along
-    _sum_rows(triangle, block.basis, size, TRIANGLE, along)
-    store(along, size, LANES, repeat(0, along))
-    squares = repeat(0, along)
-    for at in range(0, size, LANES):
-        squares += load(along, at, LANES) * load(along, at, LANES)
-    return total(squares)
+    _sum_rows(triangle, block.basis, size, TRIANGLE, block.along)
+    return dot(block.along, block.along, size)
 
 
 @helper
@@ -210,18 +187,15 @@ def _sum_rows(matrix: ndarray, x: ndarray, size: int, shape: int, out: ndarray) 
     """The product or distance of x and each of `size` rows, four rows at a time."""
     length, last = matrix.shape[1], (size - 1) * matrix.shape[1]
     whole, zeros = length & -LANES, repeat(0, x)
+    # Memory is fetched some rows ahead: a triangle's side by side, and whole rows in their order.
+    skip, pace, step = (8, 1, length) if shape == TRIANGLE else (4, 4, LANES)
     for row in range(0, size, 4):
         a, used = row * length, row + 1 if shape == TRIANGLE else length
         starts = a, min(a + length, last), min(a + 2 * length, last), min(a + 3 * length, last)
-        sums = zeros, zeros, zeros, zeros
+        sums, ahead = (zeros, zeros, zeros, zeros), a + skip * length * (row + skip < size)
         for at in range(0, min(used, whole), LANES):
             sums = _added(sums, matrix, starts, x, at, LANES, shape)
-            if shape == TRIANGLE and row + AHEAD < size:
-                _prefetch_four(matrix, a + AHEAD * length + at, length)
-            elif (
-                shape != TRIANGLE and row + 4 < size
-            ):  # the next four rows, in the order in which they lie
-                _prefetch_four(matrix, a + 4 * (length + at), LANES)
+            _prefetch_four(matrix, ahead + pace * at, step)
         if used > whole:
             sums = _added(sums, matrix, starts, x, whole, length & (LANES - 1), shape)
         store_totals(out, row, sums)
@@ -259,7 +233,7 @@ def _term(row: Lanes, x: Lanes, shape: int) -> Lanes:
 def _append(block: Any, run: int, group: int, model: int, variance: float) -> None:
     """The first slot joins the dictionary. `block.along` is its whitened basis."""
     root, size = block.whitener[run, group, model], block.sizes[run, group, model]
-    scale, new = 1 / math.sqrt(variance), block.keeps
+    scale, new = 1 / math.sqrt(variance), block.running
     for at in range(0, size, LANES):
         sums = repeat(0, new)
         for row in range(at, size):
