@@ -151,26 +151,6 @@ def defaults(arguments: argparse.Namespace) -> str:
     return timing.markdown_table(["Work", "Time", "Limit"], cells)
 
 
-def mixed_widths(arguments: argparse.Namespace) -> str:
-    """Decisions 1,000 to about 1,300 on digits, with a map of width 1,024."""
-    torch.manual_seed(0)
-    wide = {"wide": nn.Sequential(nn.Linear(64, 1024), nn.ReLU())}
-    narrow = {f"narrow {number}": nn.Linear(64, 8) for number in range(20)}
-    rows = []
-    for policy in ("stacking",):
-        bandits = [Bandit(range(10), maps, policy=policy) for maps in (wide, wide | narrow)]
-        players = [
-            partial(decide, each, itertools.cycle(use_defaults.digits())) for each in bandits
-        ]
-        for play in players:
-            play(1000)
-        alone, beside = in_turns(players, arguments)
-        rows.append(
-            [f"`{policy}`", *map(timing.duration, (alone, beside)), f"{beside / alone:.2f}×"]
-        )
-    return timing.markdown_table(["Policy", "Alone", "Beside 20 of width 8", "Ratio"], rows)
-
-
 def memory(arguments: argparse.Namespace) -> str:
     """`uniform` has all of a decision's bookkeeping, and little else, so it gets far sooner."""
     digits = Digits()
@@ -190,7 +170,7 @@ def memory(arguments: argparse.Namespace) -> str:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (speed, defaults, mixed_widths, memory)}
+    tables = {table.__name__: table for table in (speed, defaults, memory)}
     options = timing.parser(__doc__)
     real_data.add_data_option(options)
     timing.print_tables(options, tables)

@@ -58,9 +58,9 @@ class Pack:
             if not value.flags.c_contiguous:
                 raise ValueError(f"{name} is not contiguous")
             return numba.typeof(value), _header(value)
-        if isinstance(value, int):
-            return types.int64, struct.pack("q", value)
-        return types.float64, struct.pack("d", value)
+        if isinstance(value, float | np.floating):
+            return types.float64, struct.pack("d", value)
+        return types.int64, struct.pack("q", int(value))
 
 
 def arrays_of(module: Any) -> dict[str, np.ndarray]:
@@ -92,7 +92,7 @@ register_model(PackType)(models.OpaqueModel)
 class _Fields(AttributeTemplate):
     key = PackType
 
-    def generic_resolve(self, pack: PackType, name: str) -> Any:
+    def generic_resolve(self, pack: PackType, name: str) -> Any:  # type: ignore[override]
         return pack.places[name][0] if name in pack.places else None
 
 
