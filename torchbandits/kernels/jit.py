@@ -13,7 +13,7 @@ import os
 import pickle
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -27,7 +27,6 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler, CompileResult
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
-from numba.typed import List
 
 from torchbandits.files import replacing
 from torchbandits.kernels import NOTICE
@@ -89,6 +88,8 @@ def _cached(function: Function, **options: Any) -> Any:
 
 
 def _compiling_into(library: type) -> type:
+    """Numba's compiler, with another class for the code that it makes."""
+
     class Into(Compiler):
         def define_pipelines(self) -> Any:
             self.state.library = library(self.state.targetctx.codegen(), library.__name__)
@@ -202,26 +203,3 @@ def _sources(path: Path) -> str:
 @cache
 def _announce() -> None:
     print(NOTICE, end="", file=sys.stderr, flush=True)
-
-
-def listed(entries: Sequence[Any]) -> Any:
-    """A list that reaches a kernel as one pointer, however many arrays it holds.
-
-    Kernels make it, since a list's own methods would be compiled anew in every process.
-    """
-    found = _start(entries[0])
-    for entry in entries[1:]:
-        _append(found, entry)
-    return found
-
-
-@kernel
-def _start(entry: Any) -> Any:
-    entries = List()
-    entries.append(entry)
-    return entries
-
-
-@kernel
-def _append(entries: Any, entry: Any) -> None:
-    entries.append(entry)
