@@ -84,7 +84,8 @@ class Gaussian(Stateful):
 
     def squared_distance(self, theta: Tensor) -> Tensor:
         """‖`theta` − θ‖²_W: `[..., dim]` -> `[...]`."""
-        if self.fuses(theta) and not self.arms and theta.shape == self.mean.shape:
+        suits = not self.arms and theta.shape == self.mean.shape and self.dim <= MOST_SHARED_DIM
+        if suits and self.fuses(theta):
             points = kernels.array(theta.to(self.mean.dtype)).reshape(-1, self.dim)
             out, distances = np.empty(len(points)), kernels.coverage.squared_distances
             kernels.in_threads(distances, len(out), len(out) * self.dim**3, self.views, points, out)
@@ -101,7 +102,8 @@ class Gaussian(Stateful):
     def _moments(self, x: Tensor, where: Where, spreads: bool) -> list[Tensor]:
         if x.shape[-1] != self.dim:
             raise ValueError(f"x has {x.shape[-1]} features, not {self.dim}")
-        suits = x.ndim >= 2 and (x.shape[-2] == 1 if self.arms else self.dim <= MOST_SHARED_DIM)
+        offered = x.shape[-2] if x.ndim >= 2 else 0
+        suits = offered == 1 if self.arms else offered and self.dim <= MOST_SHARED_DIM
         if suits and self.fuses(x):
             return list(map(torch.from_numpy, self._moments_fused(x.numpy(), where, spreads)))
         mean = self._predict(x, where)
@@ -115,18 +117,12 @@ class Gaussian(Stateful):
         offers = _numbered(x.shape[:-2])
         pairs = np.empty((2, *np.broadcast(beliefs, offers).shape), np.int64)
         pairs[0], pairs[1] = beliefs, offers
-        agents, rank = pairs.size // 2, views.factor.shape[2]
-        out = np.empty((1 + spreads, agents, arms), views.mean.dtype)
-        if out.size:
-            x = np.ascontiguousarray(x.swapaxes(-1, -2), out.dtype).reshape(
-                offers.size, self.dim, -1
-            )
-            score = kernels.gaussian.score_per_arm if self.arms else kernels.gaussian.score_shared
-            problems, work = (
-                agents * (self.arms or 1),
-                agents * arms * self.dim * (1 + spreads * rank),
-            )
-            kernels.in_threads(score, problems, work, views, pairs.reshape(2, -1), x, out)
+        out = np.empty((1 + spreads, pairs.size // 2, arms), views.mean.dtype)
+        x = np.ascontiguousarray(x.swapaxes(-1, -2), out.dtype).reshape(-1, self.dim, x.shape[-2])
+        score = kernels.gaussian.score_per_arm if self.arms else kernels.gaussian.score_shared
+        problems, rank = out.shape[1] * (self.arms or 1), views.factor.shape[2]
+        work = out[0].size * self.dim * (1 + spreads * rank)
+        kernels.in_threads(score, problems, work, views, pairs.reshape(2, -1), x, out)
         return out.reshape(len(out), *pairs.shape[1:], arms)
 
     def _predict(self, x: Tensor, where: Where) -> Tensor:
@@ -279,7 +275,8 @@ class PerArmGaussian(Gaussian):
     def project(self, x: Tensor, arm: Tensor | None = None) -> Projection:
         """`x` is `[..., dim]`. With no `arm` the result has a last batch axis of all arms."""
         self.reserve_row()
-        along = super().project(x := x.unsqueeze(-2) if arm is None else x, arm)
+        x = x.unsqueeze(-2) if arm is None else x
+        along = super().project(x, arm)
         if not self.low_rank:
             return along
         gain = self.prior_variance * x - along.gain

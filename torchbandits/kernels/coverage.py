@@ -23,16 +23,3 @@ def squared_distances(start: int, stop: int, belief: Belief, points: ndarray, ou
         definite = factorise(root, dim)
         forward(root, offset, dim)
         out[at] = inner(offset, offset, dim) if definite else np.inf
-
-
-@kernel
-def clear_misses(
-    mean: ndarray, factor: ndarray, squared_radius: ndarray, point: ndarray, held: ndarray
-) -> None:
-    count, dim = mean.shape
-    means = np.ascontiguousarray(mean).reshape(count, 1, dim)
-    factors = np.ascontiguousarray(factor).reshape(count, 1, dim, dim)
-    out, belief = np.empty(count), Belief(means, factors, np.zeros((1, 1), np.int64), 0.0)
-    squared_distances(0, count, belief, np.ascontiguousarray(point), out)
-    for at in range(count):
-        held[at] &= out[at] <= squared_radius[at]

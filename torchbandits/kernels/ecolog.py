@@ -1,6 +1,5 @@
 """The steps of `ECOLog`, with the plain rule or the certified one, and of `WeightedECOLog`."""
 
-import math
 from typing import NamedTuple
 
 from numpy import ndarray
@@ -18,8 +17,8 @@ from torchbandits.kernels.groups import (
     rewards_and_weights,
 )
 from torchbandits.kernels.jit import helper, kernel, subroutine
-from torchbandits.kernels.lanes import LANES, gather, load, maximum, on_stack, store, widened
-from torchbandits.kernels.linalg import dot
+from torchbandits.kernels.lanes import LANES, gather, load, maximum, on_stack, sqrt, store, widened
+from torchbandits.kernels.linalg import inner
 from torchbandits.kernels.logit import (
     Lanes,
     forecast_logit,
@@ -122,9 +121,10 @@ def _look_up(group: Group, samples: Samples, rule: Certificate) -> tuple[Lanes, 
         at, arm = belief_of(samples, first + lane), samples.arm[first + lane]
         x = samples.x[at]
         found[lane] = rule.squared_radius[at, arm]
-        found[LANES + lane] = dot(rule.origin[at, arm], x, dim)
-        found[2 * LANES + lane] = rule.bound * math.sqrt(dot(x, x, dim))
-    return load(found, 0, count), load(found, LANES, count), load(found, 2 * LANES, count)
+        found[LANES + lane] = inner(rule.origin[at, arm], x, dim)
+        found[2 * LANES + lane] = inner(x, x, dim)
+    reach = rule.bound * sqrt(load(found, 2 * LANES, count))
+    return load(found, 0, count), load(found, LANES, count), reach
 
 
 @helper

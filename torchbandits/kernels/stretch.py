@@ -24,7 +24,7 @@ from torchbandits.kernels.lanes import (
     repeat,
     store,
 )
-from torchbandits.kernels.linalg import dot
+from torchbandits.kernels.linalg import inner
 from torchbandits.kernels.mixture import Agents, Ranking, best_arms, bonus_of, ranking_for
 
 MANY_ARMS = 3 * LANES  # from which a shortlist saves time
@@ -77,14 +77,9 @@ def play(
     x, reward, weight = np.empty((runs, dim), dtype), np.empty(runs, dtype), np.ones(runs, dtype)
     samples = Samples(x, np.zeros(runs, np.int64), reward, weight, np.empty((2, runs), dtype))
     (size, scratch), ranking = prepare(belief), ranking_for(game.columns, arms)
-    columns, spreads = (
-        np.zeros((size, 1, dim, LANES), dtype),
-        np.empty((size, len(ranking.scores)), dtype),
-    )
-    shortlist, played = (
-        Shortlist(columns, np.zeros((size, LANES), np.int64), spreads),
-        np.empty(size, np.int64),
-    )
+    columns, listed = np.zeros((size, 1, dim, LANES), dtype), np.zeros((size, LANES), np.int64)
+    spreads, played = np.empty((size, len(ranking.scores)), dtype), np.empty(size, np.int64)
+    shortlist = Shortlist(columns, listed, spreads)
     for first in range(start, stop, size):
         group = first, min(stop - first, size)
         spreads.fill(math.inf)
@@ -109,7 +104,7 @@ def _follow(group: Group, watch: Watch, x: ndarray, beta: ndarray, last: Scratch
     """Carry the distances over the last update, at O(dim), and clear `held` where they are long."""
     for lane in range(group[1]):
         run, step = group[0] + lane, last.step[lane]
-        before = dot(watch.truth[run], x[run], x.shape[1]) - last.mean[lane]
+        before = inner(watch.truth[run], x[run], x.shape[1]) - last.mean[lane]
         after = before - step * last.variance[lane]
         watch.distances[run] += last.curvature[lane] * after**2 - step * (before + after)
         watch.held[run] &= watch.distances[run] <= beta[run, 0]
@@ -137,7 +132,8 @@ def _choose(
         ties = best_arms(agents, run, 0, columns, ranking)
         if ties == 0:
             return False
-        played[lane] = best[math.ceil((1 - game.tie_draws[turn, run]) * ties) - 1]  # as `draw` does
+        tie = math.ceil((1 - game.tie_draws[turn, run]) * ties) - 1 if ties > 1 else 0
+        played[lane] = best[tie]  # the arm that `draw` would give
         if many:
             _renew(agents, run, columns, shortlist, lane, scores)
     return True
