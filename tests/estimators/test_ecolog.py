@@ -15,6 +15,8 @@ from torchbandits.estimators import ECOLog
 from torchbandits.estimators.ecolog.logit import secant_curvature
 from torchbandits.estimators.ecolog.rules import Tally
 from torchbandits.kernels import use_kernels
+from torchbandits.reindexing import Reindex
+from torchbandits.state import restore, stored
 
 
 def clicks(logits, seed=0):
@@ -158,6 +160,25 @@ def test_the_tally_sums_equal_rows_and_drops_new_ones_when_full(at_once):
     for pick, count in zip(picks.split(at_once), counts.split(at_once), strict=True):
         tally.add(rows[pick], count[:, None].double())
     assert [part.tolist() for part in tally.in_use()] == [[[0, 0], [1, 2]], [[2], [3]]]
+
+
+def test_samples_that_wait_for_the_tally_are_saved_and_are_taken_over():
+    x = normalize(normal(4, 3), dim=-1)[np.random.default_rng(0).integers(4, size=(60, 1, 1))]
+    rows = list(zip(x, clicks(x.sum(-1)), strict=True))
+    first, loaded, heir = (
+        ECOLog(3, 4.0, batch_shape=(1, 1), dtype=torch.float64) for _ in range(3)
+    )
+    with use_kernels(False):
+        for row in rows[:41]:
+            first.learn(*row)
+        assert first.rule.queue.numel()
+        restore(loaded, copy.deepcopy(stored(first)))
+        heir.take_over(copy.deepcopy(first), Reindex.unchanged(1), Reindex.unchanged(1))
+        for model in first, loaded, heir:
+            for row in rows[41:]:
+                model.learn(*row)
+    torch.testing.assert_close(stored(loaded), stored(first), rtol=0, atol=0)
+    torch.testing.assert_close(stored(heir), stored(first))
 
 
 def test_the_papers_step_is_what_a_general_solver_finds():

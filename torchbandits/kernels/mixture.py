@@ -4,7 +4,7 @@ An offer's `columns` are `[runs or 1, arms / LANES, columns, LANES]`, with zeros
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -153,7 +153,7 @@ def bonus_of(agents: Agents, agent: int) -> float:
 
 @helper
 def _score(
-    agents: Agents, agent: int, model: int, columns: ndarray, ranking: Ranking, dim: int
+    agents: Agents, agent: int, model: int, columns: ndarray, ranking: Ranking, dim: Any
 ) -> float:
     tile, top, bonus = on_stack(TILE, columns), repeat(-math.inf, columns), bonus_of(agents, agent)
     for group in range(len(columns)):
