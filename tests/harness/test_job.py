@@ -87,6 +87,14 @@ def test_a_users_config_and_module_are_found_and_seeded(shell):
     shell.assert_same_figures("first", "second")
 
 
+def test_a_reward_module_follows_the_seed_alone(shell):
+    reward = "env.function={_target_:torch.nn.Bilinear,_args_:[4,4,1]}"
+    for folder in ("first", "second"):
+        torch.rand(1)  # as in another process
+        shell.play(folder, "env=function", reward, "features=linear", "policy=uniform", "horizon=3")
+    shell.assert_same_figures("first", "second")
+
+
 def test_values_reach_the_environment_as_typed(shell):
     rows = Path("rows.csv").read_text().replace("side", "${x}").replace(",", ";")
     Path("größe (1).csv").write_text(rows)

@@ -73,23 +73,15 @@ def checked(config: Config) -> Config:
     return config
 
 
-def build_simulation(config: Config) -> Simulation:
-    """On the CPU, before the first round."""
-    return simulation_on(config, *build_environment(config, Recipe()))
-
-
 def build_environment(config: Config, recipe: Recipe) -> tuple[Environment, partial[Policy]]:
     """The environment on the fixed maps, and what makes the policy, which trains the others."""
+    _seed_modules(config["seed"], "parts")
     make, make_policy = (_factory(group, config.get(group)) for group in ("env", "policy"))
     parameters = inspect.signature(make).parameters
     on_data = "features" in parameters
     if config.get("features") not in (None, DEFAULT_FEATURES) and not on_data:
         raise ValueError("this environment brings its own feature maps; leave `features` out")
-    options = {
-        "seed": config["seed"],
-        "horizon": config["horizon"],
-        "dtype": DTYPES[config["dtype"]],
-    }
+    options = {key: config[key] for key in ("seed", "horizon")} | {"dtype": DTYPES[config["dtype"]]}
     options["runs"] = config["runs"] or (RUNS_ON_DATA if on_data else SIMULATED_RUNS)
     # A user's environment need not take the next two.
     on_rows = isinstance(make.func, type) and issubclass(make.func, Rows)
@@ -102,9 +94,8 @@ def build_environment(config: Config, recipe: Recipe) -> tuple[Environment, part
     with encoders_on(config["device"]):
         maps = build_features(config.get("features") if on_data else None, config["seed"])
         if make_policy.func is Stacking:
-            maps = {
-                n: AUTO_KERNELS if m == AUTO else m for n, m in (maps or DEFAULT_FEATURES).items()
-            }
+            given = maps or DEFAULT_FEATURES
+            maps = {name: AUTO_KERNELS if each == AUTO else each for name, each in given.items()}
         fixed, learned = split_learned(maps)
         environment = _called("env", make, **options | ({"features": fixed} if on_data else {}))
     if not isinstance(environment, Environment):
@@ -135,17 +126,19 @@ def build_hindsight(config: Config, environment: Environment) -> Hindsight | Non
 
 
 def build_features(features: object, seed: int) -> dict[str, Any] | None:
-    """The `features` group as modules by name, or None for the data's default maps.
-
-    Users' modules draw their first weights from torch's global generator, so this seeds it.
-    """
-    torch.manual_seed(seeded_generator(seed, "modules").initial_seed())
+    """The `features` group as modules by name, or None for the data's default maps."""
+    _seed_modules(seed, "modules")
     if features is None:
         return None
     if not isinstance(features, Mapping) or "_target_" in features:
         raise ValueError("features must name each map, as in +features.mine._target_=my.Module")
     maps = {str(name): _without_unset_sizes(node) for name, node in features.items()}
     return _built("features", {name: node for name, node in maps.items() if node is not None})
+
+
+def _seed_modules(seed: int, stream: str) -> None:
+    """Users' modules draw their first weights from torch's global generator."""
+    torch.manual_seed(seeded_generator(seed, stream).initial_seed())
 
 
 def _without_unset_sizes(node: Any) -> Any:

@@ -105,7 +105,7 @@ def _prepare(
             restore(simulation, saved["simulation"])
         except (ValueError, RuntimeError, KeyError) as error:
             raise ValueError(f"{path} does not fit this job: {error}") from error
-    simulation = moved(simulation, pick_device(config["device"], simulation.policy.problem))
+    simulation = moved(simulation, pick_device(config["device"], simulation.policy))
     recorder = Recorder(simulation, config["chart_points"], config["chart_spacing"])
     if saved:
         recorder.restore(saved)
