@@ -1,13 +1,15 @@
 """One run of `Stacking` on NumPy arrays, as `Bandit` plays it."""
 
 from itertools import pairwise
+from math import isfinite
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from numpy import ndarray
+from numpy import empty, ndarray
 
 from torchbandits import kernels
+from torchbandits.kernels import kernels_enabled
 from torchbandits.policies.base import Compare, HostAnswer, OneRun, Records
 from torchbandits.policies.selection.stacking.rule import choose
 from torchbandits.state import uninterrupted
@@ -15,12 +17,15 @@ from torchbandits.state import uninterrupted
 if TYPE_CHECKING:
     from torchbandits.policies.selection.stacking.policy import Stacking
 
-ALL_ARMS = np.empty((0, 0), bool)
+ALL_ARMS = empty((0, 0), bool)
 MOST_ROWS = 256  # in one call, since other threads and Ctrl-C wait for its end
 
 
 class KernelRun(OneRun):
-    """One kernel call for a choice, for many rewards, or for the scores of many rows."""
+    """One kernel call for a choice, for many rewards, or for the scores of many rows.
+
+    A round's kernels take only microseconds, so `answer` and `update` spare what calls they can.
+    """
 
     policy: "Stacking"
 
@@ -32,22 +37,25 @@ class KernelRun(OneRun):
 
     @property
     def held(self) -> Any:
-        return self.policy.views if kernels.kernels_enabled() else None
+        return self.policy.views if kernels_enabled() else None
 
     def answer(self, columns: ndarray, available: ndarray | None) -> HostAnswer:
-        if (held := self.held) is None:
+        if not kernels_enabled() or (held := self.policy.views) is None:
             return super().answer(columns, available)
-        self.check(columns, available)
-        out, mask = np.empty((4, self.arms)), self.every_arm if available is None else available
+        if available is not None or columns.shape not in self.shapes:
+            self.check(columns, available)
+        out, mask = empty((4, self.arms)), self.every_arm if available is None else available
         leader = kernels.stack.decide_one(held, columns, mask, out)
         return HostAnswer(out[0], out[1:], False, self.candidates[leader])
 
     def update(self, columns: ndarray, available: ndarray | None, arm: int, reward: float) -> None:
-        if (held := self.held) is None:
+        if not kernels_enabled() or (held := self.policy.views) is None:
             return super().update(columns, available, arm, reward)
-        self.check(columns, available, arm, reward)
-        teach, state = kernels.stack.teach_one, vars(self.policy)
-        number, arm, reward = state["rounds"] + 1, int(arm), float(reward)
+        fits = columns.shape in self.shapes and 0 <= arm < self.arms and isfinite(reward)
+        if available is not None or not fits:
+            self.check(columns, available, arm, reward)
+        teach, state = kernels.stack.teach_one, self.policy.__dict__
+        number, reward = state["rounds"] + 1, float(reward)
         if number not in self.stops:
             # Python hears Ctrl-C only after a call, so nothing parts the count from the kernel.
             state["rounds"] = number
@@ -71,7 +79,7 @@ class KernelRun(OneRun):
         ends = {*range(0, len(arms), MOST_ROWS), *alone, *(row + 1 for row in alone), len(arms)}
         for start, stop in pairwise(sorted(ends)):
             if start in alone:
-                self.update(given[0][start], None, arms[start], rewards[start])
+                self.update(given[0][start], None, given[1][start], given[2][start])
                 continue
             arguments = self.held, *(part[start:stop, None] for part in given), done + start + 1
             state["rounds"] = done + stop
@@ -82,7 +90,7 @@ class KernelRun(OneRun):
         if (held := self.held) is None or not len(columns):
             return super().scores(columns)
         self.check(columns[0])
-        out = np.empty((len(columns), self.arms))
+        out = empty((len(columns), self.arms))
         for start in range(0, len(columns), MOST_ROWS):
             part = slice(start, start + MOST_ROWS)
             kernels.stack.score_rows(held, np.ascontiguousarray(columns[part]), out[part])
@@ -98,7 +106,7 @@ class KernelRun(OneRun):
         if held is None:
             sums = policy.item_sums(self.offer(columns, None).columns).cpu().numpy().T
         else:
-            sums = np.empty((items, 1, 4))
+            sums = empty((items, 1, 4))
             kernels.stack.sum_items(held, np.ascontiguousarray(columns[:, None]), sums)
         sums[:, 0, 2] += policy.tally.noise.item() * records.variances
         leader = policy.candidates[int(policy.mixture.by_owner(len(policy.candidates)).argmax())]
@@ -111,7 +119,7 @@ class KernelRun(OneRun):
                 own, mask = (torch.from_numpy(x).to(device) for x in (sums.T, available))
                 out = choose(policy.tally, own, mask, of_arms=False)[:, 0].cpu().numpy()
             else:
-                kernels.stack.choose_items(held, sums[:, 0], available, out := np.empty((4, items)))
+                kernels.stack.choose_items(held, sums[:, 0], available, out := empty((4, items)))
             return HostAnswer(out[0], out[1:], False, leader)
 
         return among
