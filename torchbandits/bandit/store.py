@@ -353,26 +353,27 @@ class Store:
 def _entries_of(events: Iterable[Event], now: float) -> list[Entry]:
     """The inverse of `Store._event_of`."""
     entries = []
-    head: tuple[str, float, str | None, float | None]
     for event in events:
         codec = ContextCodec()
         if isinstance(event, Ticket):
-            head, record = (DECISION, event.time, event.id, None), event.record(codec)
+            entry, record = Entry(DECISION, event.time, event.id), event.record(codec)
         elif isinstance(event, Outcome):
-            head = event.kind, event.time, event.id, event.reward
+            entry = Entry(event.kind, event.time, event.id, event.reward)
             record = {} if event.cost is None else {"cost": event.cost}
             record |= {"silence_is_a_miss": True} if event.silence_is_a_miss else {}
         elif isinstance(event, ArmChange):
             # JSON keys are strings, and names need not be, so the costs become a list of pairs.
-            head, record = (ARMS, now, None, None), event._asdict()
+            entry, record = Entry(ARMS, now), event._asdict()
             record["costs"] = None if event.costs is None else list(event.costs.items())
             record["features"] = pack_entries(event.features, codec)
         elif isinstance(event, Pacer):
-            head, record = (BUDGET, now, None, None), pacer_record(event)
+            entry, record = Entry(BUDGET, now), pacer_record(event)
         else:
             entries += _entries_of(event.tickets, now) if isinstance(event, Resumed) else []
             continue
-        entries.append(Entry(*head, _encode(record) if record else None, bytes(codec.blob) or None))
+        if record:
+            entry = entry._replace(record=_encode(record), arrays=bytes(codec.blob) or None)
+        entries.append(entry)
     return entries
 
 
