@@ -82,8 +82,9 @@ def state_in_use(bandit: Bandit) -> tuple[float, float, float]:
 def decision_limit(bandit: Bandit, arguments: argparse.Namespace) -> float:
     """The seconds to read what a choice and a reward need, once, from the processor's cache."""
     state = np.ones(int(sum(state_in_use(bandit)[1:])), np.float32)
-    reads = timing.measure(lambda: [state @ state for _ in range(DECISIONS)], clock=arguments.clock)
-    return reads.seconds / DECISIONS
+    reads = partial(timing.measure, lambda: [state @ state for _ in range(DECISIONS)], 1)
+    # The best of several, since other programs may hold the cache for a while.
+    return min(reads(clock=arguments.clock).seconds for _ in range(20)) / DECISIONS
 
 
 def beside_limit(seconds: float, limit: float) -> str:
