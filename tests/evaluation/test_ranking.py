@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -64,7 +66,12 @@ def test_a_log_too_long_to_hold_is_ranked_alike_without_holding_its_features(mon
     maps = {"wide": Chain(counting, RandomFourier(256))}
     held, once = rank_maps(log, maps), counting.rows
     monkeypatch.setattr(reward_model, "MOST_HELD", 0)
+    monkeypatch.setattr(reward_model, "BLOCK", 256)
+    tracemalloc.start()  # it sees NumPy's arrays, in which features are held
     found = rank_maps(log, maps)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20_000 * 256 * 4
     assert once < 2 * len(log) < 4 * len(log) < counting.rows - once  # it ran for each pass
     for one, other in zip(found.maps, held.maps, strict=True):
         assert one.name == other.name

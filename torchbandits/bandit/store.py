@@ -230,7 +230,7 @@ class Store:
         record["settings"], own = ours, record["maps"]["own"]
         families = {each.partition(".")[0] for each in own} | {*own}
         maps = self.maps | {key: each for key, each in self.spares.items() if key in families}
-        if (tickets := self._tickets(record.get("serials", {}))) is None:
+        if "serials" not in record or (tickets := self._tickets(record["serials"])) is None:
             if self.journal.snapshot_position() == position:
                 raise ValueError(f"the store {name} is damaged: it lacks a pending decision")
             return False

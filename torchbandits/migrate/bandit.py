@@ -91,6 +91,7 @@ def _pending(record: Record, learned: Record) -> Record:
     return {
         "offers": pending["offers"],
         "tickets": [_named(TICKET, row) | {"serial": serial} for serial, row in serials],
+        "serials": {},  # an old snapshot holds its tickets
         "kept": learned.get("recent", []),
         "pending": {
             "ids": ids,
