@@ -46,9 +46,9 @@ def launches(policy: nn.Module) -> int:
 
 
 def _outweighs_launches(policy: Any) -> bool:
-    problem = getattr(policy, "problem", policy)
+    problem = policy.problem
     work = problem.runs * problem.arms * int(problem.layout.widths.square().sum())
-    return work >= LAUNCH_WORK * (launches(policy) if problem is not policy else 100)
+    return work >= LAUNCH_WORK * launches(policy)
 
 
 def require_memory(what: str, size: float, device: torch.device | str = "cpu") -> None:
