@@ -197,7 +197,7 @@ def test_the_arrays_of_one_run_give_what_its_tensors_do():
     for fused in False, True:
         with use_kernels(fused):
             answer = run.compare(columns[:2].reshape(6, 6), records)(np.arange(6) > 0)
-        found.append(np.vstack(answer[:2]))
+        found.append(np.vstack([answer.probabilities, answer.estimates]))
     assert found[0] == pytest.approx(found[1], abs=1e-4)
     assert (found[1][0] > 0).tolist() == [False] + [True] * 5
 
