@@ -77,7 +77,7 @@ def sizes(arguments: argparse.Namespace) -> str:
     cases = {
         "maps, under `evidence`": (partial(with_maps, Evidence), *DEGREES),
         "maps, under `alexp`": (partial(with_maps, ALEXP), *DEGREES),
-        "arms": (with_arms, 100, 1_000),
+        "arms": (with_arms, 30, 300),
         "rows of `warm_start`": (with_rows, 5_000, 50_000),
         "decisions that wait": (with_waiting, 10_000, 100_000),
     }
