@@ -21,7 +21,7 @@ from torchbandits import Bandit
 from torchbandits.environments import Digits
 from torchbandits.estimators.trackers import COUNT, Trackers
 
-DECISIONS = 64  # for each timed call
+DECISIONS, LEAD_IN = 64, 8  # timed in each turn, and untimed before them
 EARLY, LATE = 300, 5_000
 BATCH, PREDICTED, LOG_ROWS = 1000, 10_000, 20_000
 PEERS = {
@@ -42,12 +42,17 @@ def one_map(arms: int, device: torch.device, **options: str) -> Bandit:
 
 
 def in_turns(players: list[Callable[[int], None]], arguments: argparse.Namespace) -> list[float]:
-    """The median seconds of each one's decision. Taking turns, they meet the same load."""
-    measure = partial(timing.measure, repeats=1, warmups=0, clock=arguments.clock)
-    turns = [
-        [measure(partial(play, DECISIONS)).seconds / DECISIONS for play in players]
-        for _ in range(arguments.repeats)
-    ]
+    """The median seconds of each one's decision. Taking turns, they meet the same load.
+
+    Without the lead-in, a player that follows one with the same code would find warmer caches.
+    """
+
+    def turn(play: Callable[[int], None]) -> float:
+        play(LEAD_IN)
+        work = partial(play, DECISIONS)
+        return timing.measure(work, 1, warmups=0, clock=arguments.clock).seconds / DECISIONS
+
+    turns = [list(map(turn, players)) for _ in range(arguments.repeats)]
     return [statistics.median(each) for each in zip(*turns, strict=True)]
 
 
