@@ -2,12 +2,13 @@
 
 import inspect
 import math
+import operator
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 from weakref import WeakSet
@@ -57,15 +58,9 @@ def _ordinary_tensors() -> torch.inference_mode:
 def _locked(
     method: Callable[Concatenate["Bandit", Arguments], Result],
 ) -> Callable[Concatenate["Bandit", Arguments], Result]:
-    """One thread at a time."""
-
     @wraps(method)
     def guarded(self: "Bandit", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with self._lock:
-            if not is_inference_mode_enabled():
-                return method(self, *args, **kwargs)
-            with _ordinary_tensors():
-                return method(self, *args, **kwargs)
+        return self._alone(operator.call, partial(method, self, *args, **kwargs))
 
     return guarded
 
@@ -97,7 +92,7 @@ class InMemory:
             self._apply(learner.overdue(None), now)
         return decisions
 
-    def learn(self, calls: Sequence[tuple[str, Any, Any]], skips_unknown: bool) -> int:
+    def learn(self, calls: Sequence[tuple[str, Any, Any]], skips_unknown: bool = False) -> int:
         learner, now = self.learner, time.time()
         if learner.unfinished is not None:
             learner.finish()
@@ -253,7 +248,6 @@ class Bandit:
             self._decide = self._charted
         _IN_USE.add(self)
 
-    @_locked
     def choose(
         self, context: Any = None, available: Iterable[Any] | None = None, *, candidates: Any = None
     ) -> Decision:
@@ -263,7 +257,7 @@ class Bandit:
 
         `candidates` brings the arms with the request instead, as a dict of their features.
         """
-        return self._decide([Request(snapshot(context), available, candidates)])[0]
+        return self._alone(self._decide, [Request(snapshot(context), available, candidates)])[0]
 
     @_locked
     def choose_slate(
@@ -310,13 +304,12 @@ class Bandit:
 
         return self._table(contexts, chances)
 
-    @_locked
     def learn(self, id: str, reward: float, cost: float | None = None) -> None:
         """Reward a pending decision. An unknown, expired or rewarded id raises `UnknownError`.
 
         `cost` is what the decision has turned out to cost, for a bandit with a budget.
         """
-        self._keeper.learn([(id, reward, cost)], False)
+        self._alone(self._keeper.learn, [(id, reward, cost)])
 
     @_locked
     def learn_batch(
@@ -531,16 +524,24 @@ class Bandit:
         with _ordinary_tensors():
             self._begin(saving.unpack(files.from_bytes(state[0], "the pickle"), *state[1:]))
 
+    def _alone(self, call: Callable[[Any], Result], argument: Any) -> Result:
+        """One thread at a time. `choose` and `learn` call this, as `_locked` would slow them."""
+        with self._lock:
+            if not is_inference_mode_enabled():
+                return call(argument)
+            with _ordinary_tensors():
+                return call(argument)
+
     @_locked
     def _current(self) -> Learner:
         return self._keeper.current()
 
     def _charted(self, requests: Sequence[Request]) -> list[Decision]:
-        assert self._board is not None
         start = time.perf_counter()
         decisions = self._keeper.decide(requests)
         seconds, waiting = time.perf_counter() - start, self._keeper.learner.pending.waiting
-        self._board.count_decisions(decisions, seconds, len(waiting))
+        if self._board is not None:  # another thread may have closed it
+            self._board.count_decisions(decisions, seconds, len(waiting))
         return decisions
 
     def _rebuild(self, change: Callable[[Model], Model]) -> None:

@@ -212,11 +212,12 @@ def _logged(log: Log, learner: Learner, now: float) -> list[Logged]:
     for n, (context, at, reward, slot) in enumerate(zip(*columns, strict=True)):
         own, name = log.rows[n] if log.rows else None, log.arms[at]
         row = context, names.get(name, name if own is None else own.arm), reward
-        example = _example(n, row, settings, now)._replace(slot=slot)
+        example = _example(n, row, settings, now)
+        example.slot = slot
         if own is None:
             found.append(Logged(example))
         else:
-            example = example._replace(id=own.id, time=own.rewarded or own.decided or now)
+            example.id, example.time = own.id, own.rewarded or own.decided or now
             cost = None if own.cost is None else as_cost(own.cost, f"the cost of row {n}")
             found.append(Logged(example, snapshot(own.arm_features) if with_shown else None, cost))
     # A bandit's own log is in the order of its decisions, also within one instant.

@@ -35,7 +35,8 @@ REVIEW_EVERY = 32  # rewards
 BLOCK = 256  # rows of features that are held at a time
 
 
-class Example(NamedTuple):
+@dataclass(slots=True)
+class Example:
     """A reward as the policy has learned it. `id` and `time` say what `prune` may erase."""
 
     context: Context
@@ -48,7 +49,8 @@ class Example(NamedTuple):
     tentative: bool = False
 
     def packed(self, codec: ContextCodec) -> dict[str, Any]:
-        return self._asdict() | {"context": codec.pack(self.context)}
+        fields = {name: getattr(self, name) for name in self.__match_args__}
+        return fields | {"context": codec.pack(self.context)}
 
     @classmethod
     def unpacked(cls, record: dict[str, Any], codec: ContextCodec) -> Self:
@@ -284,7 +286,7 @@ class Model:
                 self, policy=self.fallback or self.policy, fallback=None, history=history
             )
         memory, unreviewed = (
-            [each._replace(tentative=False) for each in part]
+            [replace(each, tentative=False) for each in part]
             for part in (history.memory, history.unreviewed)
         )
         history = replace(

@@ -137,7 +137,7 @@ class Store:
             self._commit(Learner.overdue, lambda learner, now: tickets)
         return decisions
 
-    def learn(self, calls: Sequence[tuple[str, Any, Any]], skips_unknown: bool) -> int:
+    def learn(self, calls: Sequence[tuple[str, Any, Any]], skips_unknown: bool = False) -> int:
         """Decisions expire first, so that a reward that is too late corrects the record."""
 
         def heard(learner: Learner, now: float) -> list[Outcome]:

@@ -77,7 +77,10 @@ class FusedMaps:
         )
         steps = (part for part in bank.maps.modules() if isinstance(part, Fitted))
         ranges = {step: step.usual_range(bounded) for step in steps}
-        self.ranges = {s: usual for s, usual in ranges.items() if usual is not None or s.has_quiet}
+        self.ranges = {s: ascontiguousarray(r, float) for s, r in ranges.items() if r is not None}
+        self.sees_all = all(
+            step in self._inputs if step in self.ranges else not step.has_quiet for step in ranges
+        )
         self.finish, self.is_direct = kernels.features.finish, self.outputs == [0]
         self.most_rows = BATCH if self.calls_modules else math.inf  # as the bank promises them
 
@@ -97,15 +100,14 @@ class FusedMaps:
 
     def is_calm(self, numbers: ndarray) -> bool:
         """Whether a review of these contexts is sure to change nothing."""
-        if numbers.shape[1:] != self.shape or self.ranges.keys() - self._inputs.keys():
+        if numbers.shape[1:] != self.shape or not self.sees_all:
             return False
-        slots, flat = (
-            [self._inputs[step] for step in self.ranges],
-            numbers.reshape(len(numbers), -1),
-        )
+        slots, rows = [self._inputs[step] for step in self.ranges], len(numbers)
+        flat = numbers.reshape(rows, -1)
         values = self._run(numbers, flat, slots) if any(slots) else [flat] * len(slots)
         return values is not None and all(
-            step.is_calm(x.reshape(len(x), -1).astype(self.dtype), usual)
+            kernels.features.most_outside(ascontiguousarray(x.reshape(rows, -1), self.dtype), usual)
+            < step.constants.fewest_to_change
             for (step, usual), x in zip(self.ranges.items(), values, strict=True)
         )
 

@@ -120,3 +120,15 @@ def fold(x: ndarray, places: ndarray, width: int) -> ndarray:
         for at in range(x.shape[1]):
             folded[row, places[at]] += x[row, at]
     return folded
+
+
+@bare_kernel
+def most_outside(x: ndarray, usual: ndarray) -> int:
+    """The largest count, in any input of `[rows, inputs]`, of values outside `[2, inputs]`."""
+    most = 0
+    for at in range(min(x.shape[1], usual.shape[1])):
+        count = 0
+        for row in range(len(x)):
+            count += (x[row, at] < usual[0, at]) | (x[row, at] > usual[1, at])
+        most = max(most, count)
+    return most

@@ -139,7 +139,7 @@ class Catalogue:
         other = copy.copy(self) if self.is_settled else self._settled_by(shown)
         other.retriever, other.records = other.retriever.copy(), self.records.copy()
         pairs = other._pairs(shown)
-        paired = (row.example._replace(context=x) for row, x in zip(rows, pairs, strict=True))
+        paired = (replace(row.example, context=x) for row, x in zip(rows, pairs, strict=True))
         return replace(other, model=other.model.warmed(list(map(other.note, paired))))
 
     def changed(self, change: ArmChange) -> Self:
@@ -207,7 +207,7 @@ class Catalogue:
         """Teach the retriever and the item's record, and return what the policy is to learn."""
         records, standing = self.records, self.records.standing(self.records.of([example.arm]))
         records.learn(example.arm, *self.retriever.learn(example))
-        return example._replace(arm=PLAYED, record=standing.item())
+        return replace(example, arm=PLAYED, record=standing.item())
 
     def renew_costs(self, names: Iterable[Arm], spending: Spending) -> None:
         positions = self.arms.positions
