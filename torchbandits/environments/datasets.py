@@ -100,7 +100,6 @@ class Table(Labelled):
 
 class Rewards(KnownRewards):
     """A table with a column of rewards for each of the `arms`. The other columns are the context.
-
     The `options` are `Table`'s for reading the file, and `KnownRewards`'s.
     """
 

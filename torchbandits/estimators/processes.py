@@ -216,7 +216,8 @@ class Processes(Stacked):
             for name, old in other._state_of(source).items():
                 if other.budget < self.budget:
                     state[name][:, groups.target] = 0
-                state[name][:, groups.target, *map(slice, old.shape[2:])] = old[:, groups.source]
+                corner: list[Any] = [groups.target, *map(slice, old.shape[2:])]
+                state[name][:, *corner] = old[:, groups.source]
 
     def stored_map(self, model: int) -> Tensors:
         """One model's state, for the groups that were `taught` and up to the last row in use.

@@ -17,6 +17,7 @@ Each slope's prior is learned from all arms, by the rule of MacKay (1992).
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -205,9 +206,9 @@ class Trackers(Stacked):
         groups = arms if self.per_arm else Reindex.unchanged(1)
         for name, old in other.learned().items() if other.width <= self.width else ():
             axes = (maps, groups) if self.places[name][0] in OF_ARMS else (maps,)
-            source, target = grid([a.source for a in axes]), grid([a.target for a in axes])
-            corner = map(slice, old.shape[1 + len(axes) :])
-            getattr(self, name)[:, *target, *corner] = old[:, *source]
+            source: Any = grid([a.source for a in axes])
+            target: Any = *grid([a.target for a in axes]), *map(slice, old.shape[1 + len(axes) :])
+            getattr(self, name)[:, *target] = old[:, *source]
 
     def stored_map(self, model: int) -> Tensors:
         """One map's state, for the groups that were `taught`."""
