@@ -81,51 +81,9 @@ class VowpalWabbit:
         self.workspace.learn(example)
 
 
-class MABWiser:
-    def __init__(self, arms: int, inputs: int, seed: int, alpha: float, penalty: float) -> None:
-        from mabwiser.mab import MAB, LearningPolicy
-
-        policy = LearningPolicy.LinUCB(alpha=alpha, l2_lambda=penalty)
-        self.bandit = MAB(list(range(arms)), policy, seed=seed)
-        # It predicts only after a fit. Rows of zeros teach it nothing.
-        self.bandit.fit(np.arange(arms), np.zeros(arms), np.zeros((arms, inputs)))
-
-    def choose(self, x: np.ndarray) -> int:
-        return int(self.bandit.predict(x[None]))
-
-    def learn(self, x: np.ndarray, arm: int, reward: float) -> None:
-        self.bandit.partial_fit(np.array([arm]), np.array([reward]), x[None])
-
-
-class BayesianBandits:
-    def __init__(self, arms: int, inputs: int, seed: int) -> None:
-        from bayesianbandits import Arm, ContextualAgent, NormalRegressor, ThompsonSampling
-
-        models = [Arm(arm, learner=NormalRegressor(alpha=1.0, beta=1.0)) for arm in range(arms)]
-        self.agent = ContextualAgent(models, ThompsonSampling(), random_seed=seed)
-
-    def choose(self, x: np.ndarray) -> int:
-        return self.agent.pull(x[None])[0]
-
-    def learn(self, x: np.ndarray, arm: int, reward: float) -> None:
-        self.agent.update(x[None], np.array([reward]))
-
-
-def linucb_settings(peer: type) -> dict[str, MakePeer]:
-    return {
-        f"α {alpha}, λ {penalty}": partial(peer, alpha=alpha, penalty=penalty)
-        for penalty in (0.1, 1.0)
-        for alpha in (0.1, 0.3, 1.0)
-    }
-
-
 VOWPAL_SETTINGS: dict[str, MakePeer] = {
-    name: partial(VowpalWabbit, flags=flags)
-    for name, flags in {
-        "ε 0.02": "--cb_explore ARMS --epsilon 0.02",
-        "cover 3": "--cb_explore ARMS --cover 3 --nounif",
-        "ε 0.02, adf": "--cb_explore_adf -q sa --epsilon 0.02",
-        "squarecb 100": "--cb_explore_adf -q sa --squarecb --gamma_scale 100",
-        "squarecb 1000": "--cb_explore_adf -q sa --squarecb --gamma_scale 1000",
-    }.items()
+    "ε 0.02": partial(VowpalWabbit, flags="--cb_explore ARMS --epsilon 0.02"),
+    "squarecb 1000": partial(
+        VowpalWabbit, flags="--cb_explore_adf -q sa --squarecb --gamma_scale 1000"
+    ),
 }

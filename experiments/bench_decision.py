@@ -1,4 +1,4 @@
-"""One decision of `Bandit` beside the peers, its other calls, and its memory."""
+"""One decision of `Bandit` beside the peers, and its other calls beside their limits."""
 
 import argparse
 import itertools
@@ -7,15 +7,14 @@ from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 
+import digit_rows
 import numpy as np
-import psutil
 import real_data
 import timing
 import torch
-import use_defaults
 from bandit_peers import VOWPAL_SETTINGS, LinUCB, Peer
+from digit_rows import Rows, decide
 from torch import nn
-from use_defaults import Rows, decide
 
 from torchbandits import Bandit
 from torchbandits.environments import Digits
@@ -23,7 +22,7 @@ from torchbandits.estimators.trackers import COUNT, Trackers
 
 DECISIONS, LEAD_IN = 64, 8  # timed in each turn, and untimed before them
 EARLY, LATE = 300, 5_000
-BATCH, PREDICTED, LOG_ROWS = 1000, 10_000, 20_000
+PREDICTED, LOG_ROWS = 10_000, 20_000
 PEERS = {
     "Vowpal Wabbit, ε-greedy": ("vowpalwabbit", VOWPAL_SETTINGS["ε 0.02"]),
     "Vowpal Wabbit, SquareCB": ("vowpalwabbit", VOWPAL_SETTINGS["squarecb 1000"]),
@@ -37,8 +36,8 @@ def peer_decides(peer: Peer, rows: Rows, count: int) -> None:
         peer.learn(x, arm, float(arm == label))
 
 
-def one_map(arms: int, device: torch.device, **options: str) -> Bandit:
-    return Bandit(range(arms), {"plain": nn.Identity()}, device=device, **options)
+def one_map(arms: int, device: torch.device) -> Bandit:
+    return Bandit(range(arms), {"plain": nn.Identity()}, device=device)
 
 
 def in_turns(players: list[Callable[[int], None]], arguments: argparse.Namespace) -> list[float]:
@@ -129,9 +128,9 @@ def speed(arguments: argparse.Namespace) -> str:
 def defaults(arguments: argparse.Namespace) -> str:
     """With the default maps, on digits. The limit of many rows is a product for each number."""
     measure = partial(timing.measure, repeats=3, warmups=0, clock=arguments.clock)
-    bandit, rows = Bandit(range(10)), itertools.cycle(use_defaults.digits())
+    bandit, rows = Bandit(range(10)), itertools.cycle(digit_rows.digits())
     decide(bandit, rows, EARLY)
-    log = use_defaults.uniform_log(LOG_ROWS)
+    log = digit_rows.uniform_log(LOG_ROWS)
     contexts = np.array([context for context, *_ in log[:PREDICTED]])
 
     def warmed() -> Bandit:
@@ -157,26 +156,8 @@ def defaults(arguments: argparse.Namespace) -> str:
     return timing.markdown_table(["Work", "Time", "Limit"], cells)
 
 
-def memory(arguments: argparse.Namespace) -> str:
-    """`uniform` has all of a decision's bookkeeping, and little else, so it gets far sooner."""
-    digits = Digits()
-    contexts, labels = digits.inputs[:BATCH].numpy(), digits.labels[:BATCH].tolist()
-    rows = []
-    for policy, most in ("stacking", 100_000), ("uniform", 1_000_000):
-        bandit, sizes = one_map(10, arguments.device, policy=policy), []
-        for done in range(BATCH, most + 1, BATCH):
-            decisions = bandit.choose_batch(contexts)
-            rewards = [each.arm == label for each, label in zip(decisions, labels, strict=True)]
-            bandit.learn_batch([each.id for each in decisions], rewards)
-            if done in (most // 10, most):
-                resident = psutil.Process().memory_info().rss / timing.MEGABYTE
-                sizes.append(f"{resident:.0f} MB after {done:,}")
-        rows.append([f"`{policy}`", *sizes])
-    return timing.markdown_table(["Policy", "Resident memory", "Ten times later"], rows)
-
-
 def main() -> None:
-    tables = {table.__name__: table for table in (speed, defaults, memory)}
+    tables = {table.__name__: table for table in (speed, defaults)}
     options = timing.parser(__doc__)
     real_data.add_data_option(options)
     timing.print_tables(options, tables)

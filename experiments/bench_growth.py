@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 
 import default_problems
+import digit_rows
 import numpy as np
 import psutil
 import timing
-import use_defaults
 from regret import MakePolicy, regrets
 
 from torchbandits import Bandit
@@ -55,7 +55,7 @@ def rounds(arguments: argparse.Namespace) -> str:
 
 
 def sizes(arguments: argparse.Namespace) -> str:
-    log = use_defaults.uniform_log(50_000)
+    log = digit_rows.uniform_log(50_000)
     contexts = np.array([context for context, *_ in log[:BATCH]])
 
     def with_maps(policy: MakePolicy, count: int) -> None:
@@ -83,18 +83,19 @@ def sizes(arguments: argparse.Namespace) -> str:
     }
     measure, lines = partial(timing.measure, repeats=1, warmups=0, clock=arguments.clock), []
     for name, (work, *counts) in cases.items():
-        work(counts[0])  # loads the kernels
-        small, large = (measure(partial(timing.peak_megabytes, partial(work, n))) for n in counts)
-        times = " to ".join(timing.duration(each.seconds) for each in (small, large))
-        memory = f"{small.result:.0f} to {large.result:.0f} MB"
-        ratio = f"{large.seconds / small.seconds:.1f}×"
+        jobs = [partial(work, count) for count in counts]
+        jobs[0]()  # loads the kernels
+        memory = "{:.0f} to {:.0f} MB".format(*map(timing.peak_megabytes, jobs))
+        turns = [[measure(job).seconds for job in jobs] for _ in range(arguments.repeats)]
+        small, large = map(statistics.median, zip(*turns, strict=True))
+        times, ratio = " to ".join(map(timing.duration, (small, large))), f"{large / small:.1f}×"
         lines.append(["{:,} to {:,} {}".format(*counts, name), times, ratio, memory])
     return timing.markdown_table(["From", "Time", "Ratio", "Memory added"], lines)
 
 
 def saved(arguments: argparse.Namespace) -> str:
     bandit = Bandit(range(10), seed=0)
-    use_defaults.decide(bandit, iter(use_defaults.digits()), 11)
+    digit_rows.decide(bandit, iter(digit_rows.digits()), 11)
     with tempfile.TemporaryDirectory() as folder:
         bandit.save(path := Path(folder, "bandit.safetensors"))
         return f"Saved after 11 rewards on digits: {path.stat().st_size / timing.MEGABYTE:.2f} MB"

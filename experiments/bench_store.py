@@ -19,15 +19,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
+import digit_rows
 import timing
 from bench_decision import in_turns
+from digit_rows import Rows, decide
 from torch import nn
-from use_defaults import Rows, decide
 
 from torchbandits import Bandit
 from torchbandits.bandit.store import SNAPSHOT_EVERY
 from torchbandits.data.database import database_at
-from torchbandits.environments import Digits
 
 MAPS = {"one linear map": lambda: {"plain": nn.Identity()}, "the default maps": lambda: None}
 WARM_UP = 512  # decisions, after which the features' statistics are settled
@@ -38,8 +38,7 @@ SECONDS = 5.0  # for each number of workers
 
 
 def digits() -> Rows:
-    data = Digits(features={"plain": nn.Identity()})
-    return itertools.cycle(list(zip(data.inputs.numpy(), data.labels.tolist(), strict=True)))
+    return itertools.cycle(digit_rows.digits())
 
 
 def opened(store: str | Path | None, maps: str = "one linear map") -> Bandit:

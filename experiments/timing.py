@@ -1,7 +1,10 @@
 """What the benchmarks share: arguments, timing after a warm-up, peak memory and Markdown tables."""
 
 import argparse
+import ctypes
+import gc
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -78,6 +81,7 @@ def peak_megabytes(work: Callable[[], Any], device: torch.device | str = "cpu") 
         before = torch.cuda.memory_allocated(device)
         work()
         return (torch.cuda.max_memory_allocated(device) - before) / MEGABYTE
+    _return_freed_memory()
     process, finished = psutil.Process(), threading.Event()
     sizes = [process.memory_info().rss]
 
@@ -119,11 +123,14 @@ def duration(seconds: float) -> str:
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(map(markdown_row, lines))
+    return "\n".join("| " + " | ".join(map(str, cells)) + " |" for cells in lines)
 
 
-def markdown_row(cells: Sequence[object]) -> str:
-    return "| " + " | ".join(map(str, cells)) + " |"
+def _return_freed_memory() -> None:
+    """Else the work would reuse pages that are still resident, and seem to add none."""
+    gc.collect()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _wait_for_gpu() -> None:
