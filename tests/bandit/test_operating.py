@@ -209,3 +209,20 @@ def test_a_fork_beside_a_busy_thread_can_choose():
     child.kill()
     busy.join()
     assert child.exitcode == 0
+
+
+def test_a_map_that_fails_while_its_statistics_are_reviewed_costs_no_reward():
+    class FailsOnBatches(nn.Module):
+        is_broken = False
+
+        def forward(self, x):
+            if self.is_broken and len(x) > 2:
+                raise RuntimeError("out of memory")
+            return x
+
+    bandit = Bandit([0, 1], {"mine": (module := FailsOnBatches())}, sample=CONTEXTS[:8])
+    module.is_broken = True
+    with pytest.warns(UserWarning, match="'mine' failed on numbers: out of memory"):
+        for context in CONTEXTS[:40]:
+            bandit.learn(bandit.choose(context).id, 1)
+    assert bandit.policy.rounds == 40

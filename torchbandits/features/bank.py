@@ -125,8 +125,9 @@ class FeatureBank(Stateful):
     def _watched(self, contexts: Contexts) -> Iterator[tuple[Fitted, Tensor]]:
         """Texts and images are not embedded again just to see whether the embeddings have moved."""
         evaluation = Evaluation(self.like, split=self.split)
-        for module in self._usable(contexts).values():
-            yield from evaluation.watched(module, contexts, follow=contexts.kind == "numbers")
+        for name, module in self._usable(contexts).items():
+            with _naming(name, contexts):
+                yield from evaluation.watched(module, contexts, follow=contexts.kind == "numbers")
 
     def stored(self) -> Tensors:
         """The statistics, as `map/NAME/scale.0/shift`. Weights are the user's to keep."""
@@ -227,14 +228,8 @@ class FeatureBank(Stateful):
     def _features(
         self, name: str, module: nn.Module, contexts: Contexts, evaluation: Evaluation
     ) -> Tensor:
-        try:
+        with _naming(name, contexts):
             features = evaluation.run(module, contexts)
-        except WrongKindError as error:
-            raise WrongKindError(f"feature map {name!r}: {error}") from None
-        except (ValueError, TypeError, RuntimeError, AttributeError, LookupError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            given = "" if type(error) is ValueError else f" failed on {contexts.kind}"
-            raise ValueError(f"feature map {name!r}{given}: {cause}") from error
         if not (isinstance(features, Tensor) and features.ndim == 2 and features.shape[1]):
             raise ValueError(wrong_shape(features, len(contexts), f"feature map {name!r}"))
         features = features.to(evaluation.like)
@@ -251,6 +246,19 @@ class FeatureBank(Stateful):
 
     def _steps(self) -> list[Step]:
         return [module for module in self.modules() if isinstance(module, Step)]
+
+
+@contextmanager
+def _naming(name: str, contexts: Contexts) -> Iterator[None]:
+    """Whatever goes wrong in a user's module becomes a `ValueError` that names its map."""
+    try:
+        yield
+    except WrongKindError as error:
+        raise WrongKindError(f"feature map {name!r}: {error}") from None
+    except (ValueError, TypeError, RuntimeError, AttributeError, LookupError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        given = "" if type(error) is ValueError else f" failed on {contexts.kind}"
+        raise ValueError(f"feature map {name!r}{given}: {cause}") from error
 
 
 def flatten(maps: Any, prefix: str = "") -> dict[str, nn.Module]:
