@@ -17,7 +17,6 @@ from digit_rows import Rows, decide
 from torch import nn
 
 from torchbandits import Bandit
-from torchbandits.environments import Digits
 from torchbandits.estimators.trackers import COUNT, Trackers
 
 DECISIONS, LEAD_IN = 64, 8  # timed in each turn, and untimed before them
@@ -114,8 +113,8 @@ def installed_peers() -> dict[str, Callable[..., Peer]]:
 
 
 def speed(arguments: argparse.Namespace) -> str:
-    digits = Digits(features={"plain": nn.Identity()})
-    columns = {"digits": speed_column(digits.inputs, digits.labels, arguments)}
+    pixels, labels = map(torch.from_numpy, real_data.digits())
+    columns = {"digits": speed_column(pixels, labels, arguments)}
     if arguments.data is not None:
         banking = real_data.available(arguments.data)["BANKING77"]()
         embedded, labels = banking.columns[banking.slots[0]], banking.labels[banking.order[0]]
