@@ -85,7 +85,10 @@ def legible_names(page):
         }).join('').trim();
     }"""
     cells = page.locator("runs-data-table tb-data-table-content-cell", has_text="noise")
-    cells.nth(8).wait_for()
+    deadline = time.monotonic() + PATIENCE
+    while cells.count() < 9:  # the server looks for new runs only every few seconds
+        assert time.monotonic() < deadline
+        reload(page)
     return [cell.evaluate(script) for cell in cells.all()]
 
 
