@@ -85,10 +85,7 @@ def legible_names(page):
         }).join('').trim();
     }"""
     cells = page.locator("runs-data-table tb-data-table-content-cell", has_text="noise")
-    deadline = time.monotonic() + PATIENCE
-    while cells.count() < 9:  # the server looks for new runs only every few seconds
-        assert time.monotonic() < deadline
-        reload(page)
+    reload_until(page, lambda: cells.count() == 9)
     return [cell.evaluate(script) for cell in cells.all()]
 
 
@@ -97,9 +94,18 @@ def reload(page):
     page.wait_for_timeout(2000)
 
 
+def reload_until(page, is_shown):
+    """The server looks for new runs and points only every few seconds, and the page never does."""
+    deadline = time.monotonic() + PATIENCE
+    while not is_shown():
+        assert time.monotonic() < deadline
+        reload(page)
+
+
 def last_point(page):
     """The round and the value that the table under the first chart shows for the last job."""
     row = page.locator("scalar-card tb-data-table-content-row", has_text=LAST_JOB).first
+    reload_until(page, row.is_visible)
     _run, value, step, *_ = row.inner_text().split()
     return int(step), float(value)
 
@@ -111,18 +117,13 @@ def test_a_running_sweep_shows_its_jobs_apart_and_a_weight_that_changes(address,
     assert len(set(names)) == 9
 
     first_step, first_weight = last_point(page)
-    deadline = time.monotonic() + PATIENCE
-    while last_point(page)[1] == first_weight:
-        assert time.monotonic() < deadline
-        reload(page)
+    reload_until(page, lambda: last_point(page)[1] != first_weight)
     assert last_point(page)[0] > first_step
     keep_picture(page, "running")
 
     page.goto(f"{address}?tagFilter=heatmap&runFilter={LAST_JOB}#timeseries")
     heatmap = page.locator("image-card", has_text=LAST_JOB).locator("img")
-    while not heatmap.evaluate("image => image.naturalWidth"):  # a newer one may have replaced it
-        assert time.monotonic() < deadline + PATIENCE
-        reload(page)
+    reload_until(page, lambda: heatmap.count() and heatmap.evaluate("it => it.naturalWidth"))
     keep_picture(page, "heatmap")
     assert sweep.poll() is None and not Path("sweep", LAST_JOB, "summary.json").exists()
 
